@@ -1,0 +1,1 @@
+"""Fuse chains, loops and row reductions of JAX programs into single CUDA kernels."""

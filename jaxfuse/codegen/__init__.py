@@ -1,0 +1,1 @@
+"""From plans and schedules to CUDA text."""

@@ -1,0 +1,1 @@
+"""Where jaxfuse meets JAX: the decorator, its primitive and its lowering."""

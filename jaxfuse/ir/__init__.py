@@ -1,0 +1,1 @@
+"""Plans: what a kernel computes, with nothing about how it meets the hardware."""

@@ -1,0 +1,1 @@
+"""From a plan to a schedule: which thread owns which points."""

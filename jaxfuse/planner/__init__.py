@@ -1,0 +1,1 @@
+"""From a jaxpr to kernels and the steps that are left to XLA."""
