@@ -1,0 +1,65 @@
+"""Devices, caches and fixtures that all tests share."""
+
+import contextlib
+import logging
+import os
+import tempfile
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import emulator
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="jaxfuse-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["JAXFUSE_CACHE_DIR"] = cache.name
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not emulator.has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["numpy", "kernels"])
+def backend(request):
+    """Runs a test on the NumPy path, and on generated kernels: on the GPU, or else emulated."""
+    if request.param == "numpy":
+        context = jax.default_device(jax.devices("cpu")[0])
+    else:
+        context = contextlib.nullcontext() if emulator.has_gpu() else emulator.emulated()
+    with context:
+        yield request.param
+
+
+@pytest.fixture
+def launches():
+    """A list that receives each kernel as it is lowered."""
+    kernels = []
+
+    class Collector(logging.Handler):
+        def emit(self, record):
+            if hasattr(record, "kernel"):
+                kernels.append(record.kernel)
+
+    logger, collector = logging.getLogger("jaxfuse.lowering"), Collector()
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(collector)
+    yield kernels
+    logger.removeHandler(collector)
+    logger.setLevel(level)

@@ -1,0 +1,89 @@
+"""The emulator gives CUDA's results, and catches the faults that it promises to."""
+
+import jax
+import numpy as np
+import pytest
+
+from emulator import EmulatorError, emulate, run_code
+from jaxfuse.ir.device_code import DeviceCode
+
+X = np.arange(128, dtype=np.float32)
+
+
+def kernel(body, *, before="", parameters="const float* x, float* y", **launch):
+    source = f"""{before}
+extern "C" __global__ void __launch_bounds__(64) probe({parameters}) {{
+  unsigned t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+  {body}
+}}"""
+    return DeviceCode("probe", source, (), (2, 1, 1), (64, 1, 1), **launch)
+
+
+def run(code, runner=emulate, **options):
+    return runner(code, [X], [jax.ShapeDtypeStruct(X.shape, X.dtype)], **options)[0]
+
+
+def test_pointers_may_come_in_a_struct():
+    code = kernel(
+        "p.y[i] = 2 * __ldg(p.x + i);",
+        before="struct Pointers { const float* x; float* y; };",
+        parameters="const __grid_constant__ Pointers p",
+    )
+    np.testing.assert_array_equal(run(code, run_code, aliases={0: 0}), 2 * X)
+
+
+@pytest.mark.parametrize("sanitize", [False, True])
+def test_block_sum_with_shuffles_and_shared_memory(sanitize):
+    block_sum = """template <class T> __device__ T block_sum(T v) {
+      __shared__ T warps[2];
+      for (int flip = 16; flip; flip /= 2) v += __shfl_xor_sync(~0u, v, flip);
+      if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = v;
+      __syncthreads();
+      return warps[0] + warps[1];
+    }"""
+    sums = run(kernel("y[i] = block_sum(x[i]);", before=block_sum), run_code, sanitize=sanitize)
+    np.testing.assert_array_equal(sums, X.reshape(2, 64).sum(1).repeat(64))
+
+
+def test_shuffles_keep_to_their_width():
+    body = "y[i] = __shfl_down_sync(~0u, x[i], 3, 8) + 1000 * __shfl_sync(~0u, x[i], 1, 4);"
+    expected = np.where(X % 8 < 5, X + 3, X) + 1000 * (X // 4 * 4 + 1)
+    np.testing.assert_array_equal(run(kernel(body), run_code), expected)
+
+
+def test_blocks_of_a_cluster_read_each_others_shared_memory():
+    body = """__shared__ float fixed[64];
+      extern __shared__ __align__(16) float sized[];
+      fixed[t] = x[i], sized[t] = 1000 * x[i];
+      jf::cluster_sync();
+      unsigned other = 1 - jf::cluster_rank();
+      y[i] = jf::cluster_peer(fixed, other)[t] + *jf::cluster_peer(sized + t, other) - fixed[t];
+      jf::cluster_sync();"""
+    code = kernel(body, before='#include "cluster.cuh"', shared_bytes=256, cluster=2)
+    np.testing.assert_array_equal(run(code), 1001 * np.roll(X, 64) - X)
+
+
+def test_unwritten_results_are_poisoned():
+    assert (run(kernel("if (i) y[i] = 0;")) > 1e30).tolist() == [True] + [False] * 127
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "message"),
+    [
+        ("if (t) __syncthreads();", {}, "same barrier"),
+        ("if (t != 5) y[i] = __shfl_xor_sync(~0u, x[i], 1);", {}, "not all lanes"),
+        ("if (!i) *(uint4*)y = *(const uint4*)(x + 1);", {}, "misaligned"),
+        ("if (!i) *(uint2*)(y + 1) = uint2{1, 2};", {}, "misaligned"),
+        ("y[i] = x[i + 1];", {}, "out of bounds"),
+        ("y[int(i) - 1] = 0;", {}, "out of bounds"),
+        ("y[i] = x[int(i) - 1];", {"sanitize": True}, "heap-buffer-overflow"),
+        ("y[i] = int(x[i]) + 2147483647;", {"sanitize": True}, "signed integer overflow"),
+        ("const_cast<float*>(x)[i] = 1;", {}, "write to operand 0"),
+        ("y[i] = x[127 - i];", {"aliases": {0: 0}}, "a race"),
+        ("__shared__ float s[64]; s[t] = x[i]; y[i] = s[63 - t];", {}, "a race"),
+        ("y[i] = nonsense;", {}, r"probe\.cu:4.*nonsense"),
+    ],
+)
+def test_faults_are_reported(body, options, message):
+    with pytest.raises(EmulatorError, match=message):
+        run(kernel(body), **options)
