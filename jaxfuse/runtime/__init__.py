@@ -1,0 +1,9 @@
+"""From CUDA text to a running kernel: NVRTC, the caches and the FFI launcher."""
+
+from jaxfuse.runtime.binary import Binary
+from jaxfuse.runtime.compiler import compile_all
+from jaxfuse.runtime.devices import Target, target
+from jaxfuse.runtime.ffi import call, register
+from jaxfuse.runtime.requirements import missing
+
+__all__ = ["Binary", "Target", "call", "compile_all", "missing", "register", "target"]

@@ -1,0 +1,113 @@
+// Reads and checks the attributes of a call. docs/install.md describes the format, and
+// jaxfuse/runtime/ffi.py writes it. Saved programs hold it, so version 1 must stay readable.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxfuse {
+
+constexpr int64_t kFormatVersion = 1;
+constexpr size_t kHashLength = 64;
+constexpr int64_t kMaxBuffers = 4095;  // a kernel's parameters take at most 32,764 bytes
+
+struct InvalidCall : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+using Extent = std::array<unsigned, 3>;
+
+class Attributes {
+ public:
+  explicit Attributes(const XLA_FFI_Attrs& attributes) : attributes_(attributes) {}
+
+  std::string_view Bytes(std::string_view name) const {
+    auto* span = Find<XLA_FFI_ByteSpan>(name, XLA_FFI_AttrType_STRING);
+    if (span->len == 0) Reject(name, "is empty");
+    return {span->ptr, span->len};
+  }
+
+  unsigned Integer(std::string_view name, int64_t least, int64_t most = INT32_MAX) const {
+    auto* scalar = Find<XLA_FFI_Scalar>(name, XLA_FFI_AttrType_SCALAR);
+    if (scalar->dtype != XLA_FFI_DataType_S64) Reject(name, "must be an int64");
+    return InRange(name, *static_cast<const int64_t*>(scalar->value), least, most);
+  }
+
+  Extent Triple(std::string_view name) const {
+    auto* array = Find<XLA_FFI_Array>(name, XLA_FFI_AttrType_ARRAY);
+    if (array->dtype != XLA_FFI_DataType_S64 || array->size != 3) {
+      Reject(name, "must hold three int64 values");
+    }
+    Extent extent;
+    for (size_t i = 0; i < extent.size(); ++i) {
+      extent[i] = InRange(name, static_cast<const int64_t*>(array->data)[i], 1, INT32_MAX);
+    }
+    return extent;
+  }
+
+ private:
+  template <typename T>
+  const T* Find(std::string_view name, XLA_FFI_AttrType type) const {
+    for (int64_t i = 0; i < attributes_.size; ++i) {
+      if (name != std::string_view(attributes_.names[i]->ptr, attributes_.names[i]->len)) continue;
+      if (attributes_.types[i] != type) Reject(name, "has the wrong type");
+      return static_cast<const T*>(attributes_.attrs[i]);
+    }
+    Reject(name, "is missing");
+  }
+
+  static unsigned InRange(std::string_view name, int64_t value, int64_t least, int64_t most) {
+    if (value < least || value > most) {
+      Reject(name, "must be from " + std::to_string(least) + " to " + std::to_string(most) +
+                       ", not " + std::to_string(value));
+    }
+    return static_cast<unsigned>(value);
+  }
+
+  [[noreturn]] static void Reject(std::string_view name, const std::string& problem) {
+    throw InvalidCall("attribute '" + std::string(name) + "' " + problem);
+  }
+
+  const XLA_FFI_Attrs& attributes_;
+};
+
+// Views into the call frame: reading a call copies and allocates nothing.
+struct Call {
+  std::string_view name, hash, cubin, ptx;
+  Extent grid, block;
+  unsigned arch, shared_bytes, cluster, buffers;
+};
+
+inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
+  const Attributes attributes(frame.attrs);
+  if (unsigned version = attributes.Integer("version", 0); version != kFormatVersion) {
+    throw InvalidCall("the program uses call format " + std::to_string(version) +
+                      ", and this jaxfuse reads format " + std::to_string(kFormatVersion) +
+                      ": upgrade jaxfuse, or build the program again");
+  }
+  Call call;
+  call.name = attributes.Bytes("name");
+  call.hash = attributes.Bytes("hash");
+  call.cubin = attributes.Bytes("cubin");
+  call.ptx = attributes.Bytes("ptx");
+  call.grid = attributes.Triple("grid");
+  call.block = attributes.Triple("block");
+  call.arch = attributes.Integer("arch", 10);
+  call.shared_bytes = attributes.Integer("shared_bytes", 0);
+  call.cluster = attributes.Integer("cluster", 1, 16);
+  call.buffers = attributes.Integer("buffers", 1, kMaxBuffers);
+  if (call.hash.size() != kHashLength) throw InvalidCall("attribute 'hash' is no SHA-256 digest");
+  if (call.grid[0] % call.cluster) throw InvalidCall("the grid is no whole number of clusters");
+  if (int64_t given = frame.args.size + frame.rets.size; given != call.buffers) {
+    throw InvalidCall("it takes " + std::to_string(call.buffers) + " buffers, but the call has " +
+                      std::to_string(given));
+  }
+  return call;
+}
+
+}  // namespace jaxfuse

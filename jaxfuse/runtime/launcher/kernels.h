@@ -1,0 +1,126 @@
+// The kernels that are loaded: one module for each content hash and device, however often a
+// function is traced. Modules are never unloaded, because a CUDA graph may still refer to them.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "call.h"
+#include "driver.h"
+
+namespace jaxfuse {
+
+inline std::atomic<int64_t> loaded_modules{0};
+
+class Kernel {
+ public:
+  // The function, ready for this call on the current device.
+  Function Prepare(const Driver& driver, const Call& call) {
+    if (call.shared_bytes > shared_bytes_.load(std::memory_order_acquire)) SetUp(driver, call);
+    return function_;
+  }
+
+ private:
+  static constexpr unsigned kPortableClusterSize = 8;
+
+  // The lock is this kernel's alone. Loading may wait for the device, which may wait in a
+  // collective for another device, whose thread must therefore be free to load and launch.
+  void SetUp(const Driver& driver, const Call& call) {
+    const std::lock_guard lock(mutex_);
+    if (call.shared_bytes <= shared_bytes_.load(std::memory_order_relaxed)) return;
+    const OutsideCapture outside_capture(driver);
+    if (!function_) function_ = Load(driver, call);
+    if (call.cluster > kPortableClusterSize) {
+      driver.Check(driver.cuFuncSetAttribute(function_, kFunctionNonPortableClusterSize, 1),
+                   "allow a cluster of more than 8 blocks");
+    }
+    // Static and dynamic shared memory together decide whether this is needed, so always ask.
+    if (call.shared_bytes > 0) {
+      const std::string action =
+          "reserve " + std::to_string(call.shared_bytes) + " bytes of shared memory";
+      driver.Check(driver.cuFuncSetAttribute(function_, kFunctionMaxDynamicSharedBytes,
+                                             static_cast<int>(call.shared_bytes)),
+                   action.c_str());
+    }
+    shared_bytes_.store(call.shared_bytes, std::memory_order_release);
+  }
+
+  static Function Load(const Driver& driver, const Call& call) {
+    const Module module = LoadModule(driver, call);
+    Function function = nullptr;
+    const std::string name(call.name);
+    const Result found = driver.cuModuleGetFunction(&function, module, name.c_str());
+    if (found) driver.cuModuleUnload(module);
+    driver.Check(found, "find it in its module");
+    ++loaded_modules;
+    return function;
+  }
+
+  static Module LoadModule(const Driver& driver, const Call& call) {
+    const unsigned arch = CurrentArch(driver);
+    const std::string mismatch = "it was built for sm_" + std::to_string(call.arch) +
+                                 ", and this GPU is sm_" + std::to_string(arch);
+    if (arch < call.arch) throw DriverError(mismatch + ": build the program again for this GPU");
+    // A cubin runs on later GPUs of its own generation; beyond that the driver compiles the PTX.
+    // The copy aligns the image and ends it with the zero byte that PTX needs.
+    const std::string image(arch / 10 == call.arch / 10 ? call.cubin : call.ptx);
+    Module module = nullptr;
+    const Result loaded = driver.cuModuleLoadData(&module, image.c_str());
+    if (loaded && arch != call.arch) {
+      throw DriverError(mismatch + ", where loading it failed: " + driver.Describe(loaded));
+    }
+    driver.Check(loaded, "load it");
+    return module;
+  }
+
+  static unsigned CurrentArch(const Driver& driver) {
+    Device device = 0;
+    int major = 0, minor = 0;
+    const char* action = "query the GPU";
+    driver.Check(driver.cuCtxGetDevice(&device), action);
+    driver.Check(driver.cuDeviceGetAttribute(&major, kDeviceCapabilityMajor, device), action);
+    driver.Check(driver.cuDeviceGetAttribute(&minor, kDeviceCapabilityMinor, device), action);
+    return static_cast<unsigned>(10 * major + minor);
+  }
+
+  std::mutex mutex_;
+  Function function_ = nullptr;
+  // The dynamic shared memory that launches may use. It only grows, and is -1 until loaded.
+  std::atomic<int64_t> shared_bytes_{-1};
+};
+
+class KernelTable {
+ public:
+  // Never destroyed: XLA's threads may still launch while the process exits.
+  static KernelTable& Get() {
+    static auto* table = new KernelTable;
+    return *table;
+  }
+
+  Kernel& Find(Context context, std::string_view hash) {
+    Key key;
+    std::memcpy(key.data(), hash.data(), kHashLength);
+    key.back() = reinterpret_cast<uintptr_t>(context);
+    {
+      const std::shared_lock lock(mutex_);
+      if (auto found = kernels_.find(key); found != kernels_.end()) return found->second;
+    }
+    const std::unique_lock lock(mutex_);
+    return kernels_[key];
+  }
+
+ private:
+  using Key = std::array<uint64_t, kHashLength / sizeof(uint64_t) + 1>;
+
+  std::shared_mutex mutex_;
+  std::map<Key, Kernel> kernels_;
+};
+
+}  // namespace jaxfuse
