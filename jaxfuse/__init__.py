@@ -1,1 +1,9 @@
 """Fuse chains, loops and row reductions of JAX programs into single CUDA kernels."""
+
+from jaxfuse import runtime as _runtime
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.frontend.source_kernel import source_kernel
+
+__all__ = ["JaxfuseError", "source_kernel"]
+
+_runtime.register()  # saved programs hold calls to the launcher, and must run after an import

@@ -1,0 +1,179 @@
+"""`source_kernel`: a hand-written CUDA kernel as a JAX function."""
+
+import inspect
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxfuse.frontend import source_primitive
+from jaxfuse.frontend.source_template import SourceTemplate
+from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.runtime import limits
+
+
+def source_kernel(
+    source: str | os.PathLike[str], name: str, *, reference: Callable[..., Any] | None = None
+) -> "SourceKernel":
+    """Makes a JAX function of the `extern "C" __global__` function `name` in `source`.
+
+    Nothing checks that the kernel stays inside its arrays, that it writes every element of its
+    results, or that it agrees with `reference`.
+
+    Args:
+        source: CUDA text, or the `Path` of a file that holds it. The kernel takes a pointer for
+            each operand and then for each result, all row-major. `${NAME}` is filled from a
+            call's `template`, and `${in0.rank}`, `${in0.shape[1]}`, `${out0.strides}`,
+            `${out0.size}` or `${in1.type}` from its arrays.
+        name: the kernel's name in `source`.
+        reference: a JAX function of the operands with the same results. It runs where the
+            kernel cannot, and gives derivatives and `vmap`. Its keyword-only parameters
+            receive the template entries of the same name.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(f"A kernel's name must be a C identifier, not {name!r}.")
+    if reference is not None and not callable(reference):
+        raise TypeError(f"reference must be a function, not a {type(reference).__name__}.")
+    if isinstance(source, os.PathLike):
+        return SourceKernel(SourceTemplate.from_file(Path(source)), name, reference)
+    if not isinstance(source, str):
+        raise TypeError(f"source must be CUDA text or a Path, not a {type(source).__name__}.")
+    if re.fullmatch(r"[^\n;{]+\.cuh?", source):
+        raise ValueError(f"A str is taken as CUDA text. To read a file, pass Path({source!r}).")
+    return SourceKernel(SourceTemplate(f"{name}.cu", source), name, reference)
+
+
+class SourceKernel:
+    """What `source_kernel` returns."""
+
+    def __init__(
+        self, source: SourceTemplate, name: str, reference: Callable[..., Any] | None
+    ) -> None:
+        self._source = source
+        self._name = name
+        self._reference = reference
+        self._option_names = _keyword_only_parameters(reference)
+
+    def __repr__(self) -> str:
+        return f"<jaxfuse.source_kernel {self._name}>"
+
+    def __call__(
+        self,
+        *arrays: ArrayLike,
+        out: Any,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared_bytes: int = 0,
+        aliases: Mapping[int, int] | None = None,
+        template: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Runs the kernel, and returns arrays in the structure of `out`.
+
+        Args:
+            arrays: the operands.
+            out: a `jax.ShapeDtypeStruct` for each result, alone or in a pytree.
+            grid: blocks along x, or along up to three axes.
+            block: threads of a block along x, or along up to three axes.
+            shared_bytes: dynamic shared memory of a block.
+            aliases: operand index to result index. The result starts with the operand's values,
+                and both pointers are the same. XLA copies an operand that is still needed.
+            template: a bool, int, float, dtype or piece of CUDA text for each placeholder.
+        """
+        operands = [self._operand(array, position) for position, array in enumerate(arrays)]
+        leaves, structure = jax.tree.flatten(out)
+        if not leaves:
+            raise ValueError(f"Kernel {self._name}: `out` must describe at least one result.")
+        inputs = [self._array_type(operand) for operand in operands]
+        results = tuple(self._array_type(leaf) for leaf in leaves)
+        values = self._mapping("template", template)
+        code = DeviceCode(
+            self._name,
+            self._source.fill(values, inputs, results),
+            self._source.headers,
+            self._extent("grid", grid),
+            self._extent("block", block),
+            self._count("shared_bytes", shared_bytes),
+        )
+        pairs = self._aliases(self._mapping("aliases", aliases), inputs, results)
+        if not any(result.size for result in results):  # a grid computed from them is empty too
+            return structure.unflatten(jnp.zeros(r.shape, r.dtype) for r in results)
+        limits.check_launch(code)
+        options = tuple((name, values[name]) for name in self._option_names if name in values)
+        call = source_primitive.SourceCall(code, results, pairs, self._reference, options)
+        return structure.unflatten(source_primitive.apply(call, *operands))
+
+    def _operand(self, array: Any, position: int) -> jax.Array:
+        if not isinstance(array, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(
+                f"Kernel {self._name}: operand {position} must be an array or a number, "
+                f"not a {type(array).__name__}."
+            )
+        return jnp.asarray(array)
+
+    def _array_type(self, array: Any) -> jax.ShapeDtypeStruct:
+        if not (hasattr(array, "shape") and hasattr(array, "dtype")):
+            raise TypeError(
+                f"Kernel {self._name}: `out` must hold jax.ShapeDtypeStructs, not {array!r}."
+            )
+        if not all(isinstance(size, int) for size in array.shape):
+            raise ValueError(f"Kernel {self._name} needs static shapes, not {array.shape}.")
+        if jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True) != array.dtype:
+            raise ValueError(f"Kernel {self._name}: a {array.dtype} array needs jax_enable_x64.")
+        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+    def _mapping(self, option: str, value: Any) -> Mapping[Any, Any]:
+        if value is not None and not isinstance(value, Mapping):
+            raise TypeError(f"Kernel {self._name}: {option} must be a dict, not {value!r}.")
+        return value or {}
+
+    def _count(self, option: str, value: Any) -> int:
+        if not isinstance(value, int | np.integer) or isinstance(value, bool):
+            raise TypeError(f"Kernel {self._name}: {option} takes static ints, not {value!r}.")
+        if value < 0:
+            raise ValueError(f"Kernel {self._name}: {option} cannot be negative, as {value} is.")
+        return operator.index(value)
+
+    def _extent(self, option: str, value: Any) -> tuple[int, int, int]:
+        sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
+        if not 1 <= len(sizes) <= 3:
+            raise ValueError(f"Kernel {self._name}: {option} has one to three axes, not {value}.")
+        x, y, z = (self._count(option, size) for size in (*sizes, 1, 1)[:3])
+        return x, y, z
+
+    def _aliases(
+        self,
+        aliases: Mapping[int, int],
+        operands: Sequence[jax.ShapeDtypeStruct],
+        results: Sequence[jax.ShapeDtypeStruct],
+    ) -> tuple[tuple[int, int], ...]:
+        pairs = [(self._count("aliases", i), self._count("aliases", j)) for i, j in aliases.items()]
+        for operand, result in pairs:
+            where = f"Kernel {self._name}: alias {operand}: {result}"
+            if operand >= len(operands) or result >= len(results):
+                raise ValueError(
+                    f"{where} is out of range for {len(operands)} operand(s) "
+                    f"and {len(results)} result(s)."
+                )
+            if operands[operand] != results[result]:
+                raise ValueError(
+                    f"{where} joins arrays of different types, "
+                    f"{operands[operand]} and {results[result]}."
+                )
+        if len(set(aliases.values())) < len(pairs):
+            raise ValueError(f"Kernel {self._name}: two operands alias one result in {aliases}.")
+        return tuple(sorted(pairs))
+
+
+def _keyword_only_parameters(function: Callable[..., Any] | None) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values() if function else ()
+    except ValueError:  # a built-in with no signature
+        return ()
+    return tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)

@@ -1,0 +1,108 @@
+// The real launcher together with a stand-in for the CUDA driver, callable from XLA's CPU
+// back end. It is built with JAXFUSE_DRIVER_LIBRARY naming itself.
+//
+// Every "kernel" writes the sum of (i + 1) * operand_i[0] to the first float of each result.
+
+#include <chrono>
+#include <thread>
+
+#include "launcher.cc"
+
+namespace {
+
+constexpr int kInvalidValue = 1, kNotFound = 500, kCaptureUnsupported = 900;
+constexpr int64_t kMaxSharedBytes = 227 * 1024;
+
+struct FakeFunction {
+  int64_t device, shared_bytes;
+};
+
+thread_local int capture_mode = 0;
+thread_local const XLA_FFI_CallFrame* current_frame = nullptr;
+void* const kStream = reinterpret_cast<void*>(0x57);
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Mirrored by `State` in fake_driver.py.
+struct {
+  std::atomic<int64_t> device, arch, has_context, load_result, launch_result, lacks_function;
+  std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, launch[7];
+} fake_state;
+
+int cuGetErrorName(int result, const char** name) {
+  *name = result == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : "CUDA_ERROR_FAKE";
+  return 0;
+}
+int cuGetErrorString(int, const char** text) { return *text = "as asked", 0; }
+int cuCtxGetCurrent(intptr_t* context) {
+  return *context = fake_state.has_context ? fake_state.device + 1 : 0, 0;
+}
+int cuStreamGetCtx(void*, intptr_t* context) { return *context = fake_state.device + 1, 0; }
+int cuCtxSetCurrent(intptr_t context) { return fake_state.has_context = context != 0, 0; }
+int cuCtxGetDevice(int* device) { return *device = fake_state.device, !fake_state.has_context; }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  *value = attribute == 75 ? fake_state.arch / 10 : fake_state.arch % 10;
+  return attribute != 75 && attribute != 76;
+}
+int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+
+// Behaves as if a graph were always being captured, and is slow enough for threads to meet.
+int cuModuleLoadData(FakeFunction** module, const char* image) {
+  if (capture_mode != 2) return kCaptureUnsupported;
+  if (fake_state.load_result) return fake_state.load_result;
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  fake_state.loaded_ptx = std::strncmp(image, "\177ELF", 4) != 0;
+  ++fake_state.loads;
+  return *module = new FakeFunction{fake_state.device, 48 * 1024}, 0;
+}
+int cuModuleUnload(FakeFunction* module) { return delete module, ++fake_state.unloads, 0; }
+int cuModuleGetFunction(FakeFunction** function, FakeFunction* module, const char*) {
+  return *function = module, fake_state.lacks_function ? kNotFound : 0;
+}
+int cuFuncSetAttribute(FakeFunction* function, int attribute, int value) {
+  if (attribute == 14) return fake_state.large_clusters = value, 0;
+  if (attribute != 8 || value > kMaxSharedBytes) return kInvalidValue;
+  return function->shared_bytes = value, 0;
+}
+
+int cuLaunchKernel(FakeFunction* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                   unsigned by, unsigned bz, unsigned shared, void* stream, void** parameters,
+                   void** extra) {
+  if (fake_state.launch_result) return fake_state.launch_result;
+  if (function->device != fake_state.device || shared > function->shared_bytes ||
+      stream != kStream || capture_mode != 0 || extra) {
+    return kInvalidValue;
+  }
+  const unsigned launch[] = {gx, gy, gz, bx, by, bz, shared};
+  for (int i = 0; i < 7; ++i) fake_state.launch[i] = launch[i];
+  float** table = static_cast<float**>(parameters[0]);
+  float sum = 0;
+  for (int64_t i = 0; i < current_frame->args.size + current_frame->rets.size; ++i) {
+    if (*static_cast<float**>(parameters[i]) != table[i]) return kInvalidValue;
+    if (i < current_frame->args.size) {
+      sum += (i + 1) * table[i][0];
+    } else {
+      table[i][0] = sum;
+    }
+  }
+  return 0;
+}
+
+// The CPU back end has no stream to hand out, so this supplies one.
+XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start) return jaxfuse_launch(frame);
+  XLA_FFI_Api api = *frame->api;
+  api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
+    return args->stream = kStream, nullptr;
+  };
+  XLA_FFI_CallFrame with_stream = *frame;
+  with_stream.api = &api;
+  current_frame = frame;
+  return jaxfuse_launch(&with_stream);
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

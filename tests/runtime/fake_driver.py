@@ -1,0 +1,34 @@
+"""Builds the launcher against a fake CUDA driver, and lets XLA's CPU back end call it."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import jax
+
+from jaxfuse.runtime import ffi
+
+SETTINGS = ("device", "arch", "has_context", "load_result", "launch_result", "lacks_function")
+RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters")
+
+
+class State(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in SETTINGS + RECORDS),
+        ("launch", ctypes.c_int64 * 7),
+    )
+
+    def reset(self):
+        ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
+        self.arch, self.has_context = 90, 1
+
+
+def install(folder):
+    path = folder / "libfake_driver.so"
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
+    command += ["-isystem", jax.ffi.include_dir(), "-I", Path(ffi.__file__).with_name("launcher")]
+    command += [f'-DJAXFUSE_DRIVER_LIBRARY="{path}"', Path(__file__).with_suffix(".cc")]
+    subprocess.run([*command, "-o", path, "-ldl"], check=True)
+    library = ctypes.CDLL(str(path))
+    jax.ffi.register_ffi_target(ffi.TARGET_NAME, jax.ffi.pycapsule(library.fake_launch), "cpu")
+    return State.in_dll(library, "fake_state")

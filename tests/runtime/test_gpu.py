@@ -1,0 +1,156 @@
+"""The launcher on a real driver."""
+
+import dataclasses
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxfuse import runtime
+from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.runtime import ffi
+from runtime.kernels import SAVED_PROGRAM, axpy_code, launch, run_python
+
+pytestmark = pytest.mark.gpu
+
+X = np.arange(256, dtype=np.float32)
+GRAPHS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+def axpy(factor, **options):
+    return jax.jit(lambda x, y: launch(axpy_code(factor), x, y, **options))
+
+
+def test_a_kernel_runs_on_each_device():
+    for device in jax.local_devices():
+        x = jax.device_put(X, device)
+        np.testing.assert_array_equal(axpy(2)(x, x), 3 * X)
+        np.testing.assert_array_equal(axpy(2, aliases={0: 0})(x, x), 3 * X)
+
+
+def test_a_cold_kernel_loads_while_a_graph_is_captured(tmp_path):
+    def chain(x):
+        total = x
+        for factor in (101, 102, 103):
+            total = launch(axpy_code(factor), total, x) + 1
+        return total
+
+    options = GRAPHS | {"xla_dump_to": str(tmp_path)}
+    compiled = jax.jit(chain).lower(X).compile(options)
+    inputs = [jnp.asarray(X + i) for i in range(5)]  # new addresses update the graph
+    for i, x in enumerate(inputs):
+        np.testing.assert_array_equal(compiled(x), 307 * (X + i) + 3)
+    thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*"))
+    assert "CommandBuffer" in thunks
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+def test_a_struct_of_1501_pointers(options):
+    source = """
+    struct Buffers { const float* in[1500]; float* out; };
+    extern "C" __global__ void total(const __grid_constant__ Buffers b) {
+      float sum = 0;
+      for (int i = 0; i < 1500; ++i) sum += (i + 1) * b.in[i][threadIdx.x];
+      b.out[threadIdx.x] = sum;
+    }"""
+    code, odd = DeviceCode("total", source, (), (1, 1, 1), (256, 1, 1)), np.arange(1500) % 2
+    total = jax.jit(lambda *pair: launch(code, *(pair[i] for i in odd)))
+    pair = (0 * X, X % 2)
+    expected = X % 2 * (odd @ np.arange(1, 1501))
+    np.testing.assert_array_equal(total.lower(*pair).compile(options)(*pair), expected)
+
+
+def test_more_than_48_kb_of_shared_memory():
+    source = """
+    extern "C" __global__ void flip(const float* x, float* y) {
+      extern __shared__ float tile[];
+      tile[threadIdx.x * 60] = x[threadIdx.x];
+      __syncthreads();
+      y[threadIdx.x] = tile[(255 - threadIdx.x) * 60];
+    }"""
+    code = DeviceCode("flip", source, (), (1, 1, 1), (256, 1, 1), shared_bytes=256 * 60 * 4)
+    np.testing.assert_array_equal(jax.jit(lambda x: launch(code, x))(X), X[::-1])
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+def test_clusters(options):
+    if runtime.target().arch < 90:
+        pytest.skip("needs compute capability 9.0")
+    source = """
+    extern "C" __global__ void __cluster_dims__(4, 1, 1) ranks(const float* x, float* y) {
+      y[blockIdx.x] = __clusterRelativeBlockRank();
+    }"""
+    code = DeviceCode("ranks", source, (), (256, 1, 1), (1, 1, 1), cluster=4)
+    ranks = jax.jit(lambda x: launch(code, x)).lower(X).compile(options)
+    np.testing.assert_array_equal(ranks(X), X % 4)
+
+
+def test_threads():
+    compiled = axpy(104).lower(X, X).compile()
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda i: np.asarray(compiled(X + i, X)), range(200)))
+    np.testing.assert_array_equal(results, 105 * X + np.arange(200)[:, None])
+
+
+def test_a_refused_launch_names_the_kernel():
+    source = axpy_code().source.replace("void", "void __launch_bounds__(32)")
+    code = dataclasses.replace(axpy_code(), source=source)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jaxfuse kernel axpy: cannot launch"):
+        jax.jit(lambda x: launch(code, x, x))(X).block_until_ready()
+    np.testing.assert_array_equal(axpy(2)(X, X), 3 * X)
+
+
+def test_calls_and_retraces_leave_memory_and_modules_level():
+    def usage(calls, retraces):
+        for _ in range(calls):
+            step(x, x).block_until_ready()
+        for _ in range(retraces):
+            axpy(0)(x, x).block_until_ready()
+        host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return ffi.loaded_modules(), x.device.memory_stats()["bytes_in_use"], host
+
+    step, x = axpy(0), jnp.asarray(X)
+    modules, device, host = usage(1000, 5)
+    modules_after, device_after, host_after = usage(10_000, 20)
+    assert modules_after == modules > 0
+    assert device_after <= device + (64 << 10)
+    assert host_after <= host + (16 << 20)
+
+
+def test_saved_programs_run_after_a_bare_import(tmp_path):
+    allow = [jax.export.DisabledSafetyCheck.custom_call("jaxfuse_launch")]
+    fresh = tmp_path / "fresh"
+    fresh.write_bytes(jax.export.export(axpy(2), disabled_checks=allow)(X, X).serialize())
+    script = """
+import pathlib, sys, jax, jaxfuse, numpy
+x = numpy.arange(256, dtype="float32")
+for path in sys.argv[1:]:
+    saved = jax.export.deserialize(bytearray(pathlib.Path(path).read_bytes()))
+    print((saved.call(x, x) == 3 * x).all())
+print("cupy" in sys.modules)
+"""
+    assert run_python(script, fresh, SAVED_PROGRAM).split() == ["True", "True", "False"]
+
+
+def test_the_persistent_cache_serves_a_new_process(tmp_path):
+    script = """
+import jax, numpy
+from runtime.kernels import axpy_code, launch
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+x = numpy.arange(256, dtype="float32")
+y = numpy.asarray(jax.jit(lambda x: launch(axpy_code(), x, x))(x))
+print((y == 3 * x).all(), "/jax/compilation_cache/cache_hits" in events)
+"""
+    environment = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert [run_python(script, **environment) for _ in range(2)] == ["True False", "True True"]

@@ -1,0 +1,184 @@
+"""The C++ launcher, called by XLA itself, with a fake driver behind it."""
+
+import dataclasses
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxfuse import runtime
+from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.runtime import ffi
+from runtime import fake_driver
+from runtime.kernels import SAVED_PROGRAM
+
+pytestmark = [
+    pytest.mark.jax_facing,
+    pytest.mark.skipif(sys.platform != "linux", reason="the launcher is built on Linux"),
+]
+
+SCALAR = jax.ShapeDtypeStruct((1,), np.float32)
+CODE = DeviceCode("probe", "", (), (32, 5, 6), (7, 8, 9))
+ONE = np.ones(1, np.float32)
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    return fake_driver.install(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(installed):
+    installed.reset()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield installed
+
+
+def new_binary(buffers=2, arch=90):
+    """A kernel that the launcher has not seen."""
+    ptx = f".entry probe(.param .align 8 .b8 p[{8 * buffers}]) // {uuid.uuid4()}"
+    return runtime.Binary("probe", arch, b"\x7fELF\0\xff", ptx.encode())
+
+
+def jitted(binary, **launch):
+    code = dataclasses.replace(CODE, **launch)
+    return jax.jit(lambda *operands: runtime.call(code, binary, operands, [SCALAR], {})[0])
+
+
+def run(binary, **launch):
+    return jitted(binary, **launch)(ONE).item()
+
+
+def failure(function, *arguments):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError)) as raised:
+        jax.block_until_ready(function(*arguments))
+    assert "jaxfuse kernel probe: " in str(raised.value)
+    return str(raised.value)
+
+
+def test_the_built_launcher_is_accepted_by_this_jaxlib(driver):
+    jax.ffi.register_ffi_target("probe", jax.ffi.pycapsule(ffi.launcher().jaxfuse_launch), "cpu")
+    call = jax.ffi.ffi_call("probe", SCALAR)
+    assert "'version' is missing" in failure(lambda: call(ONE, name="probe"))
+
+
+def test_launch_reaches_the_driver(driver):
+    assert run(new_binary(), shared_bytes=64) == 1
+    assert list(driver.launch) == [32, 5, 6, 7, 8, 9, 64]
+    assert (driver.loads, driver.loaded_ptx) == (1, 0)
+
+
+@pytest.mark.parametrize("count", [3, 4094, 5])
+def test_pointers_arrive_in_order(driver, count):
+    launch = jitted(new_binary(count + 1))
+    odd = np.arange(count) % 2
+    result = jax.jit(lambda *pair: launch(*(pair[i] for i in odd)))(0 * ONE, ONE)
+    assert result.item() == odd @ np.arange(1, count + 1)
+
+
+def test_one_module_for_each_kernel_and_device(driver):
+    binary = new_binary()
+    for driver.device in (0, 1, 0, 1):
+        assert run(binary) == 1
+    assert driver.loads == 2
+    assert run(new_binary()) == 1
+    assert driver.loads == 3
+
+
+def test_threads_that_meet_a_cold_kernel_load_it_once(driver):
+    cpu = jax.devices("cpu")[0]
+    launch = jitted(new_binary()).lower(jax.device_put(ONE, cpu)).compile()
+    with ThreadPoolExecutor(8) as pool:
+        results = pool.map(lambda i: launch(jax.device_put(i * ONE, cpu)).item(), range(200))
+    assert list(results) == list(range(200))
+    assert driver.loads == 1
+
+
+def test_call_inside_shard_map(driver):
+    mesh, spec = Mesh(jax.devices("cpu"), ("x",)), PartitionSpec("x")
+    x = np.arange(mesh.size, dtype=np.float32)
+    launch = jax.shard_map(jitted(new_binary()), mesh=mesh, in_specs=spec, out_specs=spec)
+    np.testing.assert_array_equal(jax.jit(launch)(x), x)
+
+
+def test_context_comes_from_the_stream_when_none_is_current(driver):
+    driver.has_context = 0
+    assert run(new_binary()) == 1
+
+
+def test_shared_memory_limit_only_grows(driver):
+    binary = new_binary()
+    assert [run(binary, shared_bytes=size) for size in (16, 200_000, 0, 100_000)] == [1] * 4
+    assert driver.loads == 1
+
+
+@pytest.mark.parametrize(("cluster", "opts_in"), [(8, 0), (16, 1)])
+def test_large_clusters_opt_in(driver, cluster, opts_in):
+    assert run(new_binary(), cluster=cluster) == 1
+    assert driver.large_clusters == opts_in
+
+
+@pytest.mark.parametrize(("built", "present", "from_ptx"), [(80, 86, 0), (80, 90, 1), (90, 120, 1)])
+def test_later_gpus_run_the_cubin_or_the_ptx(driver, built, present, from_ptx):
+    driver.arch = present
+    assert run(new_binary(arch=built)) == 1
+    assert driver.loaded_ptx == from_ptx
+
+
+@pytest.mark.parametrize(("present", "load_result"), [(80, 0), (100, 222)])
+def test_wrong_gpu_names_both_architectures(driver, present, load_result):
+    driver.arch, driver.load_result = present, load_result
+    message = failure(jitted(new_binary()), ONE)
+    assert f"built for sm_90, and this GPU is sm_{present}" in message
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("load_result", "cannot load it: CUDA_ERROR_INVALID_VALUE"),
+        ("lacks_function", "cannot find it in its module"),
+        ("launch_result", "grid 32x5x6 and block 7x8x9: CUDA_ERROR_INVALID_VALUE"),
+    ],
+)
+def test_driver_errors_name_the_kernel_and_do_not_stick(driver, fault, message):
+    binary = new_binary()
+    setattr(driver, fault, 1)
+    assert message in failure(jitted(binary), ONE)
+    setattr(driver, fault, 0)
+    assert run(binary) == 1
+    assert driver.loads - driver.unloads == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": np.int64(2)}, "uses call format 2, and this jaxfuse reads format 1"),
+        ({"grid": np.array([1, 0, 1], np.int64)}, "'grid' must be from 1 to"),
+        ({"block": np.array([1, 1], np.int64)}, "'block' must hold three"),
+        ({"arch": "90"}, "'arch' has the wrong type"),
+        ({"arch": np.int32(90)}, "'arch' must be an int64"),
+        ({"cubin": b""}, "'cubin' is empty"),
+        ({"hash": "abc"}, "'hash' is no SHA-256"),
+        ({"cluster": np.int64(3)}, "no whole number of clusters"),
+        ({"buffers": np.int64(3)}, "takes 3 buffers, but the call has 2"),
+        ({"shared_bytes": np.int64(-1)}, "'shared_bytes' must be from 0"),
+        ({"shared_bytes": np.int64(1 << 20)}, "cannot reserve 1048576 bytes of shared memory"),
+    ],
+)
+def test_wrong_attributes_launch_nothing(driver, change, message):
+    attributes = ffi.attributes(CODE, new_binary(), 2) | change
+    call = jax.ffi.ffi_call(ffi.TARGET_NAME, SCALAR)
+    assert message in failure(lambda: call(ONE, **attributes))
+    assert not any(driver.launch)
+
+
+def test_saved_program_of_format_1_still_launches(driver):
+    saved = jax.export.deserialize(bytearray(SAVED_PROGRAM.read_bytes()))
+    x = np.full(256, 3, np.float32)
+    assert saved.call(x, 2 * x)[0] == 15
+    assert list(driver.launch) == [2, 1, 1, 128, 1, 1, 0]
+    assert driver.loaded_ptx
