@@ -2,8 +2,9 @@
 
 from jaxfuse import runtime as _runtime
 from jaxfuse.errors import JaxfuseError
+from jaxfuse.frontend.fuse import fuse
 from jaxfuse.frontend.source_kernel import source_kernel
 
-__all__ = ["JaxfuseError", "source_kernel"]
+__all__ = ["JaxfuseError", "fuse", "source_kernel"]
 
 _runtime.register()  # saved programs hold calls to the launcher, and must run after an import

@@ -1,0 +1,204 @@
+"""Takes the arguments of a call apart into arrays, which are traced, and a static form."""
+
+import enum
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfuse.frontend import compat, nnx
+from jaxfuse.frontend.options import Options, positional_names
+from jaxfuse.frontend.snapshot import Snapshot
+
+
+class Slot(enum.Enum):
+    """Stands in a form for a leaf that was taken out."""
+
+    ARRAY = enum.auto()
+    NNX_OBJECT = enum.auto()
+
+
+@functools.lru_cache(maxsize=1024)
+def is_traced_type(kind: type) -> bool:
+    if issubclass(kind, bool | enum.Enum | str | bytes):
+        return False
+    arrays = (jax.Array, compat.Tracer, jax.Ref, np.ndarray, np.generic)
+    return issubclass(kind, (*arrays, int, float, complex))
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A call without its arrays. Two calls of equal form and array types share a trace.
+
+    A call is a list of trees: the object whose method is called (or None), the positional
+    arguments, and the keyword arguments in sorted order.
+    """
+
+    keywords: tuple[str, ...]  # in the caller's order
+    treedefs: tuple[Any, ...]  # None for an argument that is static as a whole
+    leaves: tuple[Any, ...]  # static values and slots; those of the nnx variables come last
+    graph: nnx.Graph | None
+    donated: tuple[int, ...]  # positions among the arrays
+    key: Hashable
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Form) and self.key == other.key
+
+    @property
+    def static_values(self) -> list[Any]:
+        return [leaf for leaf in self.leaves if not isinstance(leaf, Slot)]
+
+    @property
+    def tree_leaf_count(self) -> int:
+        return sum(map(_leaf_count, self.treedefs))
+
+    def rebuild(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """New trees around these arrays, the nnx objects in them, and those objects' values."""
+        supply = iter(arrays)
+        leaves = [next(supply) if leaf is Slot.ARRAY else leaf for leaf in self.leaves]
+        values = leaves[self.tree_leaf_count :]
+        objects = [] if self.graph is None else self.graph.merge(values)
+        supply = iter(objects)
+        leaves = [next(supply) if leaf is Slot.NNX_OBJECT else leaf for leaf in leaves]
+        trees, start = [], 0
+        for treedef in self.treedefs:
+            own = leaves[start : start + _leaf_count(treedef)]
+            trees.append(own[0] if treedef is None else treedef.unflatten(own))
+            start += len(own)
+        return trees, objects, values
+
+    def apply(self, body: Callable[..., Any], trees: list[Any]) -> Any:
+        count = len(trees) - len(self.keywords)
+        named = dict(zip(sorted(self.keywords), trees[count:], strict=True))
+        return body(*trees[:count], **{name: named[name] for name in self.keywords})
+
+    def leaf_names(self, fun: Callable[..., Any]) -> list[str]:
+        """The path of each leaf, as the author of `fun` would write it."""
+        count = len(self.treedefs) - len(self.keywords) - 1
+        roots = ["self", *positional_names(fun, count), *sorted(self.keywords)]
+        names = []
+        for root, treedef in zip(roots, self.treedefs, strict=True):
+            names += [root + path for path in ([""] if treedef is None else _paths(treedef))]
+        if self.graph is not None:
+            owners = [name for name, leaf in zip(names, self.leaves) if leaf is Slot.NNX_OBJECT]
+            for index, *path in self.graph.value_paths():
+                names.append(".".join([owners[index], *map(str, path)]))
+        return names
+
+    def array_names(self, fun: Callable[..., Any]) -> list[str]:
+        pairs = zip(self.leaf_names(fun), self.leaves, strict=True)
+        return [name for name, leaf in pairs if leaf is Slot.ARRAY]
+
+
+class Call:
+    """One call, taken apart. With `abstract`, a `ShapeDtypeStruct` counts as an array."""
+
+    def __init__(
+        self,
+        options: Options,
+        owner: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        abstract: bool = False,
+    ) -> None:
+        names = sorted(kwargs)
+        self.trees = [owner, *args, *(kwargs[name] for name in names)]
+        self.arrays: list[Any] = []
+        self.objects: list[Any] = []  # of nnx
+        self.values: list[Any] = []  # of their variables
+        self._abstract = abstract
+        self._nnx_types = nnx.object_types()
+        self._leaves: list[Any] = []
+        self._donated: list[int] = []
+        self._donated_objects: set[int] = set()
+
+        static = [False, *options.static.mask(len(args), names)]
+        donated = [False, *options.donated.mask(len(args), names)]
+        treedefs = tuple(map(self._add_tree, self.trees, static, donated))
+        graph = self._add_variables() if self.objects else None
+
+        constants = [leaf for leaf in self._leaves if not isinstance(leaf, Slot)]
+        snapshot = Snapshot(constants)
+        slots = bytes(leaf.value if isinstance(leaf, Slot) else 0 for leaf in self._leaves)
+        key = tuple(kwargs), treedefs, slots, snapshot.key, graph and graph.key
+        leaves, positions = tuple(self._leaves), tuple(self._donated)
+        self.form = Form(tuple(kwargs), treedefs, leaves, graph, positions, key)
+        # Whether jax.jit, given the same static_arg*, would see this call just as we do.
+        self.is_like_jit = (
+            graph is None and len(constants) == sum(static) and not snapshot.can_change
+        )
+
+    def avals(self, fun: Callable[..., Any]) -> tuple[Any, ...]:
+        return abstractify(self.form, self.arrays, fun)
+
+    def _add_tree(self, tree: Any, static: bool, donated: bool) -> Any:
+        if static:
+            _check_hashable(tree)
+            self._leaves.append(tree)
+            return None
+        types = self._nnx_types
+        leaves, treedef = jax.tree.flatten(tree, (lambda x: isinstance(x, types)) if types else None)
+        for leaf in leaves:
+            self._add_leaf(leaf, donated)
+        return treedef
+
+    def _add_leaf(self, leaf: Any, donated: bool) -> None:
+        if is_traced_type(type(leaf)) or (self._abstract and type(leaf) is jax.ShapeDtypeStruct):
+            if donated:
+                self._donated.append(len(self.arrays))
+            self.arrays.append(leaf)
+            self._leaves.append(Slot.ARRAY)
+        elif isinstance(leaf, self._nnx_types):
+            if donated:
+                self._donated_objects.add(len(self.objects))
+            self.objects.append(leaf)
+            self._leaves.append(Slot.NNX_OBJECT)
+        else:
+            self._leaves.append(leaf)
+
+    def _add_variables(self) -> nnx.Graph:
+        graph, self.values = nnx.Graph.split(self.objects)
+        for value, path in zip(self.values, graph.value_paths(), strict=True):
+            self._add_leaf(value, path[0] in self._donated_objects)
+        return graph
+
+
+def abstractify(form: Form, arrays: Sequence[Any], fun: Callable[..., Any]) -> tuple[Any, ...]:
+    """The types of a call's arrays. An error names the argument at fault."""
+    avals: list[Any] = []
+    try:
+        for array in arrays:
+            avals.append(compat.abstractify(array))
+    except (TypeError, OverflowError) as error:
+        raise type(error)(
+            f"Argument {form.array_names(fun)[len(avals)]} cannot become a JAX array: {error} "
+            "If it is a setting, name it in static_argnames."
+        ) from None
+    return tuple(avals)
+
+
+def _check_hashable(value: Any) -> None:
+    try:
+        hash(value)
+    except TypeError as error:
+        raise ValueError(
+            f"A static argument must be hashable, but this {type(value).__name__} is not "
+            f"({error}). Leave it out of static_argnums and static_argnames: fuse traces the "
+            "arrays and numbers in an argument, and keeps its other leaves static."
+        ) from None
+
+
+def _leaf_count(treedef: Any) -> int:
+    return 1 if treedef is None else int(treedef.num_leaves)
+
+
+def _paths(treedef: Any) -> list[str]:
+    found, _ = jax.tree.flatten_with_path(treedef.unflatten([object()] * treedef.num_leaves))
+    return [jax.tree_util.keystr(path) for path, _ in found]

@@ -1,0 +1,381 @@
+"""Every private JAX import and every difference between JAX versions, behind stable names."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax._src import (
+    ad_checkpoint,
+    api_util,
+    callback,
+    checkify,
+    config,
+    core,
+    effects,
+    linear_util,
+    pjit,
+    source_info_util,
+    tree_util,
+    util,
+)
+from jax._src.interpreters import ad, batching, pxla
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lib import _jax
+from jax._src.lib.mlir import ir
+from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.state import discharge
+from jax.extend import core as extend_core
+
+Jaxpr: TypeAlias = Any  # open or closed, which are one class from jax 0.11
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
+DropVar = core.DropVar
+Tracer = core.Tracer
+Zero = ad.Zero
+abstractify = core.shaped_abstractify
+emit_python_callback = callback.emit_python_callback
+eval_jaxpr = core.eval_jaxpr
+instantiate_zeros = ad.instantiate_zeros
+name_p = ad_checkpoint.name_p
+outside_any_trace = core.trace_state_clean
+
+
+def cache_while_alive(function: Function) -> Function:
+    """Caches by arguments and JAX's configuration, for as long as the first argument lives."""
+    cached: Any = util.weakref_lru_cache(function)
+    return cached
+
+
+# ---- Reading jaxprs ----
+
+
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """The equations of a closed or open jaxpr, and the values of its `constvars`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are the carry."""
+    if _BEFORE_0_11:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def primitive_name(eqn: Any) -> str:
+    """The name of an equation's primitive, also where jax 0.12 wraps it for a backward pass."""
+    return str(getattr(eqn.primitive, "prim", eqn.primitive).name)
+
+
+def is_plain_jit(eqn: Any) -> bool:
+    """Whether an equation is a `jit` that says nothing about shardings, layouts or the compiler."""
+    params = eqn.params
+    return (
+        primitive_name(eqn) == "jit"
+        and all(isinstance(s, UnspecifiedValue) for s in params["in_shardings"])
+        and all(isinstance(s, UnspecifiedValue) for s in params["out_shardings"])
+        and all(layout is None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        and not params["compiler_options_kvs"]
+    )
+
+
+def user_line(eqn: Any) -> str:
+    """Where the user wrote an equation, as `file.py:12 (function)`, or "" if that is unknown."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    if frame is None:
+        return ""
+    return f"{os.path.basename(frame.file_name)}:{frame.start_line} ({frame.function_name})"
+
+
+def key_impl_name(dtype: Any) -> str | None:
+    """The generator behind a key dtype, such as "threefry2x32"; None for any other dtype."""
+    return dtype._impl.name if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else None
+
+
+def donated_operands(args: Sequence[Any]) -> dict[int, int | None]:
+    """The operands of a lowering rule that the directly enclosing `jit` donates.
+
+    Each maps to the result of that `jit` that takes over its buffer, or to None if XLA chooses.
+    """
+    donated: dict[int, int | None] = {}
+    attributes_of: dict[Any, Any] = {}
+    for position, value in enumerate(args):
+        if not isinstance(value, ir.BlockArgument):
+            continue
+        function = value.owner.owner.operation
+        if function not in attributes_of:
+            has_attributes = function.name == "func.func" and "arg_attrs" in function.attributes
+            attributes_of[function] = function.attributes["arg_attrs"] if has_attributes else None
+        if attributes_of[function] is None:
+            continue
+        attributes = attributes_of[function][value.arg_number]
+        if "tf.aliasing_output" in attributes:
+            donated[position] = attributes["tf.aliasing_output"].value
+        elif "jax.buffer_donor" in attributes:
+            donated[position] = None
+    return donated
+
+
+# ---- Building jaxprs ----
+
+
+def trace_flat(
+    function: Callable[..., Any], avals: Sequence[Any], user: Any, names: Sequence[str] | None
+) -> Jaxpr:
+    """Traces a function of arrays to a closed jaxpr. JAX's errors speak of `user` and `names`."""
+    arg_names = None if names is None else tuple(names)
+    info = core.DebugInfo("jaxfuse.fuse", api_util.fun_sourceinfo(user), arg_names, None)
+    wrapped = linear_util.wrap_init(function, debug_info=info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
+    return extend_core.ClosedJaxpr(jaxpr, consts)
+
+
+def new_jaxpr(
+    invars: Sequence[Any],
+    outvars: Sequence[Any],
+    eqns: Sequence[Any],
+    like: Jaxpr,
+    consts: dict[Any, Any] | None = None,
+) -> Jaxpr:
+    """A closed jaxpr of these parts, which errors attribute to the same function as `like`."""
+    like, consts = open_jaxpr(like)[0], consts or {}
+    found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
+    info = like.debug_info.with_unknown_names()
+    jaxpr = core.Jaxpr(list(consts), invars, outvars, eqns, found, info, like.is_high)
+    return extend_core.ClosedJaxpr(jaxpr, list(consts.values()))
+
+
+def new_eqn(primitive: Any, invars: Sequence[Any], outvars: Sequence[Any], **params: Any) -> Any:
+    """An equation, with the effects of its `call_jaxpr` if it has one."""
+    body = params.get("call_jaxpr")
+    found = core.no_effects if body is None else core.positional_effects(body)
+    return core.new_jaxpr_eqn(list(invars), list(outvars), primitive, params, found)
+
+
+def rewire(eqn: Any, invars: Sequence[Any], outvars: Sequence[Any], **changes: Any) -> Any:
+    """The same equation on other variables. Its effects on refs follow them."""
+    if eqn.effects:
+        moved = {id(old): new for old, new in zip(eqn.invars, invars, strict=True)}
+        changes["effects"] = {
+            e.replace(moved[id(e.input)]) if isinstance(e, effects.JaxprInputEffect) else e
+            for e in eqn.effects
+        }
+    return eqn.replace(invars=list(invars), outvars=list(outvars), **changes)
+
+
+def separate_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A closed jaxpr that takes its constants as leading inputs, and those constants."""
+    return pe.separate_consts(jaxpr) if jaxpr.consts else (jaxpr, [])
+
+
+def dce(closed_jaxpr: Jaxpr) -> Jaxpr:
+    """Drops the equations that no output and no effect needs. All inputs stay."""
+    jaxpr, consts = open_jaxpr(closed_jaxpr)
+    pruned, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return extend_core.ClosedJaxpr(pruned, consts)
+
+
+def rebind(eqn: Any, args: Iterable[Any], **param_overrides: Any) -> list[Any]:
+    """Applies an equation to `args` in its own context, under its own names and source line."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **param_overrides})
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        with eqn.ctx.manager:
+            results = eqn.primitive.bind(*args, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def linearize(
+    jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool
+) -> tuple[Jaxpr, Jaxpr, list[bool]]:
+    """Splits a jaxpr without constants into two closed ones, and says which tangents result.
+
+    The first maps inputs to (*outputs, *residuals), and the second (*residuals, *tangents) to the
+    nonzero tangents of the outputs.
+    """
+    primal, _, nonzero_out, forwarded, tangent = ad.linearize_jaxpr(
+        jaxpr, nonzero, allow_fwds=False, is_vjp=is_vjp
+    )
+    # From jax 0.11 "structured" residuals follow the tangents.
+    body, consts = open_jaxpr(tangent)
+    first, last = len(forwarded), len(forwarded) + sum(nonzero)
+    invars = [*body.invars[:first], *body.invars[last:], *body.invars[first:last]]
+    bound = dict(zip(body.constvars, consts, strict=True))
+    return primal, new_jaxpr(invars, body.outvars, body.eqns, body, bound), list(nonzero_out)
+
+
+# ---- Rules of a call primitive ----
+
+
+def define_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(is_vjp, nonzero, *args, **params)` gives (outputs, nonzero, residuals, linear map)."""
+
+    def with_structured_residuals(*args: Any, **params: Any) -> Any:
+        outputs, nonzero, residuals, linear = rule(*args, **params)
+        return outputs, nonzero, residuals, None, lambda saved, _, *dots: linear(saved, *dots)
+
+    ad.primitive_linearizations[primitive] = rule if _BEFORE_0_11 else with_structured_residuals
+
+
+def define_call_rules(primitive: Any, before_split: Callable[[Jaxpr], Jaxpr]) -> None:
+    """Makes `primitive` transform as a call of its `call_jaxpr`, whatever else its params hold.
+
+    `before_split` prepares the jaxpr whenever partial evaluation is about to cut it in two.
+    """
+    if _BEFORE_0_11:
+        _define_call_rules_before_0_11(primitive)
+    else:
+        extend_core.register_call_primitive_rules(primitive)
+    split = pe.custom_partial_eval_rules[primitive]
+    split_by_policy = pe.partial_eval_jaxpr_custom_rules[primitive]
+
+    def partial_eval(*args: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        return split(*args, call_jaxpr=before_split(call_jaxpr), **params)
+
+    def checkpoint(policy: Any, unknown: Any, instantiated: Any, eqn: Any) -> Any:
+        params = {**eqn.params, "call_jaxpr": before_split(eqn.params["call_jaxpr"])}
+        return split_by_policy(policy, unknown, instantiated, eqn.replace(params=params))
+
+    def typecheck(context: Any, *atoms: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
+        return core.custom_typechecks[core.closed_call_p](context, *atoms, call_jaxpr=call_jaxpr)
+
+    pe.custom_partial_eval_rules[primitive] = partial_eval
+    pe.partial_eval_jaxpr_custom_rules[primitive] = checkpoint
+    core.custom_typechecks[primitive] = typecheck
+    checkify.error_checks[primitive] = partial(_checkify_call, primitive)
+
+
+def _checkify_call(primitive: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
+    first_operand = len(args) - len(call_jaxpr.in_avals)
+    *context, error, enabled = args[:first_operand]  # jax 0.11 added the context
+    error_leaves, error_tree = jax.tree.flatten(error)
+    operands = [*error_leaves, *args[first_operand:]]
+    checked, out_tree, _ = checkify.jaxpr_to_checkify_jaxpr(
+        *context, call_jaxpr, enabled, error_tree, *map(jax.typeof, operands)
+    )
+    return out_tree.unflatten(primitive.bind(*operands, call_jaxpr=checked, **params))
+
+
+def _define_call_rules_before_0_11(primitive: Any) -> None:
+    def call(jaxpr: Jaxpr, args: Iterable[Any], params: dict[str, Any]) -> list[Any]:
+        return list(primitive.bind(*args, call_jaxpr=jaxpr, **params))
+
+    def jvp(primals: Any, tangents: Any, *, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        live = [type(tangent) is not Zero for tangent in tangents]
+        jaxpr, live_out = ad.jvp_jaxpr(call_jaxpr, live, False)
+        results = iter(call(jaxpr, [*primals, *util.partition_list(live, tangents)[1]], params))
+        outputs = [next(results) for _ in live_out]
+        zeros = [Zero(aval.to_tangent_aval()) for aval in call_jaxpr.out_avals]
+        return outputs, [next(results) if on else zero for on, zero in zip(live_out, zeros)]
+
+    def batch(axis: Any, args: Any, dims: Any, *, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        jaxpr, out_dims = batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
+        return call(jaxpr, args, params), list(out_dims)
+
+    def transpose(cotangents: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> None:
+        known, specs = ad.project_accums(args)
+        operands, tree = jax.tree.flatten((known, cotangents))
+        avals = tuple(map(jax.typeof, operands))
+        jaxpr, out_tree = pjit._transpose_jaxpr_fancy(call_jaxpr, tree, avals, specs)
+        for arg, cotangent in zip(args, out_tree.unflatten(call(jaxpr, operands, params))):
+            if isinstance(arg, ad.ValAccum):
+                arg.accum(cotangent)
+
+    def partial_eval(trace: Any, *tracers: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        unknown = [not tracer.is_known() for tracer in tracers]
+        now, later, unknown_out, _, forwarded = pe.partial_eval_jaxpr_nounits_fwd(
+            call_jaxpr, unknown, False
+        )
+        ready, waiting = util.partition_list(unknown, tracers)
+        known = [tracer.pval.get_known() for tracer in ready]
+        outputs, computed = util.split_list(call(now, known, params), [unknown_out.count(False)])
+        residuals = util.subs_list(forwarded, known, computed)
+        operands = [*map(trace.new_instantiated_const, residuals), *waiting]
+        results = [pe.JaxprTracer(trace, pe.PartialVal.unknown(a), None) for a in later.out_avals]
+        recipe = pe.new_eqn_recipe(
+            trace, operands, results, primitive, {**params, "call_jaxpr": later},
+            core.positional_effects(later), source_info_util.current(),
+        )  # fmt: skip
+        for result in results:
+            result.recipe = recipe
+        if effects.partial_eval_kept_effects.filter_in(later.effects):
+            trace.effect_handles.append(pe.EffectHandle(operands, recipe))
+        return util.merge_lists(unknown_out, outputs, results)
+
+    def discharge_refs(avals: Any, _: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        results = iter(call(discharge.discharge_state(call_jaxpr), args, params))
+        outputs = [next(results) for _ in call_jaxpr.out_avals]
+        is_ref = [isinstance(aval, jax.ref.AbstractRef) for aval in avals]
+        return [next(results) if ref else None for ref in is_ref], outputs
+
+    primitive.multiple_results = True
+    primitive.def_effectful_abstract_eval(
+        lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, core.positional_effects(call_jaxpr))
+    )
+    ad.primitive_jvps[primitive] = jvp
+    ad.fancy_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = batch
+    pe.custom_partial_eval_rules[primitive] = partial_eval
+    discharge.register_discharge_rule(primitive)(discharge_refs)
+    for rules in (pe.partial_eval_jaxpr_custom_rules, pe.dce_rules):
+        rules[primitive] = rules[core.closed_call_p]
+
+
+# ---- Dispatch ----
+
+
+def stage_constants() -> Any:
+    """A context that stages operations on constants, even under `ensure_compile_time_eval`."""
+    return config.eager_constant_folding(False)
+
+
+def jit_disabled() -> bool:
+    """Whether `jax.disable_jit` is in force."""
+    return bool(config.disable_jit.value)
+
+
+def jit_static_arguments(fun: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The static positions and names of a jitted function; none for any other callable."""
+    if not isinstance(fun, _jax.PjitFunction):
+        return (), ()
+    return fun._jit_info.static_argnums, fun._jit_info.static_argnames
+
+
+def call_for_shortcut(jitted: Any, *args: Any) -> tuple[Any, Any]:
+    """Calls a jitted function. Also gives what C++ needs to repeat the call by itself, or None."""
+    result, shortcut, *_ = jitted._cache_miss(*args)
+    return result, shortcut
+
+
+def dispatcher(
+    name: str,
+    call: Callable[..., tuple[Any, Any]],
+    static_argnums: Sequence[int],
+    static_argnames: Sequence[str],
+) -> Any:
+    """`jax.jit`'s C++ dispatcher in front of `call`, which returns (result, shortcut).
+
+    Once `call` has returned a shortcut from `call_for_shortcut`, like arguments run that
+    executable with no Python at all. Its operands must be their leaves, keywords in sorted order.
+    """
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)[0]
+
+    def cache_miss(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
+        return *call(*args, **kwargs), False
+
+    front = _jax.pjit(
+        name, function, cache_miss, static_argnums, static_argnames, pxla.JitGlobalCppCacheKeys(),
+        tree_util.dispatch_registry, pxla.cc_shard_arg, _jax.PjitFunctionCache(),
+    )  # fmt: skip
+    # `.lower`, `.trace` and the search for a NaN's origin read these two.
+    front._fun = function
+    front._jit_info = jax.jit(
+        function, static_argnums=static_argnums, static_argnames=static_argnames
+    )._jit_info
+    return front

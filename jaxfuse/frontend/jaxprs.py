@@ -1,0 +1,117 @@
+"""Edits of jaxprs that need no tracing: inlining calls, and marking donated inputs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxfuse.frontend import compat
+from jaxfuse.frontend.compat import Jaxpr
+
+Atom = Var | Literal
+
+DONATED = "jaxfuse_donated"
+
+
+class Builder:
+    """Collects the equations of one jaxpr from others, each copy on variables of its own."""
+
+    def __init__(self, *, flatten: bool) -> None:
+        self.eqns: list[JaxprEqn] = []
+        self.consts: dict[Var, Any] = {}
+        self._flatten = flatten
+
+    def inline(self, jaxpr: Jaxpr, args: Sequence[Atom], caller: Any = None) -> list[Atom]:
+        """Appends `jaxpr` applied to `args`, less its donation markers, and gives its outputs."""
+        body, consts = compat.open_jaxpr(jaxpr)
+        renamed: dict[Var, Atom] = dict(zip(body.invars, args, strict=True))
+        for var, value in zip(body.constvars, consts, strict=True):
+            renamed[var] = copy = Var(var.aval)
+            self.consts[copy] = value
+
+        def read(atoms: Iterable[Atom]) -> list[Atom]:
+            return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
+
+        for eqn in body.eqns:
+            operands, source = read(eqn.invars), eqn.source_info
+            if caller is not None:  # a cached jaxpr remembers the line of its first caller only
+                source = caller.replace(name_stack=caller.name_stack + source.name_stack)
+            if is_donation_marker(eqn):
+                results = operands
+            elif self._flatten and (callee := _plain_callee(eqn)) is not None:
+                results = self.inline(callee, operands, source)
+            else:
+                results = [type(var)(var.aval) for var in eqn.outvars]
+                self.eqns.append(compat.rewire(eqn, operands, results, source_info=source))
+            renamed.update(zip(eqn.outvars, results, strict=True))
+        return read(body.outvars)
+
+    def finish(self, invars: Sequence[Var], outvars: Sequence[Atom], like: Jaxpr) -> Jaxpr:
+        return compat.new_jaxpr(invars, outvars, self.eqns, like, self.consts)
+
+
+def _plain_callee(eqn: JaxprEqn) -> Jaxpr | None:
+    """The body of a call that has no rules of its own, so that inlining it loses nothing."""
+    if compat.is_plain_jit(eqn):
+        return eqn.params["jaxpr"]
+    if compat.primitive_name(eqn) in ("fuse", "closed_call", "eval_jaxpr"):
+        return eqn.params["call_jaxpr"]
+    return None
+
+
+def fresh_vars(avals: Iterable[Any]) -> list[Var]:
+    return [Var(aval) for aval in avals]
+
+
+def copy(jaxpr: Jaxpr, *, flatten: bool) -> Jaxpr:
+    """A closed copy without donation markers, and if `flatten` also without plain calls."""
+    builder = Builder(flatten=flatten)
+    invars = fresh_vars(jaxpr.in_avals)
+    return builder.finish(invars, builder.inline(jaxpr, invars), jaxpr)
+
+
+def as_one_call(primitive: Any, jaxpr: Jaxpr, **params: Any) -> Jaxpr:
+    """A jaxpr of the same type, signature and effects whose only equation calls `jaxpr`."""
+    body, consts = compat.open_jaxpr(jaxpr)
+    inputs = [*body.constvars, *body.invars]
+    callee = compat.new_jaxpr(inputs, body.outvars, body.eqns, body)
+    results = fresh_vars(body.out_avals)
+    call = compat.new_eqn(primitive, inputs, results, call_jaxpr=callee, **params)
+    wrapped = body.replace(outvars=results, eqns=[call], debug_info=body.debug_info)
+    return wrapped if body is jaxpr else type(jaxpr)(wrapped, consts)
+
+
+def is_donation_marker(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is compat.name_p and eqn.params["name"] == DONATED
+
+
+def donated_inputs(jaxpr: Jaxpr) -> set[int]:
+    """The positions of the inputs that pass through a donation marker."""
+    body, _ = compat.open_jaxpr(jaxpr)
+    marked = {id(eqn.invars[0]) for eqn in body.eqns if is_donation_marker(eqn)}
+    return {position for position, var in enumerate(body.invars) if id(var) in marked}
+
+
+def mark_donated(jaxpr: Jaxpr, positions: Iterable[int]) -> Jaxpr:
+    """Passes these inputs through markers, which stay right however JAX rearranges the inputs."""
+    body, consts = compat.open_jaxpr(jaxpr)
+    invars, markers = list(body.invars), []
+    for position in sorted(positions):
+        var = invars[position]
+        invars[position] = Var(var.aval)
+        markers.append(compat.new_eqn(compat.name_p, [invars[position]], [var], name=DONATED))
+    if not markers:
+        return jaxpr
+    bound = dict(zip(body.constvars, consts, strict=True))
+    return compat.new_jaxpr(invars, body.outvars, [*markers, *body.eqns], body, bound)
+
+
+def without_donation(jaxpr: Jaxpr) -> Jaxpr:
+    """The same jaxpr with no input marked as donated."""
+    marked = any(map(is_donation_marker, jaxpr.eqns))
+    return _cached_copy(jaxpr) if marked else jaxpr
+
+
+@compat.cache_while_alive
+def _cached_copy(jaxpr: Jaxpr) -> Jaxpr:
+    return copy(jaxpr, flatten=False)

@@ -1,0 +1,74 @@
+"""The call primitive that holds a fused function until lowering.
+
+JAX transforms the jaxpr inside it and binds it again, so plans need no rules of their own.
+Its params are `call_jaxpr` (closed, without constants), `name`, `fallback`, and `nested`, which
+is true for the body of a loop or branch within a fused function.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+from jaxfuse.frontend import compat, jaxprs
+from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse.frontend.linearize import linearize_call
+
+
+class _CallPrimitive(Primitive):
+    def bind(self, *args: Any, **params: Any) -> Any:
+        # Constants become operands here, so also those that a transformation has just made.
+        params["call_jaxpr"], consts = compat.separate_consts(params["call_jaxpr"])
+        return super().bind(*consts, *args, **params)
+
+
+fuse_p = _CallPrimitive("fuse")
+
+
+def wrap_body(jaxpr: Jaxpr, *, name: str, fallback: str) -> Jaxpr:
+    """A closed or open jaxpr, as given, that does the same through one nested fused call."""
+    return jaxprs.as_one_call(fuse_p, jaxpr, name=name, fallback=fallback, nested=True)
+
+
+def stage(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:
+    """Binds a fused call as the body of a `jit`.
+
+    Where that `jit` runs its body without tracing it (under `disable_jit`, or to find the origin
+    of a NaN), the equations run one by one.
+    """
+    if compat.outside_any_trace():
+        return list(compat.eval_jaxpr(*compat.open_jaxpr(jaxpr), *args))
+    with compat.stage_constants():
+        return list(fuse_p.bind(*args, call_jaxpr=jaxpr, **params))
+
+
+def _run_eagerly(*args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: bool) -> Any:
+    return _jitted(call_jaxpr, name, fallback, nested)(*args)
+
+
+@compat.cache_while_alive
+def _jitted(jaxpr: Jaxpr, name: str, fallback: str, nested: bool) -> Callable[..., Any]:
+    # This jit donates nothing, so a marker would cost a copy. And holding `jaxpr` itself would
+    # keep the cache entry alive for ever.
+    body = jaxprs.copy(jaxpr, flatten=False)
+
+    def run(*args: Any) -> list[Any]:
+        return stage(body, args, name=name, fallback=fallback, nested=nested)
+
+    run.__name__ = run.__qualname__ = name
+    return jax.jit(run)
+
+
+def _linearize(
+    is_vjp: bool, nonzero: Sequence[bool], *args: Any, call_jaxpr: Jaxpr, **params: Any
+) -> Any:
+    def call(jaxpr: Jaxpr, operands: Sequence[Any]) -> Any:
+        return fuse_p.bind(*operands, call_jaxpr=jaxpr, **params)
+
+    return linearize_call(call, call_jaxpr, is_vjp, nonzero, args)
+
+
+compat.define_call_rules(fuse_p, before_split=jaxprs.without_donation)
+compat.define_linearization(fuse_p, _linearize)
+fuse_p.def_impl(_run_eagerly)

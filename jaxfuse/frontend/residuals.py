@@ -1,0 +1,142 @@
+"""Chooses what a forward pass saves for its backward pass, and what that computes again.
+
+The two run as separate kernels, so each saved value goes through memory. The choice is a minimum
+cut of the forward pass, in bytes moved.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxfuse.frontend import compat
+from jaxfuse.frontend.jaxprs import Atom
+from jaxfuse.frontend.min_cut import cheapest_cut
+from jaxfuse.frontend.work import Work, work_of
+
+# What saving a byte costs, in eighths of one transfer. The first two are only read, as the third
+# is, but they come first in a tie because they take no new memory.
+_OUTPUT = 6
+_INPUT = 7
+_READ = 8
+_WRITE_AND_READ = 16
+
+# The user chose what these get: by a checkpoint policy, or in the forward rule of a custom_vjp.
+_USERS_CHOICE = ("remat2", "custom_lin")
+
+
+class Forward:
+    """A forward pass without plain calls. `loop` is (constants, carries) for a step of a scan."""
+
+    def __init__(
+        self,
+        invars: Sequence[Var],
+        eqns: Sequence[JaxprEqn],
+        outputs: Sequence[Atom],
+        loop: tuple[Sequence[Var], Sequence[Var]] | None,
+    ) -> None:
+        self.eqns = eqns
+        self._in_loop = loop is not None
+        self._work = [work_of(eqn, in_loop=self._in_loop) for eqn in eqns]
+        light_step = self._in_loop and max(self._work, default=Work.VIEW) <= Work.SMALL
+        heaviest = Work.SMALL if light_step else Work.CHEAP
+        self._viewed: dict[Var, Var] = {}
+        self._recipes: dict[Var, JaxprEqn] = {}
+        for eqn, work in zip(eqns, self._work, strict=True):
+            if work is Work.VIEW and isinstance(eqn.invars[0], Var):
+                self._viewed[eqn.outvars[0]] = self._source(eqn.invars[0])
+            if work <= heaviest:
+                self._recipes.update(dict.fromkeys(eqn.outvars, eqn))
+
+        written, self._after_convolution = self._find_walls()
+        self._rates = {} if self._in_loop else dict.fromkeys(written, _READ)
+        self._rates |= dict.fromkeys(invars, _INPUT)
+        self._rates |= dict.fromkeys(self._sources(outputs), _OUTPUT)
+        if loop is not None:
+            self._rates |= dict.fromkeys(loop[1], _WRITE_AND_READ)
+            self._rates |= dict.fromkeys(self._invariants(loop[0]), 0)
+
+    def choose(self, residuals: Sequence[Atom], backward: Sequence[JaxprEqn]) -> set[Var]:
+        """The values to save, where the equations of `backward` need `residuals`."""
+        needed = self._sources(residuals)
+        pinned, operands = self._after_convolution & set(needed), set()
+        for eqn in backward:
+            if compat.primitive_name(eqn) in _USERS_CHOICE:
+                pinned.update(self._sources(eqn.invars))
+            elif work_of(eqn, in_loop=self._in_loop) is Work.WALL:
+                operands.update(self._sources(eqn.invars))
+
+        inputs: dict[Var, list[Var] | None] = {}
+        pending = list(needed)
+        while pending:
+            if (var := pending.pop()) not in inputs:
+                recipe = None if var in pinned else self._recipes.get(var)
+                inputs[var] = None if recipe is None else self._sources(recipe.invars)
+                pending += inputs[var] or []
+        sizes = {var: _bytes(var.aval) for var in inputs}
+        if not needed or not all(isinstance(size, int) for size in sizes.values()):
+            return set(needed)
+
+        rates = {var: self._rates.get(var, _WRITE_AND_READ) for var in inputs}
+        cost = {var: 0 if var in pinned else rates[var] * sizes[var] for var in inputs}
+        penalty = {var: _WRITE_AND_READ * sizes[var] for var in inputs if var in operands}
+        saved = cheapest_cut(inputs, needed, cost, penalty)
+
+        def new_memory(chosen: Iterable[Var]) -> int:
+            return sum(sizes[var] for var in set(chosen) if rates[var] >= _READ)
+
+        return saved if new_memory(saved) <= new_memory(needed) else set(needed)
+
+    def recipe(self, residuals: Sequence[Atom], saved: set[Var]) -> tuple[list[int], list[Var]]:
+        """The positions of the equations that give `residuals`, and the saved values they read."""
+        wanted = dict.fromkeys(_variables(residuals))
+        positions = []
+        for position, eqn in reversed(list(enumerate(self.eqns))):
+            if any(var in wanted and var not in saved for var in eqn.outvars):
+                positions.append(position)
+                wanted.update(dict.fromkeys(_variables(eqn.invars)))
+        return positions[::-1], [var for var in wanted if var in saved]
+
+    def _source(self, var: Var) -> Var:
+        return self._viewed.get(var, var)
+
+    def _sources(self, atoms: Iterable[Atom]) -> list[Var]:
+        return [self._source(var) for var in _variables(atoms)]
+
+    def _find_walls(self) -> tuple[set[Var], set[Var]]:
+        """The values that reach memory anyway, and those whose last product was a convolution.
+
+        XLA fuses what follows a convolution in layouts of its own, and needs no advice there.
+        """
+        written: set[Var] = set()
+        depth: dict[Var, tuple[int, bool]] = defaultdict(lambda: (0, False))
+        for eqn, work in zip(self.eqns, self._work, strict=True):
+            operands = self._sources(eqn.invars)
+            walls, convolved = max((depth[var] for var in operands), default=(0, False))
+            if work is Work.WALL:
+                written.update(eqn.outvars)
+                name, walls = eqn.primitive.name, walls + 1
+                convolved = name == "conv_general_dilated" or (convolved and name != "dot_general")
+            # What is used on the far side of a wall must wait in memory.
+            written.update(var for var in operands if depth[var][0] < walls)
+            depth.update(dict.fromkeys(eqn.outvars, (walls, convolved)))
+        return written, {var for var, (_, convolved) in depth.items() if convolved}
+
+    def _invariants(self, constants: Sequence[Var]) -> set[Var]:
+        """The values that are the same in every step, which a scan saves only once."""
+        found = set(constants)
+        for eqn in self.eqns:
+            if not eqn.effects and found.issuperset(_variables(eqn.invars)):
+                found.update(eqn.outvars)
+        return found
+
+
+def _variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def _bytes(aval: Any) -> Any:
+    """An int, or an expression if the shape is symbolic."""
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

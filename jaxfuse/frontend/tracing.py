@@ -1,0 +1,196 @@
+"""Traces a call, and records what it returns and what it changes in its arguments.
+
+The function runs on copies of its containers and nnx objects. Their new contents become extra
+outputs, which each call writes into the caller's own objects.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxfuse.frontend import compat, jaxprs, nnx
+from jaxfuse.frontend.arguments import Call, Form, Slot, is_traced_type
+from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse.frontend.options import name_of
+from jaxfuse.frontend.snapshot import (
+    Snapshot,
+    can_look_inside,
+    changed_keys,
+    contents,
+    replace_contents,
+)
+
+
+@dataclass(frozen=True)
+class _Node:
+    """Stands for a part of the arguments, by its index in `_nodes`."""
+
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """How the outputs of a trace become the result and the changes to the arguments."""
+
+    treedef: Any  # of (result, new contents of the edited nodes, new values of nnx variables)
+    leaves: tuple[Any, ...]  # static values, slots and nodes
+    edited: tuple[tuple[int, tuple[Any, ...]], ...]  # each node's index and its new keys
+    updated: tuple[int, ...]  # positions among the values of the nnx variables
+
+    @property
+    def is_only_arrays(self) -> bool:
+        changes = self.edited or self.updated
+        return not changes and all(leaf is Slot.ARRAY for leaf in self.leaves)
+
+    def result_of_arrays(self, outputs: Sequence[Any]) -> Any:
+        return self.treedef.unflatten(outputs)[0]
+
+    def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
+        """Carries out the changes to the arguments of `call`, and gives its result."""
+        refers = self.edited or any(isinstance(leaf, _Node) for leaf in self.leaves)
+        nodes = _nodes(call.form, call.trees) if refers else []
+        supply = iter(outputs)
+
+        def fill(leaf: Any) -> Any:
+            if leaf is Slot.ARRAY:
+                return next(supply)
+            return nodes[leaf.index] if isinstance(leaf, _Node) else leaf
+
+        result, new_contents, new_values = self.treedef.unflatten(map(fill, self.leaves))
+        for index, _ in self.edited:
+            if sum(node is nodes[index] for node in nodes) > 1:
+                raise ValueError(
+                    f"A fused function changes a {type(nodes[index]).__name__} that its arguments "
+                    "hold twice. Pass it once, or return its new value."
+                )
+        for (index, keys), parts in zip(self.edited, new_contents, strict=True):
+            new = dict(zip(keys, parts, strict=True))
+            if isinstance(nodes[index], dict):  # the copy had its keys sorted
+                new = {key: new[key] for key in nodes[index] if key in new} | new
+            replace_contents(nodes[index], new)
+        if call.form.graph is not None and self.updated:
+            values = dict(enumerate(call.values)) | dict(zip(self.updated, new_values, strict=True))
+            call.form.graph.update(call.objects, list(values.values()), self.updated)
+        return result
+
+
+def trace_call(
+    fun: Callable[..., Any], body: Callable[..., Any], form: Form, avals: Sequence[Any]
+) -> tuple[Jaxpr, Outcome]:
+    """The closed jaxpr of `body(owner, *args, **kwargs)`, which the user knows as `fun`."""
+    outcomes = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outcome, outputs = _observe(name_of(fun), body, form, arrays)
+        outcomes.append(outcome)
+        return outputs
+
+    try:
+        jaxpr = compat.trace_flat(flat, avals, fun, form.array_names(fun))
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        error.add_note(
+            "jaxfuse.fuse traces arrays, ints and floats. To branch on a setting, name it in "
+            "static_argnames; to branch on data, use jnp.where or lax.cond."
+        )
+        raise
+    arrays = [i for i in form.donated if isinstance(avals[i], jax.core.ShapedArray)]
+    return jaxprs.mark_donated(jaxpr, arrays), outcomes[0]
+
+
+def _observe(
+    name: str, body: Callable[..., Any], form: Form, arrays: Sequence[Any]
+) -> tuple[Outcome, list[Any]]:
+    trees, objects, values = form.rebuild(arrays)
+    nodes = _nodes(form, trees)
+    before = {index: contents(node) for index, node in enumerate(nodes) if _is_editable(node)}
+    constants = Snapshot(form.static_values)
+    try:
+        result = form.apply(body, trees)
+    finally:
+        change = constants.undo_changes()
+    if change is not None:
+        raise TypeError(
+            f"{name} changes {change}, which is static under jaxfuse.fuse, so later calls would "
+            "drop the change. Return the new value instead, or keep it in a dict, a list, a "
+            "registered pytree, a jax.Ref or a Flax nnx object."
+        )
+
+    after = {index: contents(nodes[index]) for index in before}
+    edited = {i: parts for i, parts in after.items() if changed_keys(before[i], parts)}
+    if not edited and not _same_leaves(nodes, _nodes(form, trees)):
+        raise TypeError(
+            f"{name} changes the inside of a custom pytree in a way that jaxfuse.fuse cannot carry "
+            "out. Assign to the pytree's attributes, or return the new value."
+        )
+    updated = _updated_values(name, form, objects, values, arrays)
+
+    # The result holds copies of containers, as under jit, but the very nnx objects passed in.
+    known = {id(node): _Node(index) for index, node in enumerate(nodes)}
+    same = {id(item): known[id(item)] for item in objects}
+    result = _refer(result, same)
+    new_contents = [_refer(list(parts.values()), known) for parts in edited.values()]
+    leaves, treedef = jax.tree.flatten((result, new_contents, list(updated.values())))
+    skeleton = tuple(Slot.ARRAY if is_traced_type(type(leaf)) else leaf for leaf in leaves)
+    for leaf in skeleton:
+        if not isinstance(leaf, Slot | _Node) and Snapshot([leaf]).holds_tracer:
+            raise TypeError(
+                f"{name} returns a {type(leaf).__name__} that holds traced arrays but is not a "
+                "pytree. Return a dict or a tuple, or use jax.tree_util.register_dataclass."
+            )
+    keys = tuple((index, tuple(parts)) for index, parts in edited.items())
+    outputs = [leaf for leaf, slot in zip(leaves, skeleton, strict=True) if slot is Slot.ARRAY]
+    return Outcome(treedef, skeleton, keys, tuple(updated)), outputs
+
+
+def _updated_values(
+    name: str, form: Form, objects: list[Any], before: list[Any], arrays: Sequence[Any]
+) -> dict[int, Any]:
+    """The values of nnx variables that the caller must take over: new ones, and donated ones."""
+    if form.graph is None:
+        return {}
+    graph, after = nnx.Graph.split(objects)
+    if graph.key != form.graph.key:
+        raise TypeError(
+            f"{name} adds, removes or replaces an attribute of a Flax nnx object, and jaxfuse.fuse "
+            "carries out only changes to the values of its variables. Create the nnx.Variable "
+            "before the call and assign to `variable[...]`, or return the value."
+        )
+    donated = {id(arrays[position]) for position in form.donated}
+    pairs = enumerate(zip(before, after, strict=True))
+    return {index: new for index, (old, new) in pairs if new is not old or id(old) in donated}
+
+
+def _nodes(form: Form, trees: list[Any]) -> list[Any]:
+    """All containers and leaves of the arguments, in an order that depends only on the form."""
+    nodes: list[Any] = []
+    types = nnx.object_types()
+
+    def visit(node: Any) -> bool:
+        nodes.append(node)
+        return isinstance(node, types)
+
+    for tree, treedef in zip(trees, form.treedefs, strict=True):
+        if treedef is not None:
+            jax.tree.flatten(tree, visit)
+    return nodes
+
+
+def _is_editable(node: Any) -> bool:
+    if is_traced_type(type(node)) or isinstance(node, (tuple, *nnx.object_types())):
+        return False
+    return can_look_inside(node) and jax.tree_util.is_tree_node(type(node))
+
+
+def _same_leaves(before: list[Any], after: list[Any]) -> bool:
+    return len(before) == len(after) and all(
+        old is new or not isinstance(old, compat.Tracer) for old, new in zip(before, after)
+    )
+
+
+def _refer(tree: Any, nodes: dict[int, _Node]) -> Any:
+    """Replaces the parts of `tree` that are among `nodes` by references to them."""
+    if not nodes:
+        return tree
+    return jax.tree.map(lambda x: nodes.get(id(x), x), tree, is_leaf=lambda x: id(x) in nodes)
