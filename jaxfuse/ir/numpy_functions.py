@@ -1,6 +1,9 @@
 """NumPy forms of the functions that are only approximated: computed in float64, then rounded."""
 
+import importlib
+import math
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 
@@ -46,17 +49,31 @@ def logistic(x: Array) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
-def _from_scipy(name: str) -> Callable[[Array], Array]:
-    def evaluate(x: Array) -> Array:
-        import scipy.special  # slow to import, and few programs need it
-
-        return getattr(scipy.special, name)(x)
-
-    return evaluate
+def sqrt(x: Array) -> Array:
+    if kind(x.dtype) == "complex":  # on the branch cut, XLA ignores the sign of a zero
+        x = np.where((x.real < 0) & (x.imag == 0), x.real, x)
+    return np.sqrt(x)
 
 
-erf, erfc, erf_inv = _from_scipy("erf"), _from_scipy("erfc"), _from_scipy("erfinv")
+def _special() -> ModuleType:
+    return importlib.import_module("scipy.special")  # slow to import, and few programs need it
+
+
+def erf(x: Array) -> Array:
+    return _special().erf(x)
+
+
+def erfc(x: Array) -> Array:
+    return np.vectorize(math.erfc, otypes=[F64])(x)  # SciPy's errs by over 100 ulps in the tail
+
+
+def erf_inv(x: Array) -> Array:
+    return np.copysign(_special().erfinv(x), x)
 
 
 def lgamma(x: Array) -> Array:
-    return np.where(np.isinf(x), np.inf, _from_scipy("gammaln")(x))
+    result = _special().gammaln(x)
+    # Only the complex function keeps its digits next to the zeros at 1 and 2.
+    near_zero = (np.abs(x - 1) < 0.2) | (np.abs(x - 2) < 0.2)
+    result[near_zero] = _special().loggamma(x[near_zero] + 0j).real + 0.0
+    return np.select([np.isinf(x), np.abs(x) < 1e-20], [np.inf, -np.log(np.abs(x))], result)

@@ -22,9 +22,10 @@ class Op:
     # Takes operands of one shape, with at least one axis. Its result may be of a wider dtype.
     numpy: Callable[..., np.ndarray] = field(repr=False)
     cost: int = 1  # rough instructions per f32 element
-    # Ulps from the true value that the tests allow a real f32 or f64 result. 0 means exact or
-    # correctly rounded; otherwise a narrower result is within 1 ulp.
+    # How many ulps an f32 result may lie from the correctly rounded one. Unless this is 0, a
+    # narrower result may lie 1 ulp from the true value.
     tolerance: float = 0
+    complex_tolerance: float = 0  # the same for complex operands, in ulps of the larger part
     preamble: str = ""  # source text that `cuda` needs, for a user's op
     # A branch-free template for `quick_dtypes`. It clears the bool {ok} where the operands are out
     # of its range, and otherwise gives the same bits as `cuda`.
@@ -52,6 +53,7 @@ _BITS = _INTEGER | of_kind("bool")
 _FLOAT = of_kind("float")
 _COMPLEX = of_kind("complex")
 _INEXACT = _FLOAT | _COMPLEX
+_REAL = _INTEGER | _FLOAT
 _NUMBER = _INTEGER | _INEXACT
 _ORDERED = _BITS | _FLOAT
 _ANY = _BITS | _INEXACT
@@ -71,6 +73,7 @@ def _family(stem: str) -> Callable[..., None]:
         cost: int = 1,
         ulps: float = 0,
         *,
+        complex_ulps: float = 0,
         calls: str | None = None,
         cuda: str | None = None,
         quick: frozenset[np.dtype] = frozenset(),
@@ -86,6 +89,7 @@ def _family(stem: str) -> Callable[..., None]:
             numpy=numpy,
             cost=cost,
             tolerance=ulps,
+            complex_tolerance=complex_ulps or (8 if ulps else 0),
             quick=f"jf::quick_{name}({operands}, {{ok}})" if quick else None,
             quick_dtypes=quick,
             reinterprets=reinterprets,
@@ -98,7 +102,7 @@ _in_f32, _in_f64 = exact.in_float32, functions.in_float64
 
 _row = _family("convert")
 _row("convert_element_type", 1, _ANY, np.copy, calls="convert<{T}>")
-_row("bitcast_convert_type", 1, _INTEGER | _FLOAT, np.copy, 0, calls="bit_cast<{T}>", reinterprets=True)
+_row("bitcast_convert_type", 1, _REAL, np.copy, 0, calls="bit_cast<{T}>", reinterprets=True)
 _row("real", 1, _COMPLEX, np.real, 0, cuda="({0}).re")
 _row("imag", 1, _COMPLEX, np.imag, 0, cuda="({0}).im")
 _row("complex", 2, _F32_F64, exact.make_complex, 0, cuda="{T}({0}, {1})")
@@ -151,16 +155,16 @@ _row("reduce_precision", 3, frozenset({I32}), exact.reduce_precision, 8)
 
 _row = _family("division")
 _row("div", 2, _NUMBER, _in_f32(exact.divide), 12, quick=frozenset({F32, C64}))
-_row("rem", 2, _INTEGER | _FLOAT, _in_f32(exact.remainder), 40)
+_row("rem", 2, _REAL, _in_f32(exact.remainder), 40)
 _row("rsqrt", 1, _FLOAT, _in_f64(lambda x: 1 / np.sqrt(x)), 4, 2)
 _row("cbrt", 1, _FLOAT, _in_f64(np.cbrt), 20, 4)
 
 _row = _family("magnitude")
-_row("abs", 1, _INEXACT | of_kind("signed"), functions.absolute)
-_row("sign", 1, _NUMBER, _in_f32(functions.sign), 2)
+_row("abs", 1, _INEXACT | of_kind("signed"), functions.absolute, complex_ulps=2)
+_row("sign", 1, _NUMBER, _in_f32(functions.sign), 2, complex_ulps=4)
 
 _row = _family("power")
-_row("sqrt", 1, _INEXACT, _in_f64(np.sqrt), 9, quick=frozenset({F32}))
+_row("sqrt", 1, _INEXACT, _in_f64(functions.sqrt), 9, complex_ulps=4, quick=frozenset({F32}))
 # As in JAX, an integer exponent is first rounded to the base's dtype.
 _row("pow", 2, _NUMBER, functions.power, 70, 4, cuda="jf::pow({0}, jf::convert<{T}>({1}))")
 

@@ -34,7 +34,7 @@ JF_INLINE float log1p(float x) {
                               0.14478412f, -0.13160901f, 0.10462224f, -0.045068692f);
   const float y = fma(float(i32(k_field)), ln_2 * 0x1p-23f, fma(m * series, m, m));
   const bool regular = sum > 0 && sum <= largest_float;
-  return copysign(regular ? y : ptx::lg2_ftz(sum), x);
+  return copysign(ptx::choose(regular, y, ptx::lg2_ftz(sum)), x);
 }
 
 // The exponential of -|x| cannot overflow, so tiny results keep their digits.

@@ -28,6 +28,15 @@ JF_APPROXIMATION(sqrt, "sqrt.approx.f32")
 JF_APPROXIMATION(lg2, "lg2.approx.f32")
 #undef JF_APPROXIMATION
 
+// The compiler turns ?: into a branch when one side is long, which keeps points from overlapping.
+JF_INLINE float choose(bool condition, float yes, float no) {
+  float y;
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; selp.f32 %0, %2, %3, p; }"
+      : "=f"(y)
+      : "r"(u32(condition)), "f"(yes), "f"(no));
+  return y;
+}
+
 // NaN propagates, and -0 is less than +0. From sm_80.
 JF_INLINE float max(float a, float b) {
   float y;

@@ -13,7 +13,7 @@ JF_INLINE float abs(c64 z) {
   const float down = bit_cast<float>(0x7e800000u - exponent);
   const float up = bit_cast<float>(0x00800000u + exponent);
   const float re = z.re * down, im = z.im * down;
-  return larger > largest_float ? larger : sqrt_in_range(fma(re, re, im * im)) * up;
+  return ptx::choose(larger > largest_float, larger, sqrt_in_range(fma(re, re, im * im)) * up);
 }
 
 template <class R>

@@ -25,7 +25,7 @@ JF_INLINE Complex<R> sqrt(Complex<R> z) {
   const Complex<R> scaled = {z.re * scale, z.im * scale};
   const R larger = sqrt((abs(scaled) + abs(scaled.re)) / 2) * unscale;
   const R smaller = abs(z.im) / (2 * larger);
-  if (z.re < 0) return {smaller, copysign(larger, z.im)};
+  if (z.re < 0) return {smaller, z.im < 0 ? -larger : larger};  // XLA ignores a zero's sign here
   return {larger, copysign(smaller, z.im)};
 }
 

@@ -20,7 +20,7 @@ JF_INLINE float erf_inv(float x) {
   const float tail = horner(ptx::sqrt_ftz(-minus_w) - 3.5f, 2.746849f, 0.8324414f, 8.099439e-3f,
                             -5.7011507e-3f, 3.5906876e-3f, -1.7529299e-3f, 4.1606443e-4f,
                             7.877093e-5f, -5.205376e-5f);
-  return x * (minus_w > -7.0f ? middle : abs(tail));  // at x = 1 the fit goes to -inf
+  return x * ptx::choose(minus_w > -7.0f, middle, abs(tail));  // at x = 1 the fit goes to -inf
 }
 
 JF_NARROW_UNARY(erf, erf)

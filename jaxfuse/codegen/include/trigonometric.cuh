@@ -9,7 +9,7 @@ namespace jf {
 // Up to here, three pieces of pi / 2 leave the reduced angle enough digits.
 constexpr float largest_quick_angle = 105000.0f;
 
-// sin(x + quarter_turns * pi / 2). Only the last two lines depend on quarter_turns, so the sine
+// sin(x + quarter_turns * pi / 2). Only the last lines depend on quarter_turns, so the sine
 // and cosine of one value share the rest.
 JF_INLINE float sine_in_range(float x, u32 quarter_turns) {
   constexpr float anchor = 0x1.8p23f;  // adding it rounds to an integer, left in the low bits
@@ -18,10 +18,12 @@ JF_INLINE float sine_in_range(float x, u32 quarter_turns) {
   const float r = fma(k, -0x1.846988p-48f, fma(k, -0x1.4442dp-24f, fma(k, -0x1.921fb4p0f, x)));
   const float r2 = r * r;
   // Adding 0 to the cube keeps sin(-0) at -0.
-  const float sine = fma(fma(r2, r, 0.0f), horner(r2, -0.16666654f, 8.332117e-3f, -1.9509369e-4f), r);
+  const float cube = fma(r2, r, 0.0f);
+  const float sine = fma(cube, horner(r2, -0.16666654f, 8.332117e-3f, -1.9509369e-4f), r);
   const float cosine = horner(r2, 1.0f, -0.5f, 0.041666646f, -1.3887258e-3f, 2.4426397e-5f);
   const u32 quadrant = bit_cast<u32>(anchored) + quarter_turns;
-  return bit_cast<float>(bit_cast<u32>(quadrant & 1 ? cosine : sine) ^ (quadrant << 30 & 1u << 31));
+  const float size = ptx::choose(quadrant & 1, cosine, sine);
+  return bit_cast<float>(bit_cast<u32>(size) ^ (quadrant << 30 & 0x80000000u));
 }
 
 JF_INLINE float quick_sin(float x, bool& ok) {

@@ -47,8 +47,9 @@ inline double erfinv(double x) {
   return copysign(y, x);
 }
 
-inline int __popc(jf::u32 x) { return __builtin_popcount(x); }
-inline int __popcll(jf::u64 x) { return __builtin_popcountll(x); }
+// The compiler's built-in would call into libgcc, which kernels are not linked with.
+inline int __popcll(jf::u64 x) { return x ? 1 + __popcll(x & (x - 1)) : 0; }
+inline int __popc(jf::u32 x) { return __popcll(x); }
 inline int __clz(jf::i32 x) { return x ? __builtin_clz(x) : 32; }
 inline int __clzll(jf::i64 x) { return x ? __builtin_clzll(x) : 64; }
 inline jf::i32 __mulhi(jf::i32 a, jf::i32 b) { return jf::i32(jf::i64(a) * b >> 32); }
@@ -90,6 +91,8 @@ inline float lg2_ftz(float x) { return ::log2f(flush(x)); }
 inline float tanh(float x) { return ::tanhf(x); }
 inline float sqrt(float x) { return ::sqrtf(x); }
 inline float lg2(float x) { return ::log2f(x); }
+
+inline float choose(bool condition, float yes, float no) { return condition ? yes : no; }
 
 inline float max(float a, float b) {
   if (a != a || b != b) return __builtin_nanf("");
