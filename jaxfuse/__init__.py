@@ -1,10 +1,12 @@
 """Fuse chains, loops and row reductions of JAX programs into single CUDA kernels."""
 
 from jaxfuse import runtime as _runtime
+from jaxfuse import testing
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend.fuse import fuse
 from jaxfuse.frontend.source_kernel import source_kernel
+from jaxfuse.timing import Timing, benchmark
 
-__all__ = ["JaxfuseError", "fuse", "source_kernel"]
+__all__ = ["JaxfuseError", "Timing", "benchmark", "fuse", "source_kernel", "testing"]
 
 _runtime.register()  # saved programs hold calls to the launcher, and must run after an import

@@ -1,0 +1,67 @@
+"""The pictures in the README and the docs."""
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from benchmarks import results
+
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+AXIS_LABELS = {"lanes": "lanes", "steps": "steps", "length": "row length", "rows": "rows"}
+
+
+def speedups(run, families, path):
+    """A bar for each workload, up or down from a tie with jax.jit."""
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    axes = figure.subplots()
+    valid = {name: row for name, row in run["rows"].items() if results.is_valid(row)}
+    means = results.family_means(valid)
+    for color, (family, title) in zip(COLORS, families.items(), strict=True):
+        if family not in means:
+            continue
+        gains = {n: results.speedup(row) for n, row in valid.items() if row["family"] == family}
+        names = sorted(gains, key=gains.get, reverse=True)
+        label = f"{title}: {means[family][1]:.3g}x"
+        bars = axes.bar(names, [gains[n] - 1 for n in names], bottom=1, color=color, label=label)
+        axes.bar_label(bars, [f"{gains[n]:#.3g}".rstrip(".") for n in names], fontsize=7, padding=2)
+    _speedup_axis(axes)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.01, y=0.08)
+    for label in axes.get_xticklabels():
+        label.set(rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
+    axes.legend(title="geometric mean", frameon=False)
+    axes.set_title(f"jaxfuse against jax.jit on an {run['device']}", loc="left")
+    figure.savefig(path, dpi=130)
+
+
+def sweeps(run, names, path):
+    """A panel for each of the sweeps `names`, with associative_scan dashed where it was timed."""
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    valid = [row for row in run["rows"].values() if results.is_valid(row)]
+    for axes, sweep in zip(figure.subplots(1, len(names)), names, strict=True):
+        rows = sorted((row for row in valid if row["sweep"] == sweep), key=lambda row: row["x"])
+        for color, curve in zip(COLORS, dict.fromkeys(r["curve"] for r in rows), strict=False):
+            on_curve = [row for row in rows if row["curve"] == curve]
+            for variant, style in (("jaxfuse", "o-"), ("associative_scan", "s--")):
+                timed = [row for row in on_curve if row["checks"].get(variant, {}).get("ok")]
+                if timed:
+                    xy = [row["x"] for row in timed], [results.speedup(r, variant) for r in timed]
+                    axes.plot(*xy, style, color=color, markersize=4, label=f"{variant}, {curve}")
+        axes.set(xscale="log", xlabel=AXIS_LABELS[sweep])
+        _speedup_axis(axes)
+        if rows:
+            axes.legend(frameon=False, fontsize=8)
+    figure.suptitle(run["device"], x=0.01, ha="left")
+    figure.savefig(path, dpi=130)
+
+
+def _speedup_axis(axes):
+    axes.set(yscale="log", ylabel="speed-up over jax.jit")
+    axes.axhline(1, color="black", linewidth=0.8)
+    low, high = axes.get_ylim()
+    steps = (1, 2, 5) if high > 5 * low else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 8, 9)
+    axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=20))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid(axis="y", alpha=0.25)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,163 @@
+"""Draws the charts and fills in the tables of the docs from the results in benchmarks/results.
+
+A table goes between the lines `<!-- table: NAME -->` and `<!-- end table -->` of
+docs/performance.md. Where several files hold the same figure, the latest run counts.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from benchmarks import results
+
+ROOT = Path(__file__).parents[1]
+FAMILIES = {"loop": "Loops", "row": "Rows", "tree": "Trees", "chain": "Chains", "model": "Models"}
+_MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end table -->)", re.DOTALL)
+
+
+def load(folder):
+    """kind -> the latest run's facts, with the rows of all runs of that kind."""
+    files = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    runs = [run for run in files if isinstance(run, dict) and "kind" in run]
+    merged = {}
+    for run in sorted(runs, key=lambda run: run["date"]):
+        earlier = merged.get(run["kind"], run | {"rows": {}})
+        if (earlier["device"], earlier["small"]) != (run["device"], run["small"]):
+            raise SystemExit(f"{folder} mixes {run['kind']} of different devices or sizes")
+        rows = {
+            name: _update(earlier["rows"].get(name, {}), row) for name, row in run["rows"].items()
+        }
+        merged[run["kind"]] = run | {"rows": earlier["rows"] | rows}
+    return merged
+
+
+def _update(old, new):
+    """A later row keeps an earlier one's rivals and compile times, unless it has its own."""
+    if "failure" in old or "failure" in new:
+        return new
+    return old | new | {key: old[key] | new[key] for key in ("times", "checks") if key in old}
+
+
+def tables(runs):
+    """name -> Markdown."""
+    found = {}
+    if run := runs.get("workloads"):
+        rows = run["rows"]
+        found = {"setup": _setup(run), "summary": _summary(rows), "compile": _compile(rows)}
+        for family in FAMILIES:
+            members = {name: row for name, row in rows.items() if row["family"] == family}
+            found[family] = (_models if family == "model" else _workloads)(members)
+    if run := runs.get("overheads"):
+        lines = [
+            (name, _us(row, "jit"), _us(row, "jaxfuse"), f"{1 / results.speedup(row):.2f}")
+            for name, row in run["rows"].items()
+        ]
+        found["overheads"] = _table(("cost", "`jax.jit` µs", "jaxfuse µs", "ratio"), lines)
+    return found
+
+
+def _setup(run):
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return (
+        f"Measured on {run['date'][:10]} on an {run['device']}, where `x + 1` moves "
+        f"{run['bandwidth'] / 1e12:.2f} TB/s, with {versions}.\n"
+    )
+
+
+def _summary(rows):
+    means = results.family_means(rows)
+    lines = [(FAMILIES[f], n, f"{jit:.2f}x", f"{best:.2f}x") for f, (n, jit, best) in means.items()]
+    return _table(("geometric mean", "workloads", "over `jax.jit`", "over the best other"), lines)
+
+
+def _workloads(rows):
+    def cells(row):
+        best = [f"{_us(row, name)} ({name})" for name in results.rivals(row)]
+        missed = " (missed)" if row["times"]["jaxfuse"]["us"] > row["target_us"] else ""
+        return (
+            *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
+            *(f"{row['target_us']}{missed}", f"{row['floor_us']:,.0f}", row["kernels"]),
+            best[0] if best else "",
+        )
+
+    heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "floor µs", "kernels"
+    return _by_workload((*heading, "best other route, µs"), rows, cells)
+
+
+def _models(rows):
+    def cells(row):
+        inner, memory = "jaxfuse on the activation", row["peak_bytes"]
+        timed = row["checks"].get(inner, {}).get("ok")
+        return (
+            *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
+            f"{results.speedup(row, of=inner):.2f}x" if timed else "",
+            f"{memory['jit'] / 1e9:.2f} / {memory['jaxfuse'] / 1e9:.2f}",
+        )
+
+    heading = "`jax.jit` µs", "jaxfuse µs", "`fuse` on the loss", "`fuse` on the activation"
+    return _by_workload((*heading, "peak GB, `jax.jit` / jaxfuse"), rows, cells)
+
+
+def _compile(rows):
+    lines = [
+        (f"`{name}`", f"{cold['jit']:.2f}", f"{cold['jaxfuse']:.2f}")
+        for name, row in rows.items()
+        if (cold := row.get("compile_seconds"))
+    ]
+    return _table(("cold compile", "`jax.jit` s", "jaxfuse s"), lines)
+
+
+def _by_workload(heading, rows, cells):
+    invalid = ("failed or gave a wrong result", *[""] * (len(heading) - 1))
+    lines = [
+        (f"`{name}`", *(cells(row) if results.is_valid(row) else invalid))
+        for name, row in rows.items()
+    ]
+    return _table(("workload", *heading), lines)
+
+
+def _us(row, variant):
+    us = row["times"][variant]["us"]
+    return f"{us:,.0f}" if us >= 100 else f"{us:.1f}"
+
+
+def _table(heading, lines):
+    rule = ("---", *["---:"] * (len(heading) - 1))
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (heading, rule, *lines))
+
+
+def fill(page, found):
+    """`page` with each marked table replaced."""
+
+    def replace(match):
+        if match[2] not in found:
+            raise SystemExit(f"no results for the table {match[2]!r}, only for {', '.join(found)}")
+        return f"{match[1]}\n{found[match[2]]}\n{match[3]}"
+
+    return _MARKED.sub(replace, page)
+
+
+def main(argv=None):
+    from benchmarks import charts  # only these need Matplotlib
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks" / "results")
+    parser.add_argument("--docs", type=Path, default=ROOT / "docs")
+    options = parser.parse_args(argv)
+    runs = load(options.results)
+    if not runs:
+        parser.error(f"{options.results} holds no results")
+    images = options.docs / "images"
+    images.mkdir(parents=True, exist_ok=True)
+    if "workloads" in runs:
+        charts.speedups(runs["workloads"], FAMILIES, images / "speedups.png")
+    if "sweeps" in runs:
+        charts.sweeps(runs["sweeps"], ("lanes", "steps"), images / "loop_sweeps.png")
+        charts.sweeps(runs["sweeps"], ("length", "rows"), images / "row_sweeps.png")
+    page = options.docs / "performance.md"
+    page.write_text(fill(page.read_text(), tables(runs)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""One workload's programs: compiled ahead of time in a pool, then checked and timed."""
+
+import functools
+import os
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import jax
+
+import jaxfuse
+from benchmarks import checks, programs
+from jaxfuse import timing
+
+# Calls of tens of milliseconds need longer batches, to hide the time that the first takes to start.
+PATIENCE = {"tree": 6, "model": 3}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A function that stands in for a workload's own."""
+
+    fn: Callable
+    compiler_options: dict = field(default_factory=dict)
+
+    def compile(self, workload, shapes):
+        return workload.jit(self.fn).lower(*shapes).compile(self.compiler_options)
+
+
+def main_variants(workload):
+    fused = jaxfuse.fuse(workload.fn, donate_argnums=workload.donate)
+    return {"jit": Variant(workload.fn), "jaxfuse": Variant(fused)}
+
+
+class Trial:
+    """Starts to compile a workload's inputs, variants and checks as soon as it is made."""
+
+    def __init__(self, workload, rivals, small, pool):
+        self.workload = workload
+        self.shapes = jax.eval_shape(lambda: workload.args(small))
+        self.make_args = pool.submit(self._compile_args, small)
+        self.compiled = {
+            name: pool.submit(self._compile, variant)
+            for name, variant in (main_variants(workload) | rivals).items()
+        }
+
+    def measure(self, seconds, bandwidth, profile=False):
+        """Checks and times each variant. A rival that fails is only noted."""
+        workload, args = self.workload, self.make_args.result()()
+        row = {"checks": {}, "failed_rivals": {}}
+        expected = self._call("jit", args)
+        for name in list(self.compiled)[1:]:
+            result, failure = attempt(functools.partial(self._check, name, args, expected))
+            if not failure:
+                row["checks"][name] = result
+            elif name == "jaxfuse":
+                raise failure
+            else:
+                row["failed_rivals"][name] = describe(failure)
+        floor_bytes = workload.floor_bytes(args, expected)
+        del expected
+
+        batches = {name: self._batch(name, args) for name in ("jit", *row["checks"])}
+        times = timing.time_batches(batches, seconds * PATIENCE.get(workload.family, 1))
+        row["times"] = {name: microseconds(t, workload.steps) for name, t in times.items()}
+        row["floor_us"] = floor_bytes / workload.steps / bandwidth * 1e6
+
+        main = {name: self.compiled[name].result() for name in ("jit", "jaxfuse")}
+        text = main["jaxfuse"].as_text()
+        row["kernels"] = programs.count_kernels(text)
+        row["xla_kernels"] = programs.large_xla_kernels(text)
+        row["xla_loops"] = max(0, programs.count_loops(text) - (workload.steps > 1))
+        row["peak_bytes"] = {name: programs.peak_bytes(program) for name, program in main.items()}
+        if profile:
+            row["profile"] = {}
+            for name in main:
+                calls = 1 if times[name].median > 5e-3 else 5
+                kernels, _ = attempt(functools.partial(programs.profile, batches[name], calls))
+                row["profile"][name] = kernels or []
+        return row
+
+    def _compile_args(self, small):
+        if self.workload.family == "tree":
+            # Thousands of arrays of a few shapes: one jit for them all would take minutes.
+            args = self.workload.args(small)
+            return lambda: args
+        make = jax.jit(functools.partial(self.workload.args, small)).lower(0).compile()
+        return lambda: make(0)
+
+    def _compile(self, variant):
+        compiled = variant.compile(self.workload, self.shapes)
+        if variant.fn is self.workload.fn:
+            for result in jax.tree.leaves(compiled.out_info):
+                checks.comparator(result.shape, result.dtype)
+        return compiled
+
+    def _check(self, name, args, expected):
+        results = self._call(name, args)
+        check = checks.compare(self.workload, results, expected)
+        narrow = any(leaf.dtype == "bfloat16" for leaf in jax.tree.leaves(self.shapes))
+        if not check["ok"] and name == "jaxfuse" and (narrow or self.workload.family == "model"):
+            # On a GPU, jax.jit skips some roundings to bfloat16 that the program asks for and that
+            # jaxfuse performs. The referee is then jax.jit with that liberty turned off.
+            strict = Variant(self.workload.fn, {"xla_allow_excess_precision": False})
+            expected = strict.compile(self.workload, self.shapes)(*self._own(args))
+            first_error = {"error_with_excess_precision": check["error"]}
+            check = checks.compare(self.workload, results, expected) | first_error
+        return check
+
+    def _call(self, name, args):
+        return self.compiled[name].result()(*self._own(args))
+
+    def _own(self, args):
+        """`args`, with copies of those that a call consumes."""
+        donated = self.workload.donate
+        return [
+            jax.device_put(arg, may_alias=False) if i in donated else arg
+            for i, arg in enumerate(args)
+        ]
+
+    def _batch(self, name, args):
+        program, args, donated = self.compiled[name].result(), self._own(args), self.workload.donate
+        if not donated:
+            return timing.back_to_back(program, *args)
+
+        def update():
+            results = program(*args)
+            for i, result in zip(donated, results, strict=True):
+                args[i] = result
+            return results
+
+        return timing.back_to_back(update)
+
+
+def compile_trials(workloads, rivals_of, small):
+    """A Trial for each workload, all compiled, so that no compiler disturbs the timing."""
+    start = time.perf_counter()
+    print(f"compiling {len(workloads)} workloads", flush=True)
+    slowest_first = sorted(workloads, key=lambda w: w.family not in PATIENCE)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        trials = {w.name: Trial(w, rivals_of(w), small, pool) for w in slowest_first}
+    print(f"compiled in {time.perf_counter() - start:.0f} s", flush=True)
+    return trials
+
+
+def microseconds(times, steps=1):
+    return {"us": times.median * 1e6 / steps, "spread_us": times.spread * 1e6 / steps}
+
+
+def attempt(action):
+    """(result, None), or (None, the exception) after printing it: a long run must go on."""
+    try:
+        return action(), None
+    except Exception as failure:  # noqa: BLE001
+        traceback.print_exception(failure, limit=-4, chain=False)
+        return None, failure
+
+
+def describe(failure):
+    return f"{type(failure).__name__}: {failure}"[:500]

@@ -1,0 +1,43 @@
+"""The workloads that jaxfuse's speed goals are stated on, in plain JAX.
+
+Each is timed as `w.jit(w.fn)` (the baseline) and `w.jit(fuse(w.fn, donate_argnums=w.donate))`.
+`w.args(small=True)` gives a size for parity runs on a CPU.
+"""
+
+import csv
+from pathlib import Path
+
+from benchmarks.workloads import chains, loops, rows, trees
+from benchmarks.workloads.base import Workload
+
+__all__ = ["TARGETS", "WORKLOADS", "Workload", "select"]
+
+WORKLOADS = [*chains.WORKLOADS, *trees.WORKLOADS, *loops.WORKLOADS, *rows.WORKLOADS]
+MODEL_NAMES = ("transformer", "resnet")
+
+# The most launches, and the microseconds to reach on an H100, for a call or a tree's step.
+TARGETS = {
+    row["workload"]: {"max_kernels": int(row["max_kernels"]), "target_us": int(row["target_us"])}
+    for row in csv.DictReader((Path(__file__).parents[1] / "targets.csv").read_text().splitlines())
+}
+
+
+def select(filters: list[str], small: bool = False) -> list[Workload]:
+    """The workloads that any filter picks; with no filter, all but the models.
+
+    A filter is "all", a family, a whole name, or else a part of a name.
+    """
+    families = {w.name: w.family for w in WORKLOADS} | dict.fromkeys(MODEL_NAMES, "model")
+    names = set() if filters else {w.name for w in WORKLOADS}
+    for word in filters:
+        whole = {name for name, family in families.items() if word in ("all", family, name)}
+        picked = whole or {name for name in families if word in name}
+        if not picked:
+            raise ValueError(f"no workload matches {word!r}; the names are {', '.join(families)}")
+        names |= picked
+    candidates = WORKLOADS
+    if names.intersection(MODEL_NAMES):
+        from benchmarks.workloads.models import models  # only these need Flax and Optax
+
+        candidates = [*WORKLOADS, *models(small)]
+    return [w for w in candidates if w.name in names]

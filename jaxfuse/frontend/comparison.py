@@ -1,0 +1,133 @@
+"""One call of a user's function, compiled twice: with jaxfuse, and with no trace of it."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core.primitives import closed_call_p
+
+from jaxfuse.frontend import compat, jaxprs
+from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse.frontend.fuse import fuse, unfused
+from jaxfuse.frontend.primitive import fuse_p
+
+Function = Callable[..., Any]
+
+_KERNEL_OR_CALLBACK = re.compile(r'custom_call_target="(?:jaxfuse|\w*python\w*callback)')
+
+
+class Comparison:
+    """Both programs take `arrays`, the arrays of the call, and return a dict of arrays by name.
+
+    `fun` may be fused, or call fused functions, and is otherwise fused here. Neither program
+    donates or changes an argument. `transform` gets such a function and the arrays by name.
+    """
+
+    def __init__(
+        self,
+        fun: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        transform: Callable[[Function, dict[str, Any]], Function] = lambda f, _: f,
+        plain_options: dict[str, Any] | None = None,
+    ) -> None:
+        if not callable(fun):
+            raise TypeError(
+                f"Expected a function and then its arguments, not {type(fun).__name__}."
+            )
+        inputs: dict[str, Any] = {"args": args, "kwargs": kwargs}
+        # The object of a method, or a callable module, holds arrays like any other argument.
+        if hasattr(fun, "__func__") and hasattr(fun, "__self__"):
+            fun, inputs["self"] = fun.__func__, fun.__self__
+        elif jax.tree_util.is_tree_node(type(fun)):
+            fun, inputs["self"] = type(fun).__call__, fun
+        named = _named_arrays(inputs)
+        self.arrays = [jax.numpy.asarray(array) for array in named.values()]
+
+        def trace(function: Function) -> tuple[Jaxpr, Any]:
+            whole = transform(_on_arrays(function, inputs), dict(zip(named, self.arrays)))
+            return jax.make_jaxpr(whole, return_shape=True)(*self.arrays)
+
+        def compile_(jaxpr: Jaxpr, shapes: Any, options: dict[str, Any] | None = None) -> Any:
+            def run(*arrays: Any) -> Any:
+                outputs = compat.eval_jaxpr(*compat.open_jaxpr(jaxpr), *arrays)
+                return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+            return jax.jit(run).lower(*self.arrays).compile(options)
+
+        given, shapes = trace(fun)
+        plain = given if unfused(fun) is fun else trace(unfused(fun))[0]
+        fused = _edit_fused_calls(given, _without_donation)
+        if fused is given:  # it holds no fused call
+            fused = trace(fuse(fun))[0]
+        self.fused = compile_(fused, shapes)
+        self.plain = compile_(_edit_fused_calls(plain, _as_plain_call), shapes, plain_options)
+
+    @functools.cached_property
+    def kernels(self) -> int:
+        """The kernels that really run: none where jaxfuse is disabled or falls back to XLA."""
+        texts = self.fused.as_text(), self.plain.as_text()
+        fused, plain = (len(_KERNEL_OR_CALLBACK.findall(text)) for text in texts)
+        return fused - plain
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def _named_arrays(trees: dict[str, Any]) -> dict[str, Any]:
+    return {
+        root + jax.tree_util.keystr(path): leaf
+        for root in sorted(trees)
+        for path, leaf in jax.tree.leaves_with_path(trees[root])
+        if _is_array(leaf)
+    }
+
+
+def _on_arrays(fun: Function, inputs: dict[str, Any]) -> Function:
+    leaves, treedef = jax.tree.flatten(inputs)
+
+    def call(*arrays: Any) -> dict[str, Any]:
+        supply = iter(arrays)
+        own = jax.tree.unflatten(treedef, [next(supply) if _is_array(x) else x for x in leaves])
+        owner = [own["self"]] if "self" in own else []
+        output = fun(*owner, *own["args"], **own["kwargs"])
+        # `fuse` returns a Python number as an array, and the plain function must agree.
+        output = jax.tree.map(
+            lambda x: jax.numpy.asarray(x) if type(x) in (int, float, complex) else x, output
+        )
+        return _named_arrays({"output": output})
+
+    return call
+
+
+def _edit_fused_calls(value: Any, edit: Callable[[Any], Any]) -> Any:
+    """A jaxpr or parameter with `edit` applied to its fused calls, or itself if it has none."""
+    if type(value) is tuple:
+        items = tuple(_edit_fused_calls(item, edit) for item in value)
+        return value if all(new is old for new, old in zip(items, value)) else items
+    if not hasattr(value, "eqns"):
+        return value
+    body, consts = compat.open_jaxpr(value)
+    eqns = []
+    for eqn in body.eqns:
+        old = tuple(eqn.params.values())
+        if (new := _edit_fused_calls(old, edit)) is not old:
+            eqn = eqn.replace(params=dict(zip(eqn.params, new)))
+        eqns.append(edit(eqn) if eqn.primitive is fuse_p else eqn)
+    if all(new is old for new, old in zip(eqns, body.eqns)):
+        return value
+    edited = body.replace(eqns=eqns)
+    return edited if body is value else type(value)(edited, consts)
+
+
+def _without_donation(eqn: Any) -> Any:
+    body = jaxprs.without_donation(eqn.params["call_jaxpr"])
+    return eqn.replace(params=eqn.params | {"call_jaxpr": body})
+
+
+def _as_plain_call(eqn: Any) -> Any:
+    return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})

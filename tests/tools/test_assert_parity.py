@@ -1,0 +1,105 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxfuse
+from jaxfuse.frontend.comparison import Comparison
+from jaxfuse.testing import _mismatch, assert_parity
+
+X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(4, 6)
+
+
+def chain(x):
+    return jnp.tanh(x) * x + 1
+
+
+def unsteady(outputs):
+    """A function whose `shift` is different each time that it is traced."""
+    shifts = iter(range(100))
+    return lambda x: outputs(x, next(shifts))
+
+
+def test_values_and_gradients_of_pytrees_pass(backend):
+    def layer(params, x, square):
+        y = jax.nn.silu(x * params["scale"])
+        return {"y": y * y if square else y, "positive": y > 0}
+
+    assert_parity(layer, {"scale": X[0].astype(jnp.bfloat16)}, X, True, grad=True)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        jax.jit,
+        lambda f: jax.grad(lambda x: f(x).sum()),
+        lambda f: lambda x: lax.cond(x[0, 0] < 0, lambda: lax.map(f, x), lambda: x),
+    ],
+)
+def test_the_plain_side_holds_no_kernel_however_deep_fuse_is(wrap):
+    comparison = Comparison(wrap(jaxfuse.fuse(chain)), (X,), {})
+    assert comparison.kernels > 0
+    assert "custom_call_target" not in comparison.plain.as_text()
+
+
+def test_donated_arguments_survive():
+    x = jnp.asarray(X)
+    assert_parity(jaxfuse.fuse(chain, donate_argnums=0), x)
+    np.testing.assert_array_equal(x, X)
+
+
+def test_it_fails_if_nothing_was_fused(monkeypatch):
+    with pytest.raises(AssertionError, match="Nothing was fused"):
+        assert_parity(lambda x: lax.sort(x), X)
+    monkeypatch.setenv("JAXFUSE_DISABLE", "1")
+    with pytest.raises(AssertionError, match="Nothing was fused"):
+        assert_parity(chain, X)
+
+
+def test_a_mismatch_names_the_output_and_its_worst_element():
+    def outputs(x, shift):
+        return {"good": chain(x), "bad": [x * x + shift * (x == X[2, 3])]}
+
+    message = r"1 of 2 arrays.*\n.*output\['bad'\]\[0\]: 1 of 24 .* at \[2, 3\].* error of 1\."
+    with pytest.raises(AssertionError, match=message):
+        assert_parity(unsteady(outputs), X)
+    assert_parity(unsteady(outputs), X, atol=1.5)
+
+
+def test_a_wrong_gradient_is_found_only_on_request():
+    def outputs(x, shift):
+        return chain(x) + shift * (x - lax.stop_gradient(x))
+
+    assert_parity(unsteady(outputs), X)
+    with pytest.raises(AssertionError, match=r"gradient of args\[0\]"):
+        assert_parity(unsteady(outputs), X, grad=True)
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain", "dtype", "differs"),
+    [
+        ([np.nan, np.inf, 1], [np.nan, np.inf, 1.00001], "float32", False),
+        ([1, 1], [np.nan, 1], "float32", True),
+        ([np.nan, 1], [1, 1], "float32", True),
+        ([1e30, 1], [np.inf, 1], "float32", True),
+        ([1e-9], [1.01e-9], "float32", True),
+        (1, 1.0078125, "bfloat16", False),
+        (1 + 1j, 1 - 1j, "complex64", True),
+        ([2**30], [2**30 + 1], "int32", True),
+        ([], [], "float32", False),
+    ],
+)
+def test_default_tolerances(fused, plain, dtype, differs):
+    arrays = jnp.array(fused, dtype), jnp.array(plain, dtype)
+    assert bool(_mismatch(*arrays, None, None, 0.0)) == differs
+
+
+def test_misuse_is_named():
+    with pytest.raises(ValueError, match="rtol must be"):
+        assert_parity(chain, X, rtol=-1)
+    with pytest.raises(ValueError, match="grad=True needs"):
+        assert_parity(lambda n: n * n + 1, np.arange(3), grad=True)
+    with pytest.raises(TypeError, match="Expected a function"):
+        assert_parity(X)
