@@ -103,11 +103,11 @@ class SourceKernel:
         )
         pairs = self._aliases(self._mapping("aliases", aliases), inputs, results)
         if not any(result.size for result in results):  # a grid computed from them is empty too
-            return structure.unflatten(jnp.zeros(r.shape, r.dtype) for r in results)
+            return jax.tree.unflatten(structure, [jnp.zeros(r.shape, r.dtype) for r in results])
         limits.check_launch(code)
         options = tuple((name, values[name]) for name in self._option_names if name in values)
         call = source_primitive.SourceCall(code, results, pairs, self._reference, options)
-        return structure.unflatten(source_primitive.apply(call, *operands))
+        return jax.tree.unflatten(structure, source_primitive.apply(call, *operands))
 
     def _operand(self, array: Any, position: int) -> jax.Array:
         if not isinstance(array, jax.Array | np.ndarray | np.generic | int | float | complex):

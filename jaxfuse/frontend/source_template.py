@@ -129,7 +129,7 @@ def _literal(value: Any) -> str:
             return "true" if value else "false"
         case int() | np.integer():
             return _signed(f"{int(value)}ull" if value >= 2**63 else str(int(value)))
-        case np.float32():
+        case np.floating() if value.itemsize < 8:
             return f"float({_literal(float(value))})"
         case float() if math.isfinite(value):
             return _signed(repr(float(value)))

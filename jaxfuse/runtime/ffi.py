@@ -29,7 +29,7 @@ def launcher() -> ctypes.CDLL | None:
     An editable install, or a checkout that shadows the installed package, has its Python files
     in one place and the library in another on the import path.
     """
-    for root in (Path(__file__).parents[2], *sys.path):
+    for root in (str(Path(__file__).parents[2]), *sys.path):
         path = Path(root, _LIBRARY).absolute()
         try:
             if path.is_file():

@@ -48,7 +48,7 @@ def test_a_cold_kernel_loads_while_a_graph_is_captured(tmp_path):
     for i, x in enumerate(inputs):
         np.testing.assert_array_equal(compiled(x), 307 * (X + i) + 3)
     thunks = "".join(path.read_text() for path in tmp_path.glob("*thunk_sequence*"))
-    assert "CommandBuffer" in thunks
+    assert "commandbuffer" in thunks.lower().replace("_", "")
 
 
 @pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
