@@ -42,8 +42,9 @@ def _float(scalar: np.ndarray) -> str:
         pattern = f"{bits:#x}{_INTEGER_SUFFIXES[unsigned.name]}"
         return f"jf::bit_cast<{C_TYPES[dtype]}>({pattern} /* {scalar[()]!s} */)"
     # The shortest digits that round back, whatever NumPy's print options are.
-    if scalar == 0 or 1e-4 <= abs(scalar) < 1e7:
-        digits = np.format_float_positional(scalar[()], unique=True, trim="0")
+    number = dtype.type(scalar)
+    if number == 0 or 1e-4 <= abs(number) < 1e7:
+        digits = np.format_float_positional(number, unique=True, trim="0")
     else:
-        digits = np.format_float_scientific(scalar[()], unique=True, trim="0")
+        digits = np.format_float_scientific(number, unique=True, trim="0")
     return digits + ("f" if dtype == F32 else "")

@@ -6,7 +6,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-from jaxfuse.ir.dtypes import F32, F64, I64, U32, U64, bits_dtype, is_narrow, kind
+from jaxfuse.ir.dtypes import F16, F32, F64, I64, U32, U64, bits_dtype, is_narrow, kind
 
 Array = np.ndarray
 
@@ -218,18 +218,19 @@ def nextafter(start: Array, goal: Array) -> Array:
 
 def reduce_precision(x: Array, exponent: Array, mantissa: Array) -> Array:
     """Rounds to a format with these field widths and no subnormals."""
+    x = x.astype(F16) if x.itemsize == 1 else x  # as XLA does
     own = ml_dtypes.finfo(x.dtype)
-    beyond = int(_bits(np.array(own.max, x.dtype))) + 1  # infinity, or NaN where there is none
+    infinity = int(_bits(np.array(np.inf, x.dtype)))
     sign = _bits(x) & _sign_bit(x.dtype)
     code = (_bits(x) ^ sign).astype(U64)
 
     dropped = np.maximum(own.nmant - mantissa, 0).astype(U64)
     nudge = np.where(dropped > 0, (1 << dropped >> 1) - 1 + (code >> dropped & 1), 0)
-    code = np.minimum((code + nudge) >> dropped << dropped, beyond)
+    code = (code + nudge) >> dropped << dropped
 
     power = (code >> own.nmant).astype(I64) - (2 ** (own.nexp - 1) - 1)
     reach = (1 << (np.minimum(exponent, own.nexp) - 1)) - 1
-    ranged = np.where(power > reach, beyond, np.where(power <= -reach, 0, code))
+    ranged = np.where(power > reach, infinity, np.where(power <= -reach, 0, code))
     code = np.where(exponent < own.nexp, ranged, code)
     return np.where(np.isnan(x), x, (code.astype(sign.dtype) | sign).view(x.dtype))
 

@@ -73,7 +73,10 @@ def erf_inv(x: Array) -> Array:
 
 def lgamma(x: Array) -> Array:
     result = _special().gammaln(x)
-    # Only the complex function keeps its digits next to the zeros at 1 and 2.
-    near_zero = (np.abs(x - 1) < 0.2) | (np.abs(x - 2) < 0.2)
-    result[near_zero] = _special().loggamma(x[near_zero] + 0j).real + 0.0
+    # SciPy loses digits near the zeros at 1 and 2, where Taylor's series about 2 does not.
+    k = np.arange(2, 32)
+    series = np.polynomial.Polynomial([0, 1 - np.euler_gamma, *_special().zetac(k) * (-1) ** k / k])
+    near_one, near_two = np.abs(x - 1) <= 0.5, np.abs(x - 2) < 0.5
+    result[near_one] = series(x[near_one] - 1) - np.log(x[near_one])
+    result[near_two] = series(x[near_two] - 2)
     return np.select([np.isinf(x), np.abs(x) < 1e-20], [np.inf, -np.log(np.abs(x))], result)

@@ -150,11 +150,14 @@ def excess(call, got):
 def conditioning(call, want):
     """How many times the usual error is inherent in the two cases where digits cancel."""
     x = call.operands[0]
-    if call.op.name == "lgamma" and not is_narrow(call.dtype):
-        # For negative x it is a difference of terms near 1 or more, with zeros in between.
-        return np.where((x < 0) & (x > -23), np.fmax(1, 8 / np.abs(want)), 1)
-    if call.op.name == "pow" and call.dtype == dtypes.C128:
-        return np.fmax(1, np.abs(call.operands[1] * np.log(x)))
+    if call.op.name == "lgamma":
+        # For negative x it is a difference of larger terms, which are computed in f32 or f64.
+        eps = float(ml_dtypes.finfo(call.dtype).eps)
+        spare = call.op.tolerance * 2.0**-23 / eps if is_narrow(call.dtype) else 1
+        return np.where((x < 0) & (x > -23), np.fmax(1, 8 * spare / np.abs(want.astype(F64))), 1)
+    if call.op.name == "pow" and kind(call.dtype) == "complex":  # computed in f64
+        spare = 2.0**-52 / float(np.finfo(call.dtype).eps)
+        return np.fmax(1, spare * np.abs(call.operands[1] * np.log(x.astype(dtypes.C128))))
     return 1
 
 

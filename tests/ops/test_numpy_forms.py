@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from jaxfuse.ir.dtypes import BF16, C128, F32, F64, I32, U32, U64, kind
+from jaxfuse.ir.dtypes import BF16, C64, C128, F32, F64, I32, U32, U64, kind
 from jaxfuse.ir.ops import OPS
 from ops import cases
 
@@ -47,6 +47,8 @@ def in_jax(call, operands):
     function = JAX_FORMS.get(name) or getattr(lax, name)
     if call.op.tolerance and call.dtype.itemsize == 1:  # XLA lacks some functions of fp8
         return function(*(x.astype(F32) for x in operands)).astype(call.dtype)
+    if name == "pow" and call.dtype == C64:  # XLA's own angle has too few digits
+        return function(*(x.astype(C128) for x in operands)).astype(C64)
     return function(*operands)
 
 
@@ -84,7 +86,8 @@ def disagreement(call, ours, theirs):
         close |= ~np.isfinite(ours) & ~np.isfinite(theirs)
         if call.op.name == "pow":  # at zero and infinity XLA gives NaN for some limits that exist
             base, exponent = call.operands
-            close |= np.isnan(theirs) & ((base == 0) | np.isinf(base) | np.isinf(exponent))
+            close |= np.isnan(theirs) & ((base == 0) | np.isinf(base))
+            close |= np.abs(exponent) > 1e20  # no digit of the angle is left
     return ~(close | skipped)
 
 

@@ -11,11 +11,16 @@ template <class T> JF_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrappin
 template <class T> JF_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
 template <class T> JF_INLINE T neg(T x) { return sub(T(0), x); }
 template <class T> JF_INLINE T abs(T x) { return x < 0 ? neg(x) : x; }
-template <class T> JF_INLINE T sign(T x) { return T((x > 0) - (is_signed<T> && x < T(1) && x)); }
+template <class T> JF_INLINE T sign(T x) { return T(x > 0 ? 1 : x == 0 ? 0 : -1); }
 template <class T> JF_INLINE T max(T a, T b) { return a > b ? a : b; }
 template <class T> JF_INLINE T min(T a, T b) { return a < b ? a : b; }
 
 // ---- float and double ----
+
+template <class T>
+JF_INLINE bool is_finite(T x) {
+  return (bit_cast<Unsigned<T>>(x) & FormatOf<T>::magnitude) < FormatOf<T>::beyond;
+}
 
 // Equal operands may be zeros of either sign: the larger has the sign bit only if both do.
 template <class T>
@@ -102,10 +107,10 @@ template <class R> JF_INLINE Complex<R> neg(Complex<R> z) { return {-z.re, -z.im
 template <class R> JF_INLINE Complex<R> conj(Complex<R> z) { return {z.re, -z.im}; }
 template <class R> JF_INLINE Complex<R> conj(R x) { return {x, R(0)}; }
 
-// The factored real part does not cancel, and an infinite part times a zero one gives no NaN.
+// The factored real part does not cancel, and is zero on the diagonals even if the sum overflows.
 template <class R>
 JF_INLINE Complex<R> square(Complex<R> z) {
-  const bool diagonal = abs(z.re) == abs(z.im) && z.re - z.re == 0;
+  const bool diagonal = abs(z.re) == abs(z.im) && is_finite(z.re);
   return {diagonal ? R(0) : (z.re - z.im) * (z.re + z.im), 2 * (z.re * z.im)};
 }
 
@@ -132,11 +137,6 @@ JF_INLINE bool le(bf16 a, bf16 b) { return ptx::le(a, b); }
 template <class T> JF_INLINE bool ne(T a, T b) { return !eq(a, b); }
 template <class T> JF_INLINE bool gt(T a, T b) { return lt(b, a); }
 template <class T> JF_INLINE bool ge(T a, T b) { return le(b, a); }
-
-template <class T>
-JF_INLINE bool is_finite(T x) {
-  return (bit_cast<Unsigned<T>>(x) & FormatOf<T>::magnitude) < FormatOf<T>::beyond;
-}
 
 // ---- built from the above, for every type ----
 

@@ -25,7 +25,8 @@ JF_INLINE T round_in_software(float x) {
   constexpr int dropped = 23 - F::mantissa;
   constexpr u32 rebias = u32(127 - F::bias) << 23;
   const u32 magnitude = bit_cast<u32>(::fabsf(x));
-  u32 code = (magnitude - rebias + (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  const u32 nudge = (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
+  u32 code = (magnitude - rebias + nudge) >> dropped;
   if (rebias != 0 && magnitude < rebias + (1u << 23)) {
     // Adding a number whose ulp is the target's least subnormal makes the adder do the rounding.
     constexpr u32 anchor = rebias + (u32(dropped + 1) << 23);

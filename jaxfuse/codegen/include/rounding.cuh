@@ -34,13 +34,16 @@ JF_INLINE T reduce_precision(T x, i32 exponent, i32 mantissa) {
   if (mantissa < F::mantissa) {
     const int dropped = F::mantissa - mantissa;
     code = (code + (Bits(1) << (dropped - 1)) - 1 + (code >> dropped & 1)) >> dropped << dropped;
-    if (code > F::beyond) code = F::beyond;
   }
   if (exponent < F::exponent) {
     const int reach = (1 << (exponent - 1)) - 1, field = int(code >> F::mantissa);
     code = field > F::bias + reach ? F::beyond : field <= F::bias - reach ? 0 : code;
   }
   return ne(x, x) ? x : bit_cast<T>(Unsigned<T>(sign | code));
+}
+// XLA works on an f16 here, so the values that e4m3 has in place of infinity can overflow.
+JF_INLINE e4m3 reduce_precision(e4m3 x, i32 exponent, i32 mantissa) {
+  return convert<e4m3>(reduce_precision(convert<f16>(x), exponent, mantissa));
 }
 
 }  // namespace jf
