@@ -21,8 +21,14 @@ class Slot(enum.Enum):
     NNX_OBJECT = enum.auto()
 
 
+def is_traced(leaf: Any) -> bool:
+    """Whether a leaf is an array or a number, rather than static."""
+    kind: Any = type(leaf)
+    return _is_traced_type(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def is_traced_type(kind: type) -> bool:
+def _is_traced_type(kind: type) -> bool:
     if issubclass(kind, bool | enum.Enum | str | bytes):
         return False
     arrays = (jax.Array, compat.Tracer, jax.Ref, np.ndarray, np.generic)
@@ -42,6 +48,7 @@ class Form:
     leaves: tuple[Any, ...]  # static values and slots; those of the nnx variables come last
     graph: nnx.Graph | None
     donated: tuple[int, ...]  # positions among the arrays
+    holds_tracer: bool  # within a static value
     key: Hashable
 
     def __hash__(self) -> int:
@@ -127,9 +134,12 @@ class Call:
         constants = [leaf for leaf in self._leaves if not isinstance(leaf, Slot)]
         snapshot = Snapshot(constants)
         slots = bytes(leaf.value if isinstance(leaf, Slot) else 0 for leaf in self._leaves)
-        key = tuple(kwargs), treedefs, slots, snapshot.key, graph and graph.key
+        structure = tuple(() if t is None else (t,) for t in treedefs)  # never compared with None
+        key = tuple(kwargs), structure, slots, snapshot.key, graph and graph.key
         leaves, positions = tuple(self._leaves), tuple(self._donated)
-        self.form = Form(tuple(kwargs), treedefs, leaves, graph, positions, key)
+        self.form = Form(
+            tuple(kwargs), treedefs, leaves, graph, positions, snapshot.holds_tracer, key
+        )
         # Whether jax.jit, given the same static_arg*, would see this call just as we do.
         self.is_like_jit = (
             graph is None and len(constants) == sum(static) and not snapshot.can_change
@@ -144,13 +154,15 @@ class Call:
             self._leaves.append(tree)
             return None
         types = self._nnx_types
-        leaves, treedef = jax.tree.flatten(tree, (lambda x: isinstance(x, types)) if types else None)
+        leaves, treedef = jax.tree.flatten(
+            tree, (lambda x: isinstance(x, types)) if types else None
+        )
         for leaf in leaves:
             self._add_leaf(leaf, donated)
         return treedef
 
     def _add_leaf(self, leaf: Any, donated: bool) -> None:
-        if is_traced_type(type(leaf)) or (self._abstract and type(leaf) is jax.ShapeDtypeStruct):
+        if is_traced(leaf) or (self._abstract and type(leaf) is jax.ShapeDtypeStruct):
             if donated:
                 self._donated.append(len(self.arrays))
             self.arrays.append(leaf)

@@ -43,6 +43,9 @@ instantiate_zeros = ad.instantiate_zeros
 name_p = ad_checkpoint.name_p
 outside_any_trace = core.trace_state_clean
 
+# So that an equation's line is the user's, and never one of ours.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
 
 def cache_while_alive(function: Function) -> Function:
     """Caches by arguments and JAX's configuration, for as long as the first argument lives."""
@@ -183,9 +186,9 @@ def rebind(eqn: Any, args: Iterable[Any], **param_overrides: Any) -> list[Any]:
     """Applies an equation to `args` in its own context, under its own names and source line."""
     params = eqn.primitive.get_bind_params({**eqn.params, **param_overrides})
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-        with eqn.ctx.manager:
-            results = eqn.primitive.bind(*args, **params)
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        results = eqn.primitive.bind(*args, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
@@ -257,7 +260,7 @@ def _checkify_call(primitive: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any)
     checked, out_tree, _ = checkify.jaxpr_to_checkify_jaxpr(
         *context, call_jaxpr, enabled, error_tree, *map(jax.typeof, operands)
     )
-    return out_tree.unflatten(primitive.bind(*operands, call_jaxpr=checked, **params))
+    return jax.tree.unflatten(out_tree, primitive.bind(*operands, call_jaxpr=checked, **params))
 
 
 def _define_call_rules_before_0_11(primitive: Any) -> None:
@@ -321,7 +324,8 @@ def _define_call_rules_before_0_11(primitive: Any) -> None:
     batching.fancy_primitive_batchers[primitive] = batch
     pe.custom_partial_eval_rules[primitive] = partial_eval
     discharge.register_discharge_rule(primitive)(discharge_refs)
-    for rules in (pe.partial_eval_jaxpr_custom_rules, pe.dce_rules):
+    tables: list[Any] = [pe.partial_eval_jaxpr_custom_rules, pe.dce_rules]
+    for rules in tables:
         rules[primitive] = rules[core.closed_call_p]
 
 
@@ -353,6 +357,7 @@ def call_for_shortcut(jitted: Any, *args: Any) -> tuple[Any, Any]:
 
 def dispatcher(
     name: str,
+    describe: Callable[[Any], Any],
     call: Callable[..., tuple[Any, Any]],
     static_argnums: Sequence[int],
     static_argnames: Sequence[str],
@@ -361,8 +366,10 @@ def dispatcher(
 
     Once `call` has returned a shortcut from `call_for_shortcut`, like arguments run that
     executable with no Python at all. Its operands must be their leaves, keywords in sorted order.
+    `describe` gives the dispatcher its docstring and other attributes.
     """
 
+    @describe
     def function(*args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)[0]
 
@@ -373,9 +380,8 @@ def dispatcher(
         name, function, cache_miss, static_argnums, static_argnames, pxla.JitGlobalCppCacheKeys(),
         tree_util.dispatch_registry, pxla.cc_shard_arg, _jax.PjitFunctionCache(),
     )  # fmt: skip
+    describe(front)
     # `.lower`, `.trace` and the search for a NaN's origin read these two.
-    front._fun = function
-    front._jit_info = jax.jit(
-        function, static_argnums=static_argnums, static_argnames=static_argnames
-    )._jit_info
+    jitted: Any = jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames)
+    front._fun, front._jit_info = function, jitted._jit_info
     return front

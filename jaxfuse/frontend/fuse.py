@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -13,7 +13,7 @@ from jaxfuse.frontend import compat, linen, nnx, primitive
 from jaxfuse.frontend.arguments import Call, Form, abstractify
 from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.options import Options, Selection, name_of, select
-from jaxfuse.frontend.snapshot import can_look_inside, is_frozen
+from jaxfuse.frontend.snapshot import Snapshot, can_look_inside
 from jaxfuse.frontend.tracing import Outcome, trace_call
 
 P = ParamSpec("P")
@@ -122,7 +122,7 @@ class _Pending:
     """Carries outputs out of a `jit` where they are not simply the result."""
 
     outputs: list[Any]
-    outcome: Outcome = jax.tree.static()
+    outcome: Outcome = field(metadata={"static": True})
 
 
 class _Fused:
@@ -145,12 +145,11 @@ class _Fused:
     def wrapper(self) -> Callable[..., Any]:
         """What the user calls: the C++ dispatcher of `jax.jit`, with `_dispatch` behind it."""
         static = self.options.static
-        self.front = compat.dispatcher(self._name, self._dispatch, static.positions, static.names)
-        own = dict(vars(self.front), _jaxfuse=self)
-        is_object = can_look_inside(self.fun)  # whose attributes would go stale in a copy
-        functools.update_wrapper(self.front, self.fun, updated=() if is_object else ["__dict__"])
-        vars(self.front).update(own, __name__=self._name)
-        return self.front  # type: ignore[no-any-return]
+        self.front = compat.dispatcher(
+            self._name, _wraps(self.fun), self._dispatch, static.positions, static.names
+        )
+        self.front.__name__, self.front._jaxfuse = self._name, self
+        return self.front
 
     def call_with_owner(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(owner, args, kwargs, want_shortcut=False)[0]
@@ -216,7 +215,7 @@ class _Fused:
     ) -> tuple[list[Any], Outcome]:
         """Puts the call into the current trace: as a fused one, unless `fallback` is None."""
         avals = abstractify(form, arrays, self.fun)
-        cached = _cache_entry(self, form, avals)
+        cached = [] if form.holds_tracer else _cache_entry(self, form, avals)
         jaxpr, outcome = cached[0] if cached else trace_call(self.fun, self._body, form, avals)
         if not cached and not any(isinstance(const, compat.Tracer) for const in jaxpr.consts):
             cached.append((jaxpr, outcome))
@@ -263,14 +262,21 @@ def _split_owner(fun: Any) -> tuple[Any, Callable[..., Any]]:
     That object is an argument like any other. Anything else that `fun` holds is a constant.
     """
     function, owner = _as_method(fun) or (type(fun).__call__, fun)
-    if isinstance(owner, nnx.object_types()) or (can_look_inside(owner) and not is_frozen(owner)):
+    if isinstance(owner, nnx.object_types()) or linen.is_bound(owner):
+        return owner, function
+    if can_look_inside(owner) and Snapshot([owner]).can_change:
         return owner, function
 
-    @functools.wraps(fun, updated=() if can_look_inside(fun) else ["__dict__"])
+    @_wraps(fun)
     def without_owner(_: None, /, *args: Any, **kwargs: Any) -> Any:
         return fun(*args, **kwargs)
 
     return None, without_owner
+
+
+def _wraps(fun: Any) -> Callable[[Any], Any]:
+    """`functools.wraps`, but leaves an object's attributes, which would go stale in a copy."""
+    return functools.wraps(fun, updated=() if can_look_inside(fun) else ["__dict__"])
 
 
 def _looks_like_flag(array: Any) -> bool:
@@ -281,4 +287,6 @@ def _looks_like_flag(array: Any) -> bool:
 def _check_distinct_refs(name: str, operands: Sequence[Any]) -> None:
     refs = [id(x) for x in operands if isinstance(jax.typeof(x), jax.ref.AbstractRef)]
     if len(set(refs)) < len(refs):
-        raise ValueError(f"{name} receives the same jax.Ref twice. Pass or close over it only once.")
+        raise ValueError(
+            f"{name} receives the same jax.Ref twice. Pass or close over it only once."
+        )

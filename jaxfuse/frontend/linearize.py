@@ -12,10 +12,10 @@ from jaxfuse.frontend import compat, jaxprs
 from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.jaxprs import Atom, Builder, fresh_vars
 from jaxfuse.frontend.residuals import Forward
-from jaxfuse.frontend.work import Work, work_of
-from jaxfuse.ir.ops import OPS
+from jaxfuse.frontend.work import ELEMENTWISE
 
 _PRODUCTS = ("mul", "square", "integer_pow", "custom_jvp_call", "custom_vjp_call")
+_OPAQUE = ELEMENTWISE - {"neg", "convert_element_type"}
 _ROUNDED = "jaxfuse_rounded"
 
 
@@ -123,11 +123,7 @@ def _keep_rounding(
         if len(uses := users[id(var)]) != 1:
             return bool(uses)
         # The planner sees through views, calls and signs, behind which there may be more uses.
-        return uses[0] is not None and (
-            uses[0].primitive.name not in OPS
-            or uses[0].primitive.name in ("neg", "convert_element_type")
-            or work_of(uses[0]) is Work.VIEW
-        )
+        return uses[0] is not None and uses[0].primitive.name not in _OPAQUE
 
     steps = [[eqn] for eqn in eqns]
     for position in repeated:

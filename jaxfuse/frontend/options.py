@@ -81,9 +81,9 @@ def select(fun: Callable[..., Any], option: str, argnums: Any, argnames: Any) ->
                 f"name. It takes: {', '.join(known) or 'none'}."
             )
     for position, parameter in enumerate(parameters):
-        if parameter.kind is _Parameter.POSITIONAL_OR_KEYWORD:
-            if position in positions or parameter.name in names:
-                positions, names = (*positions, position), (*names, parameter.name)
+        is_chosen = position in positions or parameter.name in names
+        if is_chosen and parameter.kind is _Parameter.POSITIONAL_OR_KEYWORD:
+            positions, names = (*positions, position), (*names, parameter.name)
     return Selection(tuple(sorted(set(positions))), tuple(sorted(set(names))))
 
 

@@ -32,15 +32,14 @@ def wrap_body(jaxpr: Jaxpr, *, name: str, fallback: str) -> Jaxpr:
 
 
 def stage(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:
-    """Binds a fused call as the body of a `jit`.
+    """Binds a fused call within a trace.
 
-    Where that `jit` runs its body without tracing it (under `disable_jit`, or to find the origin
+    Where a `jit` runs its body without tracing it (under `disable_jit`, or to find the origin
     of a NaN), the equations run one by one.
     """
     if compat.outside_any_trace():
         return list(compat.eval_jaxpr(*compat.open_jaxpr(jaxpr), *args))
-    with compat.stage_constants():
-        return list(fuse_p.bind(*args, call_jaxpr=jaxpr, **params))
+    return list(fuse_p.bind(*args, call_jaxpr=jaxpr, **params))
 
 
 def _run_eagerly(*args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: bool) -> Any:
@@ -54,7 +53,8 @@ def _jitted(jaxpr: Jaxpr, name: str, fallback: str, nested: bool) -> Callable[..
     body = jaxprs.copy(jaxpr, flatten=False)
 
     def run(*args: Any) -> list[Any]:
-        return stage(body, args, name=name, fallback=fallback, nested=nested)
+        with compat.stage_constants():
+            return stage(body, args, name=name, fallback=fallback, nested=nested)
 
     run.__name__ = run.__qualname__ = name
     return jax.jit(run)

@@ -1,8 +1,8 @@
 """The state of static arguments, so that a cached trace never hides a change to one."""
 
-import dataclasses
 import enum
 import functools
+import hashlib
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -25,16 +25,18 @@ class Snapshot:
     def __init__(self, values: list[Any]) -> None:
         self.holds_tracer = False
         self._mutable: list[tuple[Any, dict[Any, Any]]] = []
+        self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._seen: dict[int, int] = {}
         self.key: Hashable = tuple(map(self._visit, values))  # equal where a trace can be reused
 
     @property
     def can_change(self) -> bool:
-        return bool(self._mutable)
+        return bool(self._mutable or self._arrays)
 
     def undo_changes(self) -> str | None:
-        """Puts back whatever has changed since. Describes the first such change, if any."""
-        found = None
+        """Describes a change made since, if any, and puts containers and attributes back."""
+        overwritten = any(_digest(array) != before for array, before in self._arrays)
+        found = "a NumPy array" if overwritten else None
         for owner, before in self._mutable:
             if changed := changed_keys(before, contents(owner)):
                 part = "contents" if _is_container(owner) else f"attribute {changed[0]!r}"
@@ -43,11 +45,14 @@ class Snapshot:
         return found
 
     def _visit(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return kind, repr(value) if kind in (float, complex) else value  # -0.0 is not 0.0
         if isinstance(value, tuple | functools.partial | MethodType):
             return kind, *map(self._visit, _fixed_parts(value))
+        if isinstance(value, np.ndarray) and value.flags.writeable:
+            self._arrays.append((value, _digest(value)))
+            return _Identity(value), self._arrays[-1][1]
         if not can_look_inside(value):
             self.holds_tracer |= isinstance(value, compat.Tracer)
             return kind, value if _is_hashable(value) else _Identity(value)
@@ -56,7 +61,7 @@ class Snapshot:
         self._seen[id(value)] = len(self._seen)
         linen.reject_bound(value)
         parts = contents(value)
-        if not is_frozen(value):
+        if not _is_frozen(value):
             self._mutable.append((value, parts))
         itself = value if _is_hashable(value) else None
         return kind, itself, *((name, self._visit(part)) for name, part in parts.items())
@@ -71,11 +76,10 @@ def can_look_inside(value: Any) -> bool:
     return type(value).__module__.partition(".")[0] not in _SEALED_PACKAGES
 
 
-def is_frozen(value: Any) -> bool:
+def _is_frozen(value: Any) -> bool:
     """Whether an object refuses assignment to its attributes."""
-    if dataclasses.is_dataclass(value) and getattr(value, "__dataclass_params__").frozen:  # noqa: B009
-        return True
-    return isinstance(value, tuple) or (linen.is_module(value) and not linen.is_bound(value))
+    dataclass = getattr(value, "__dataclass_params__", None)
+    return linen.is_module(value) or (dataclass is not None and dataclass.frozen)
 
 
 def contents(owner: Any) -> dict[Any, Any]:
@@ -129,6 +133,10 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and self.value is other.value
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
 
 
 def _is_container(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxfuse.frontend import compat, jaxprs, nnx
-from jaxfuse.frontend.arguments import Call, Form, Slot, is_traced_type
+from jaxfuse.frontend.arguments import Call, Form, Slot, is_traced
 from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.options import name_of
 from jaxfuse.frontend.snapshot import (
@@ -124,15 +124,16 @@ def _observe(
             f"{name} changes the inside of a custom pytree in a way that jaxfuse.fuse cannot carry "
             "out. Assign to the pytree's attributes, or return the new value."
         )
-    updated = _updated_values(name, form, objects, values, arrays)
+    donated = {id(arrays[position]) for position in form.donated}
+    updated = _updated_values(name, form, objects, values, donated)
 
     # The result holds copies of containers, as under jit, but the very nnx objects passed in.
-    known = {id(node): _Node(index) for index, node in enumerate(nodes)}
+    known = {id(node): _Node(index) for index, node in enumerate(nodes) if id(node) not in donated}
     same = {id(item): known[id(item)] for item in objects}
     result = _refer(result, same)
     new_contents = [_refer(list(parts.values()), known) for parts in edited.values()]
     leaves, treedef = jax.tree.flatten((result, new_contents, list(updated.values())))
-    skeleton = tuple(Slot.ARRAY if is_traced_type(type(leaf)) else leaf for leaf in leaves)
+    skeleton = tuple(Slot.ARRAY if is_traced(leaf) else leaf for leaf in leaves)
     for leaf in skeleton:
         if not isinstance(leaf, Slot | _Node) and Snapshot([leaf]).holds_tracer:
             raise TypeError(
@@ -145,7 +146,7 @@ def _observe(
 
 
 def _updated_values(
-    name: str, form: Form, objects: list[Any], before: list[Any], arrays: Sequence[Any]
+    name: str, form: Form, objects: list[Any], before: list[Any], donated: set[int]
 ) -> dict[int, Any]:
     """The values of nnx variables that the caller must take over: new ones, and donated ones."""
     if form.graph is None:
@@ -157,7 +158,6 @@ def _updated_values(
             "carries out only changes to the values of its variables. Create the nnx.Variable "
             "before the call and assign to `variable[...]`, or return the value."
         )
-    donated = {id(arrays[position]) for position in form.donated}
     pairs = enumerate(zip(before, after, strict=True))
     return {index: new for index, (old, new) in pairs if new is not old or id(old) in donated}
 
@@ -178,7 +178,7 @@ def _nodes(form: Form, trees: list[Any]) -> list[Any]:
 
 
 def _is_editable(node: Any) -> bool:
-    if is_traced_type(type(node)) or isinstance(node, (tuple, *nnx.object_types())):
+    if is_traced(node) or isinstance(node, (tuple, *nnx.object_types())):
         return False
     return can_look_inside(node) and jax.tree_util.is_tree_node(type(node))
 

@@ -21,6 +21,8 @@ class Work(enum.IntEnum):
 
 _SHORT_AXIS = 16
 
+# Beside the op table's own, the primitives that the planner spells with several of its ops.
+ELEMENTWISE = {*OPS, "select_n", "integer_pow", "round", "polynomial", "eq_to", "lt_to", "le_to"}
 _VIEWS = {"broadcast_in_dim", "reshape", "squeeze", "name", "stop_gradient", "copy", "pvary"}
 _MOVES = {"transpose", "rev", "slice", "split", "unstack", "stack", "concatenate", "pad", "tile"}
 _GLUE = {"iota", "add_any", "stage"}
@@ -39,7 +41,7 @@ def work_of(eqn: JaxprEqn, *, in_loop: bool = False) -> Work:
         return Work.WALL
     if name in _VIEWS and len(eqn.invars) == 1:
         return Work.VIEW
-    if name in OPS or name in _MOVES or name in _GLUE:
+    if name in ELEMENTWISE or name in _MOVES or name in _GLUE:
         return Work.CHEAP
     if name in _INDEXING or name in _RANDOM:
         return Work.SMALL
@@ -52,10 +54,18 @@ def work_of(eqn: JaxprEqn, *, in_loop: bool = False) -> Work:
         return Work.SMALL
     if name in _LEAST_WITH_BODY:
         in_loop |= name in ("scan", "while")
-        bodies = jaxprs_in_params(eqn.params)
-        inner = [work_of(step, in_loop=in_loop) for body in bodies for step in body.eqns]
-        return max([_LEAST_WITH_BODY[name], *inner])
+        steps = [step for body in jaxprs_in_params(eqn.params) for step in body.eqns]
+        if name.startswith("custom_") and _keeps_shape(eqn):
+            # Its row statistics cannot be saved without opening it, which would lose its rule.
+            # Finding them again costs less than a copy of its whole result.
+            steps = [step for step in steps if step.primitive.name not in _REDUCTIONS]
+        return max([_LEAST_WITH_BODY[name], *(work_of(step, in_loop=in_loop) for step in steps)])
     return Work.WALL
+
+
+def _keeps_shape(eqn: JaxprEqn) -> bool:
+    shapes = {getattr(var.aval, "shape", None) for var in (*eqn.invars[:1], *eqn.outvars)}
+    return len(shapes) == 1
 
 
 def _is_short(eqn: JaxprEqn, axes: tuple[int, ...]) -> bool:

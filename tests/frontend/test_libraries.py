@@ -1,0 +1,186 @@
+"""Flax, Equinox and Optax, as their users write them."""
+
+import sys
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxfuse
+from jaxfuse.frontend.fuse import trace, unfused
+
+pytestmark = pytest.mark.jax_facing
+
+X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
+KEY = jax.random.key(0)
+
+
+def assert_same(got, expected):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
+        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+
+
+def test_flax_is_not_needed(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "flax"]:
+        monkeypatch.setitem(sys.modules, name, None)  # which makes importing it an error
+    assert_same(jaxfuse.fuse(lambda x, _: -x)(X, "text"), -X)
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.asarray(X.T @ X))
+        self.tied = self.weight
+        rngs = nnx.Rngs(0)
+        self.norm, self.drop = nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.25, rngs=rngs)
+
+    def __call__(self, x):
+        return self.drop(jnp.tanh(self.norm(x @ self.weight[...]))) @ self.tied[...]
+
+
+def train_step(model, optimizer, x):
+    loss, grads = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+    optimizer.update(model, grads)
+    return loss
+
+
+def train(step):
+    model = Net()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.01, momentum=0.9), wrt=nnx.Param)
+    losses = [step(model, optimizer, X) for _ in range(3)]
+    assert optimizer.step[...] == 3 and model.tied is model.weight
+    return losses, nnx.state((model, optimizer))
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return train(nnx.jit(train_step))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: jaxfuse.fuse(train_step, donate_argnums=(0, 1)),
+        lambda: nnx.jit(jaxfuse.fuse(train_step)),
+    ],
+    ids=["eager", "under nnx.jit"],
+)
+def test_an_nnx_training_step_trains(make, trained, launches):
+    assert_same(train(make()), trained)
+    assert launches
+
+
+def test_a_fused_nnx_module_follows_its_state_and_mode():
+    model, plain = Net(), Net()
+    fused, reference = jaxfuse.fuse(model), nnx.jit(Net.__call__)
+    trace(fused, [X], {})
+    assert_same(nnx.state(model), nnx.state(plain))
+    for mode in ("train", "train", "eval"):
+        getattr(model, mode)()
+        getattr(plain, mode)()
+        assert_same(fused(X), reference(plain, X))
+    assert_same(nnx.state(model), nnx.state(plain))
+
+
+def test_nnx_objects_are_returned_as_themselves_and_keep_their_structure():
+    model = Net()
+    assert jaxfuse.fuse(lambda model: model)(model) is model
+    with pytest.raises(TypeError, match=r"Create the nnx\.Variable before the call"):
+        jaxfuse.fuse(lambda model, x: setattr(model, "seen", nnx.Variable(x)))(model, X)
+
+
+def test_an_nnx_update_cannot_escape_an_outer_trace():
+    counter = nnx.Variable(jnp.zeros(()))
+
+    @jaxfuse.fuse
+    def count(counter):
+        counter[...] += 1
+
+    with pytest.raises(Exception, match="different trace level"):
+        jax.jit(lambda: count(counter))()
+    assert counter[...] == 0
+
+
+def linen_model(wrap):
+    class Block(nn.Module):
+        @wrap
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.BatchNorm(use_running_average=not train)(x)
+            return nn.Dropout(0.25, deterministic=not train)(jnp.tanh(x))
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = wrap(lambda x, layer: layer(x) * 2)(x, layer=nn.Dense(3))
+            x = wrap(nn.LayerNorm())(x)
+            block = Block()
+            return block(block(x, True), train=True) + nn.Dense(3)(x)
+
+    return Model()
+
+
+def test_bound_linen_modules_create_and_update_their_variables(launches):
+    def run(model):
+        variables = model.init(KEY, X)
+
+        def loss(params):
+            state = variables | {"params": params}
+            y, stats = model.apply(state, X, rngs={"dropout": KEY}, mutable="batch_stats")
+            return (y**2).mean(), stats
+
+        return variables, jax.value_and_grad(loss, has_aux=True)(variables["params"])
+
+    fused, plain = linen_model(jaxfuse.fuse), linen_model(lambda f: f)
+    assert_same(jax.jit(lambda: run(fused))(), jax.jit(lambda: run(plain))())
+    assert launches
+
+
+def test_linen_apply_and_a_bound_module_out_of_reach():
+    model, variables = nn.Dense(3, use_bias=False), {"params": {"kernel": X[:3]}}
+    assert_same(jaxfuse.fuse(model.apply)(variables, X), X @ X[:3])
+    assert_same(jaxfuse.fuse(lambda m, v: m.apply(v, X))(model, variables), X @ X[:3])
+    with pytest.raises(TypeError, match="an argument of its own"):
+        jaxfuse.fuse(lambda layers, x: layers[0](x))([model.bind(variables)], X)
+
+
+class Gate(eqx.Module):
+    weight: jax.Array
+    activation: object
+    flip: bool
+
+    @jaxfuse.fuse
+    def __call__(self, x):
+        return self.activation(x * self.weight) * (-1 if self.flip else 1)
+
+
+def test_equinox_modules_with_leaves_that_are_not_arrays(launches):
+    gate = Gate(jnp.asarray(X[0]), jax.nn.silu, True)
+    plain = unfused(Gate.__call__)
+    assert_same(gate(X), plain(gate, X))
+    assert_same(unfused(gate.__call__)(X), plain(gate, X))
+    grads = eqx.filter_jit(eqx.filter_grad(lambda gate: gate(X).sum()))(gate)
+    assert_same(grads, eqx.filter_jit(eqx.filter_grad(lambda gate: plain(gate, X).sum()))(gate))
+    doubled = jaxfuse.fuse(lambda g: eqx.tree_at(lambda g: g.weight, g, g.weight * 2))(gate)
+    assert (doubled.activation, doubled.flip) == (jax.nn.silu, True)
+    assert launches
+
+
+def test_an_optax_update(launches):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+    params = {"w": X, "b": X[0]}
+
+    def step(params, state):
+        updates, state = optimizer.update(jax.tree.map(jnp.sin, params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    fused, plain, start = jaxfuse.fuse(step), jax.jit(step), (params, optimizer.init(params))
+    assert_same(fused(*fused(*start)), plain(*plain(*start)))
+    assert launches
