@@ -22,14 +22,19 @@ def speedups(run, families, path):
         names = sorted(gains, key=gains.get, reverse=True)
         label = f"{title}: {means[family][1]:.3g}x"
         bars = axes.bar(names, [gains[n] - 1 for n in names], bottom=1, color=color, label=label)
-        axes.bar_label(bars, [f"{gains[n]:#.3g}".rstrip(".") for n in names], fontsize=7, padding=2)
+        axes.bar_label(
+            bars,
+            [f"{gains[n]:.{2 if gains[n] < 10 else 0}f}" for n in names],
+            fontsize=7,
+            padding=2,
+        )
     _speedup_axis(axes)
     axes.use_sticky_edges = False
     axes.margins(x=0.01, y=0.08)
     for label in axes.get_xticklabels():
         label.set(rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
     axes.legend(title="geometric mean", frameon=False)
-    axes.set_title(f"jaxfuse against jax.jit on an {run['device']}", loc="left")
+    axes.set_title(f"jaxfuse against jax.jit, {run['device']}", loc="left")
     figure.savefig(path, dpi=130)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import re
 import statistics
 import sys
 from importlib import metadata
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-_PACKAGES = ("jax", "jaxlib", "jaxfuse", "torch", "cupy", "nvidia-cuda-nvrtc")
+_PACKAGES = re.compile(r"jax|jaxlib|jaxfuse|torch|cupy.*|nvidia.cuda.nvrtc.*")
 
 
 def parser(description):
@@ -37,7 +38,7 @@ class Results:
             "device": jax.devices()[0].device_kind,
             "small": options.small,
             "python": sys.version.split()[0],
-            "versions": {n: v for n, v in sorted(names.items()) if n.startswith(_PACKAGES)},
+            "versions": {n: v for n, v in sorted(names.items()) if _PACKAGES.fullmatch(n)},
             **facts,
         }
 

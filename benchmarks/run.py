@@ -91,7 +91,7 @@ def line(name, row):
     jit, fused, memory = row["times"]["jit"], row["times"]["jaxfuse"], row["peak_bytes"]
     kernels = f"{row['kernels']}/{row.get('max_kernels', '-')}"
     return (
-        f"{name:24}{jit['us']:10.1f}{fused['us']:10.1f}{fused['spread_us'] / fused['us']:7.1%}"
+        f"{name:24}{jit['us']:10.1f}{fused['us']:10.1f} {fused['spread_us'] / fused['us']:6.1%}"
         f"{row.get('target_us', '-'):>7}{row['floor_us']:7.0f}{results.speedup(row):8.2f}x"
         f"{kernels:>8}{memory['jaxfuse'] / memory['jit']:6.2f}x  {'; '.join(notes(row))}"
     )

@@ -13,6 +13,7 @@ import jax
 import jaxfuse
 from benchmarks import checks, programs
 from jaxfuse import timing
+from jaxfuse.frontend.comparison import AS_WRITTEN
 
 # Calls of tens of milliseconds need longer batches, to hide the time that the first takes to start.
 PATIENCE = {"tree": 6, "model": 3}
@@ -103,7 +104,7 @@ class Trial:
         if not check["ok"] and name == "jaxfuse" and (narrow or self.workload.family == "model"):
             # On a GPU, jax.jit skips some roundings to bfloat16 that the program asks for and that
             # jaxfuse performs. The referee is then jax.jit with that liberty turned off.
-            strict = Variant(self.workload.fn, {"xla_allow_excess_precision": False})
+            strict = Variant(self.workload.fn, AS_WRITTEN)
             expected = strict.compile(self.workload, self.shapes)(*self._own(args))
             first_error = {"error_with_excess_precision": check["error"]}
             check = checks.compare(self.workload, results, expected) | first_error

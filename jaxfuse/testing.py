@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfuse.frontend.comparison import Comparison
+from jaxfuse.frontend.comparison import AS_WRITTEN, Comparison
 
 __all__ = ["assert_parity"]
 
 _RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
-# Else XLA may skip roundings to 16 bits that the program asks for, and that jaxfuse performs.
-_AS_WRITTEN = {"xla_allow_excess_precision": False}
 _MOST_REPORTED = 5
 
 
@@ -43,7 +41,7 @@ def assert_parity(
         if value is not None and not value >= 0:
             raise ValueError(f"{name} must be zero or more, not {value!r}.")
     transform = _with_gradients if grad else lambda function, _: function
-    comparison = Comparison(fun, args, {}, transform, _AS_WRITTEN)
+    comparison = Comparison(fun, args, {}, transform, AS_WRITTEN)
     if not comparison.kernels:
         raise AssertionError(
             "Nothing was fused, so there is nothing to compare. jaxfuse.explain gives the reasons "

@@ -15,6 +15,7 @@ import jax
 from benchmarks import checks, workloads
 from benchmarks.trial import PATIENCE, describe, microseconds
 from jaxfuse import timing
+from jaxfuse.frontend.comparison import AS_WRITTEN
 
 MOST_WORKERS = 10
 
@@ -78,7 +79,8 @@ def _prepare(library, name, small):
     samples = workload.args(small=True)
     results = ports.reference(name)(*jax.tree.map(ports.from_jax, samples))
     results = [ports.to_jax(result) for result in jax.tree.leaves(results)]
-    check = checks.compare(workload, results, jax.jit(workload.outer(workload.fn))(*samples))
+    expected = jax.jit(workload.outer(workload.fn), compiler_options=AS_WRITTEN)(*samples)
+    check = checks.compare(workload, results, expected)
     shapes = jax.eval_shape(lambda: workload.args(small))
     label, program = ports.compiled(name)
 

@@ -16,6 +16,9 @@ from jaxfuse.frontend.primitive import fuse_p
 
 Function = Callable[..., Any]
 
+# Else XLA may skip roundings to 16 bits that the program asks for, and that jaxfuse performs.
+AS_WRITTEN = {"xla_allow_excess_precision": False}
+
 _KERNEL_OR_CALLBACK = re.compile(r'custom_call_target="(?:jaxfuse|\w*python\w*callback)')
 
 
