@@ -1,0 +1,269 @@
+"""Integer index expressions with known bounds.
+
+The planner composes views with them, and the code generator reads alignment, redundant guards
+and shared work off the same algebra once it has put thread coordinates in place of the axes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+
+class Atom:
+    """An integer in `[lo, hi]` that an `Affine` cannot take apart."""
+
+    @property
+    def lo(self) -> int:
+        return 0
+
+    @property
+    def hi(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Atom):
+    """One dimension of a plan's domain. Two axes of equal extent are still different axes."""
+
+    extent: int
+
+    @property
+    def hi(self) -> int:
+        return self.extent - 1
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset([self])
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Axis):
+    """The axis of a loop, whose points run in order. What varies over it lives in that loop."""
+
+    parent: Step | None = None
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset([self, *(self.parent.axes if self.parent else ())])
+
+
+@dataclass(frozen=True)
+class Division(Atom):
+    """A part of `operand` divided by `divisor`. The operand is never negative."""
+
+    operand: Affine
+    divisor: int
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.operand.axes
+
+
+@dataclass(frozen=True)
+class Quotient(Division):
+    @property
+    def lo(self) -> int:
+        return self.operand.lo // self.divisor
+
+    @property
+    def hi(self) -> int:
+        return self.operand.hi // self.divisor
+
+
+@dataclass(frozen=True)
+class Remainder(Division):
+    @property
+    def hi(self) -> int:
+        return self.divisor - 1
+
+    @property
+    def definition(self) -> Affine:
+        return self.operand - Affine.of(Quotient(self.operand, self.divisor)) * self.divisor
+
+
+class Affine:
+    """`offset + sum(coefficient * atom)`. Immutable, and equal when the terms are."""
+
+    __slots__ = ("_hash", "hi", "lo", "offset", "terms")
+
+    def __init__(self, offset: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
+        self.offset = self.lo = self.hi = int(offset)
+        self.terms: Mapping[Atom, int] = {a: c for a, c in terms.items() if c} if terms else {}
+        for atom, coefficient in self.terms.items():
+            low, high = (atom.lo, atom.hi) if coefficient > 0 else (atom.hi, atom.lo)
+            self.lo += coefficient * low
+            self.hi += coefficient * high
+        self._hash = hash((self.offset, frozenset(self.terms.items())))
+
+    @staticmethod
+    def of(atom: Atom) -> Affine:
+        return Affine(atom.lo) if atom.lo == atom.hi else Affine(0, {atom: 1})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Affine) and self.offset == other.offset and self.terms == other.terms
+        )
+
+    def __repr__(self) -> str:
+        return self.format(repr)
+
+    def __add__(self, other: Affine | int) -> Affine:
+        if not isinstance(other, Affine):
+            return Affine(self.offset + int(other), self.terms) if other else self
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms.items():
+            terms[atom] = terms.get(atom, 0) + coefficient
+        return Affine(self.offset + other.offset, terms)
+
+    def __mul__(self, factor: int) -> Affine:
+        factor = int(factor)
+        if factor == 1:
+            return self
+        return Affine(self.offset * factor, {a: c * factor for a, c in self.terms.items()})
+
+    def __neg__(self) -> Affine:
+        return self * -1
+
+    def __sub__(self, other: Affine | int) -> Affine:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Affine:
+        return -self + other
+
+    def __divmod__(self, divisor: int) -> tuple[Affine, Affine]:
+        """Floor division. What the bounds and the coefficients decide is left out of the atoms."""
+        whole, rest = self._split(divisor)
+        shift = rest.lo // divisor
+        if shift < 0 or shift == rest.hi // divisor:
+            whole, rest = whole + shift, rest - shift * divisor
+        if rest.hi < divisor:
+            return whole, rest
+        # (8q + k) / 4096 is q / 512 for any k below 8, so neighbouring points share one division.
+        for factor in sorted({math.gcd(c, divisor) for c in rest.terms.values()}, reverse=True):
+            high, low = rest._split(factor)
+            if factor > 1 and low.lo >= 0 and low.hi < factor:
+                quotient, remainder = divmod(high, divisor // factor)
+                return whole + quotient, remainder * factor + low
+        return whole + Affine.of(Quotient(rest, divisor)), Affine.of(Remainder(rest, divisor))
+
+    def _split(self, factor: int) -> tuple[Affine, Affine]:
+        """`(high, low)` with `self == high * factor + low`, `high` taking all that it can."""
+        high = {a: c // factor for a, c in self.terms.items() if c % factor == 0}
+        low = {a: c for a, c in self.terms.items() if c % factor}
+        return Affine(self.offset // factor, high), Affine(self.offset % factor, low)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.terms
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(atom.axes for atom in self.terms))
+
+    @property
+    def alignment(self) -> int:
+        """What divides the part that varies; 0 for a constant, which anything divides."""
+        return math.gcd(*self.terms.values())
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this expression is, if it is nothing more."""
+        if self.offset == 0 and list(self.terms.values()) == [1]:
+            return next(iter(self.terms))
+        return None
+
+    def parts(self) -> Iterator[Affine]:
+        """This expression, and the operand of every division inside it."""
+        yield self
+        for atom in self.terms:
+            if isinstance(atom, Division):
+                yield from atom.operand.parts()
+
+    def substitute(self, replace: Callable[[Atom], Affine]) -> Affine:
+        """Replace every atom but the divisions, which are simplified afresh."""
+        result = Affine(self.offset)
+        for atom, coefficient in self.terms.items():
+            if isinstance(atom, Division):
+                quotient, remainder = divmod(atom.operand.substitute(replace), atom.divisor)
+                result += (quotient if isinstance(atom, Quotient) else remainder) * coefficient
+            else:
+                result += replace(atom) * coefficient
+        return result
+
+    def recombined(self) -> Affine:
+        """Write out each remainder that then cancels its quotient or shows a wider alignment."""
+        for atom, coefficient in self.terms.items():
+            if isinstance(atom, Remainder):
+                other = self + (atom.definition - Affine.of(atom)) * coefficient
+                cancels = Quotient(atom.operand, atom.divisor) not in other.terms
+                if cancels or other.alignment > self.alignment:
+                    return other.recombined()
+        return self
+
+    def format(self, name: Callable[[Atom], str]) -> str:
+        terms = [
+            (c < 0, name(atom) if abs(c) == 1 else f"{abs(c)} * {name(atom)}")
+            for atom, c in self.terms.items()
+        ]
+        if self.offset or not terms:
+            terms.append((self.offset < 0, str(abs(self.offset))))
+        text = "".join(f" {'-' if negative else '+'} {term}" for negative, term in terms)
+        return f"-{text[3:]}" if terms[0][0] else text[3:]
+
+
+ZERO = Affine()
+
+Position = tuple[Affine, ...]
+"""An element of an array: one expression for each of its dimensions."""
+
+
+def along(axis: Axis) -> Affine:
+    return Affine.of(axis)
+
+
+def flatten(position: Sequence[Affine], shape: Sequence[int]) -> Affine:
+    """The row-major offset of a position."""
+    offset = ZERO
+    for coordinate, extent in zip(position, shape, strict=True):
+        offset = offset * extent + coordinate
+    return offset.recombined()
+
+
+def unflatten(offset: Affine, shape: Sequence[int]) -> Position:
+    """The inverse of `flatten`. The outermost real dimension takes whatever is out of range."""
+    position = [ZERO] * len(shape)
+    real = [d for d, extent in enumerate(shape) if extent != 1]
+    for d in reversed(real[1:]):
+        offset, position[d] = divmod(offset, shape[d])
+    if real:
+        position[real[0]] = offset
+    return tuple(position)
+
+
+def reshaped(position: Position, shape: Sequence[int], new_shape: Sequence[int]) -> Position:
+    """The position of the same element once its array has `new_shape`."""
+    if [n for n in shape if n != 1] == [n for n in new_shape if n != 1]:
+        real = iter(c for c, n in zip(position, shape, strict=True) if n != 1)
+        return tuple(ZERO if n == 1 else next(real) for n in new_shape)
+    return unflatten(flatten(position, shape), new_shape)
+
+
+def bounds_checks(position: Sequence[Affine], shape: Sequence[int]) -> tuple[Affine, ...]:
+    """Expressions that are all at least zero inside the shape, less those that always are."""
+    checks: list[Affine] = []
+    for coordinate, extent in zip(position, shape, strict=True):
+        if coordinate.lo < 0:
+            checks.append(coordinate)
+        if coordinate.hi >= extent:
+            checks.append(extent - 1 - coordinate)
+    return tuple(checks)

@@ -1,0 +1,343 @@
+"""The plan IR: scalar SSA over a domain of axes.
+
+A value is a dtype and the set of axes that it varies over. That set is also its place in the
+program: a value lives in the innermost loop whose `Step` it varies over, once per row if it varies
+over no row axis, and so on. There are therefore no blocks to keep in step with the data flow, and
+hoisting is not a pass.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, bounds_checks, flatten
+from jaxfuse.ir.ops import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A row-major array in device memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    dtype: np.dtype
+    axes: frozenset[Axis]
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return ()
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return computed_in(self.affines)
+
+
+@dataclass(frozen=True)
+class Computed(Atom):
+    """A value used as an index, already clamped to `[0, limit]`. This is what gives gathers."""
+
+    value: Value
+    limit: int
+
+    @property
+    def hi(self) -> int:
+        return self.limit
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.value.axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Value):
+    scalar: np.generic
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Index(Value):
+    """An index expression as a number."""
+
+    affine: Affine
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return (self.affine,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NonNegative(Index):
+    """Whether an index expression is at least zero."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Value):
+    """An element of a buffer, or zero outside its shape. That gives pad and concatenate."""
+
+    buffer: Buffer
+    position: Position
+
+    @cached_property
+    def offset(self) -> Affine:
+        return flatten(self.position, self.buffer.shape)
+
+    @cached_property
+    def guards(self) -> tuple[Affine, ...]:
+        return bounds_checks(self.position, self.buffer.shape)
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return (self.offset, *self.guards)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Value):
+    op: Op
+    arguments: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True)
+class Monoid:
+    op: Op
+    identity: Const
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Value):
+    """`operand` combined over the whole row of its plan."""
+
+    monoid: Monoid
+    operand: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.operand,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Carry(Value):
+    """A piece of a loop's state, as it is at the start of a step."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """`step.extent` steps or, given a condition, as many as it holds for in each lane."""
+
+    step: Step
+    carries: tuple[Carry, ...] = ()
+    inits: tuple[Value, ...] = ()
+    nexts: tuple[Value, ...] = ()
+    condition: Value | None = None
+
+    @property
+    def body(self) -> tuple[Value, ...]:
+        return (*([self.condition] if self.condition else []), *self.nexts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Final(Value):
+    """A carry after the last step."""
+
+    loop: Loop
+    carry: Carry
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*self.loop.inits, *self.loop.body)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store:
+    """Writes `value` at `position`, once for each point of `axes`."""
+
+    buffer: Buffer
+    position: Position
+    value: Value
+    axes: frozenset[Axis]
+
+    @cached_property
+    def offset(self) -> Affine:
+        return flatten(self.position, self.buffer.shape)
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return (self.offset,)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.value, *computed_in(self.affines))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fold(Store):
+    """A reduction over `Plan.folded` that is left unfinished, so that it needs no atomics.
+
+    The buffer's first dimension counts parts, and `position` starts with a zero there. How the
+    points are dealt out to the parts is the schedule's choice: combined, they give the whole.
+    """
+
+    monoid: Monoid
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """What is computed over one domain.
+
+    The points of `lanes` are independent. Those of `row` meet in `Reduce` nodes. `folded` is empty,
+    or it is the lanes (sums down the columns), or the row (of a plan with no `Reduce`).
+    """
+
+    lanes: tuple[Axis, ...]
+    row: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    loops: tuple[Loop, ...] = ()  # those of one parent are listed in the order that they run in
+    folded: tuple[Axis, ...] = ()
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        """Every value, after its operands."""
+        roots = [value for loop in self.loops for value in (*loop.inits, *loop.body)]
+        roots += [value for store in self.stores for value in store.operands]
+        return tuple(postorder(roots))
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(value for value in self.values if isinstance(value, Load))
+
+    @cached_property
+    def accesses(self) -> tuple[Load | Store, ...]:
+        return (*self.loads, *self.stores)
+
+    @cached_property
+    def reductions(self) -> tuple[Reduce, ...]:
+        return tuple(value for value in self.values if isinstance(value, Reduce))
+
+    @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(store.buffer for store in self.stores))
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        read = dict.fromkeys(load.buffer for load in self.loads)
+        return tuple(buffer for buffer in read if buffer not in self.outputs)
+
+    @property
+    def size(self) -> int:
+        return extent_of((*self.lanes, *self.row))
+
+    @cached_property
+    def instructions(self) -> int:
+        """About how many one point takes, if each loop ran once."""
+        return sum(_cost(value) for value in self.values)
+
+    @property
+    def work(self) -> int:
+        """About how many instructions all points take. A while loop counts as 100 steps."""
+        steps = {loop.step: 100 if loop.condition else loop.step.extent for loop in self.loops}
+        return self.size * sum(
+            _cost(value) * math.prod(n for step, n in steps.items() if step in value.axes)
+            for value in self.values
+        )
+
+    @property
+    def parts(self) -> int:
+        """How many partial results the folds leave."""
+        return next((s.buffer.shape[0] for s in self.stores if isinstance(s, Fold)), 0)
+
+    def affines(self) -> Iterator[Affine]:
+        """Every index expression, down to the operands of divisions."""
+        nodes: tuple[Value | Store, ...] = (*self.values, *self.stores)
+        return (part for node in nodes for affine in node.affines for part in affine.parts())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    """Independent plans that share one launch."""
+
+    name: str
+    plans: tuple[Plan, ...]
+    in_place: dict[Buffer, Buffer] = field(default_factory=dict)  # input: the output that takes it
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(buffer for plan in self.plans for buffer in plan.inputs))
+
+    @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for plan in self.plans for buffer in plan.outputs)
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        nodes = [node for plan in self.plans for node in (*plan.values, *plan.stores)]
+        applied = [node.op for node in nodes if isinstance(node, Apply)]
+        combining = [node.monoid.op for node in nodes if isinstance(node, Reduce | Fold)]
+        return tuple(dict.fromkeys([*applied, *combining]))
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """`in_place` by operand and result numbers."""
+        result = {buffer: i for i, buffer in enumerate(self.outputs)}
+        return {
+            i: result[self.in_place[b]] for i, b in enumerate(self.inputs) if b in self.in_place
+        }
+
+
+def _cost(value: Value) -> int:
+    return value.op.cost if isinstance(value, Apply) else int(isinstance(value, Load | Reduce))
+
+
+def extent_of(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def axes_of(position: Iterable[Affine]) -> frozenset[Axis]:
+    return frozenset().union(*(coordinate.axes for coordinate in position))
+
+
+def innermost_step(axes: frozenset[Axis]) -> Step | None:
+    """The loop that something varying over `axes` lives in."""
+    steps = [axis for axis in axes if isinstance(axis, Step)]
+    return max(steps, key=lambda step: len(step.axes), default=None)
+
+
+def computed_in(affines: Iterable[Affine]) -> tuple[Value, ...]:
+    atoms = (atom for affine in affines for part in affine.parts() for atom in part.terms)
+    return tuple(atom.value for atom in atoms if isinstance(atom, Computed))
+
+
+def postorder(
+    roots: Iterable[Value], enter: Callable[[Value], bool] = lambda _: True
+) -> Iterator[Value]:
+    """Values after their operands, without recursion. It looks inside those that pass `enter`."""
+    seen: set[Value] = set()
+    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(roots))]
+    while stack:
+        for value in stack[-1][1]:
+            if value not in seen:
+                seen.add(value)
+                stack.append((value, iter(value.operands if enter(value) else ())))
+                break
+        else:
+            done, _ = stack.pop()
+            if done is not None:
+                yield done

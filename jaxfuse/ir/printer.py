@@ -1,0 +1,108 @@
+"""Plans as text. Plans with equal text compute the same, so the text also serves as a key."""
+
+from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Position, Quotient
+from jaxfuse.ir.plan import (
+    Apply,
+    Buffer,
+    Carry,
+    Computed,
+    Const,
+    Final,
+    Fold,
+    Index,
+    Kernel,
+    Load,
+    NonNegative,
+    Plan,
+    Reduce,
+    Value,
+)
+
+
+def format_kernel(kernel: Kernel) -> str:
+    lines = [f"kernel {kernel.name}"]
+    lines += [f"result {j} takes the buffer of operand {i}" for i, j in kernel.aliases.items()]
+    number = {buffer: n for n, buffer in enumerate(kernel.inputs)}
+    for plan in kernel.plans:
+        lines.append(format_plan(plan))
+        if len(kernel.plans) > 1:
+            lines.append(f"  reads operands {[number[buffer] for buffer in plan.inputs]}")
+    return "\n".join(lines)
+
+
+def format_plan(plan: Plan) -> str:
+    return "\n".join(_Printer(plan).lines())
+
+
+class _Printer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.axes: dict[Axis, str] = {axis: f"i{n}" for n, axis in enumerate(plan.lanes)}
+        self.axes |= {axis: f"r{n}" for n, axis in enumerate(plan.row)}
+        self.axes |= {loop.step: f"t{n}" for n, loop in enumerate(plan.loops)}
+        self.buffers = {buffer: f"in{n}" for n, buffer in enumerate(plan.inputs)}
+        self.buffers |= {buffer: f"out{n}" for n, buffer in enumerate(plan.outputs)}
+        carries = [carry for loop in plan.loops for carry in loop.carries]
+        values = dict.fromkeys([*plan.values, *carries])
+        self.names = {value: f"%{n}" for n, value in enumerate(values)}
+
+    def lines(self) -> list[str]:
+        plan, names = self.plan, self.names
+        domain = [f"{self.axes[axis]} < {axis.extent}" for axis in (*plan.lanes, *plan.row)]
+        lines = [f"plan {', '.join(domain)}".rstrip()]
+        lines += [f"  {name}: {b.dtype.name}{list(b.shape)}" for b, name in self.buffers.items()]
+        for value in plan.values:
+            axes = " ".join(name for axis, name in self.axes.items() if axis in value.axes)
+            lines.append(f"  {names[value]}: {value.dtype.name}{{{axes}}} = {self.define(value)}")
+        for loop in plan.loops:
+            step = loop.step
+            limit = f"while {names[loop.condition]}" if loop.condition else f"< {step.extent}"
+            inside = f" in {self.axes[step.parent]}" if step.parent else ""
+            lines.append(f"  loop {self.axes[step]} {limit}{inside}")
+            for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):
+                lines.append(f"    {names[carry]} = {names[init]}, then {names[following]}")
+        for store in plan.stores:
+            value = names[store.value]
+            if isinstance(store, Fold):
+                folded = " ".join(self.axes[axis] for axis in plan.folded)
+                value = f"fold {store.monoid.op.name} {value} over {folded}"
+            lines.append(f"  {self.element(store.buffer, store.position)} = {value}")
+        return lines
+
+    def define(self, value: Value) -> str:
+        match value:
+            case Const():
+                return (
+                    str(value.scalar)
+                    if value.scalar == value.scalar
+                    else f"nan 0x{value.scalar.tobytes()[::-1].hex()}"
+                )
+            case NonNegative():
+                return f"{self.affine(value.affine)} >= 0"
+            case Index():
+                return self.affine(value.affine)
+            case Load():
+                return self.element(value.buffer, value.position)
+            case Apply():
+                return " ".join([value.op.name, *(self.names[a] for a in value.arguments)])
+            case Reduce():
+                return f"reduce {value.monoid.op.name} {self.names[value.operand]}"
+            case Final():
+                return f"final {self.names[value.carry]}"
+        assert isinstance(value, Carry)
+        return "carry"
+
+    def element(self, buffer: Buffer, position: Position) -> str:
+        return f"{self.buffers[buffer]}[{', '.join(map(self.affine, position))}]"
+
+    def affine(self, affine: Affine) -> str:
+        return affine.format(self.atom)
+
+    def atom(self, atom: Atom) -> str:
+        if isinstance(atom, Division):
+            sign = "/" if isinstance(atom, Quotient) else "%"
+            return f"(({self.affine(atom.operand)}) {sign} {atom.divisor})"
+        if isinstance(atom, Computed):
+            return self.names[atom.value]
+        assert isinstance(atom, Axis)
+        return self.axes[atom]
