@@ -1,0 +1,213 @@
+"""Builds tasks into one plan. A task that does not fit raises, and leaves the plan as it was.
+
+Building is the test of legality. A task may use what the plan has already computed only at the
+very position where it was computed, as any other element belongs to another thread.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+
+from jaxfuse.ir.affine import ZERO, Axis, Position, along, flatten, reshaped, unflatten
+from jaxfuse.ir.plan import Fold, Monoid, Plan, Store, Value, axes_of, extent_of
+from jaxfuse.planner.evaluator import Evaluator
+from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.loops.builder import LoopBuilder, refuse
+from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.views import joined_dimension, mirrored
+from jaxfuse.planner.tasks import Kind, Task
+
+MOST_PIECES = 16  # of concatenations that one thread computes side by side
+WIDEST_FOLD = 8192  # columns that the threads of one block can keep running sums of
+
+
+def assemble(
+    tasks: Sequence[Task], in_memory: Callable[[Var], bool], limit: int | None = None
+) -> "Assembly":
+    """Assemble the tasks, again if a thread had better compute all pieces of a concatenation."""
+    assembly = Assembly(tasks, in_memory, limit=limit)
+    while pieces := assembly.better_pieces():
+        assembly = Assembly(tasks, in_memory, pieces, limit)
+    return assembly
+
+
+class Assembly:
+    """`pieces` cuts dimensions of the domain into equal parts, whose points one thread takes."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        in_memory: Callable[[Var], bool],
+        pieces: dict[int, int] | None = None,
+        limit: int | None = None,
+    ) -> None:
+        self.tasks: list[Task] = []
+        self.evaluator = Evaluator(in_memory, limit)
+        self.in_memory, self.pieces = in_memory, pieces or {}
+        self.placed: dict[Var, list[Position]] = {}
+        self.stores: dict[Var, list[Store]] = {}
+        self.reduced: frozenset[Axis] = frozenset()
+        self.folded: frozenset[Axis] = frozenset()
+        self.loop: LoopBuilder | None = None
+        self.leader = next((task for task in tasks if task.kind is not Kind.MAP), tasks[0])
+        if self.leader.kind is Kind.LOOP:
+            layout = self.leader.node.params["layout"]
+            self.dims = [*layout.lanes, *layout.row]
+            self.reduced = frozenset(layout.row)
+        else:
+            shape = self.leader.swept.shape
+            self.dims = [Axis(n // self.pieces.get(d, 1)) for d, n in enumerate(shape)]
+        self.axes = tuple(axis for axis in self.dims if axis.extent > 1)
+        for task in tasks:
+            self.add(task)
+
+    def add(self, task: Task) -> None:
+        if task.kind is Kind.MAP:
+            positions = self._place(task.swept)
+            self._hold(task.swept, {at: self.evaluator.compute(task.swept, at) for at in positions})
+        elif task.kind is Kind.LOOP:
+            self._add_loop(task)
+        else:
+            self._add_reduction(task)
+        self.tasks.append(task)
+
+    def plan(self, stored: Collection[Var]) -> Plan:
+        stores = [store for var, some in self.stores.items() if var in stored for store in some]
+        folds = any(isinstance(store, Fold) for store in stores)
+        in_row = self.reduced or (self.folded if folds else frozenset())
+        return Plan(
+            lanes=tuple(axis for axis in self.axes if axis not in in_row),
+            row=tuple(axis for axis in self.axes if axis in in_row),
+            stores=(*(self.loop.updates if self.loop else ()), *stores),
+            loops=tuple(self.loop.loops if self.loop else ()),
+            folded=tuple(axis for axis in self.axes if folds and axis in self.folded),
+        )
+
+    def better_pieces(self) -> dict[int, int] | None:
+        """More `pieces`, if then some concatenation needs no choice between them at run time."""
+        if self.leader.kind is not Kind.MAP or any(t.kind is not Kind.MAP for t in self.tasks):
+            return None
+        while self.evaluator.joins:
+            join, position = self.evaluator.joins.pop()
+            d, count = joined_dimension(join), len(join.inputs)
+            axis, equal = position[d].atom, len({piece.shape for piece in join.inputs}) == 1
+            if equal and axis in self.dims and 1 < count <= MOST_PIECES // len(self._corners):
+                dim = self.dims.index(axis)
+                if dim not in self.pieces and self.dims[dim].extent == join.output.shape[d]:
+                    return {**self.pieces, dim: count}
+        return None
+
+    def _hold(self, var: Var, elements: dict[Position, Value]) -> None:
+        self.evaluator.known.update(((var, at), value) for at, value in elements.items())
+        if self.in_memory(var):
+            self.evaluator.held.setdefault(var, refuse)
+        self.placed[var] = list(elements)
+        self.stores[var] = [
+            Store(var.buffer, at, value, axes_of(at)) for at, value in elements.items()
+        ]
+
+    def _add_loop(self, task: Task) -> None:
+        if self.tasks:
+            raise Refusal("a loop starts a kernel of its own")
+        self.loop = LoopBuilder(task.node, self.evaluator)
+        for var, positions in self.loop.results():
+            self._hold(var, {at: self.evaluator.value(var, at) for at in positions})
+
+    def _add_reduction(self, task: Task) -> None:
+        if self.loop or self.pieces or task.size != extent_of(self.axes):
+            raise Refusal("the reduction is over another domain")
+        reduction, values = Reduction(task.node), self.evaluator.values
+        (position,) = self._place(task.swept)
+        dims = (0,) if task.kind is Kind.FINISH else reduction.dims
+        kept = tuple(c for d, c in enumerate(position) if d not in dims)
+        over = axes_of(position[d] for d in dims)
+        result = task.results[0]
+        is_fold = task.kind is Kind.PARTS
+        if over & axes_of(kept) or not self._allows(over, is_fold):
+            raise Refusal("the reduction is over other axes")
+        element = self.evaluator.value(task.swept, position)
+
+        def across(monoid: Monoid, terms: Sequence[Value]) -> Value:
+            return values.reduce(monoid, terms[0], over) if over else terms[0]
+
+        if is_fold:
+            term, at = reduction.term(values, element, position), (ZERO, *kept)
+            self.stores[result] = [
+                Fold(result.buffer, at, term, axes_of(at), reduction.monoid(values))
+            ]
+            self.evaluator.held[result] = refuse
+            self.folded = over
+            return
+        if task.kind is Kind.FINISH:
+            total = reduction.finish(values, across(reduction.monoid(values), [element]))
+        else:
+            total = reduction.result(values, [(element, position)], across)
+        self._hold(result, {kept: total})
+        self.reduced = over
+
+    def _allows(self, over: frozenset[Axis], is_fold: bool) -> bool:
+        """All reductions are over one row. Beside them, folds can only be over all the lanes."""
+        if over != ((self.folded if is_fold else self.reduced) or over):
+            return False
+        row, folded = (self.reduced, over) if is_fold else (over, self.folded)
+        if not row or not folded:
+            return True
+        rows_are_contiguous = self.axes[-1] in row
+        return (
+            folded == set(self.axes) - row and rows_are_contiguous and extent_of(row) <= WIDEST_FOLD
+        )
+
+    # ---- Which elements of an array a thread computes ----
+
+    @cached_property
+    def _corners(self) -> list[Position]:
+        choices = [
+            [along(axis) + piece * axis.extent for piece in range(self.pieces.get(d, 1))]
+            for d, axis in enumerate(self.dims)
+        ]
+        return list(itertools.product(*choices))
+
+    def _place(self, var: Var) -> list[Position]:
+        if (inherited := self._inherited(var)) is not None:
+            return inherited
+        shape = [axis.extent * self.pieces.get(d, 1) for d, axis in enumerate(self.dims)]
+        if var.size == extent_of(self.axes) * len(self._corners):
+            return [reshaped(corner, shape, var.shape) for corner in self._corners]
+        lanes = [axis for axis in self.axes if axis not in self.reduced]
+        if self.reduced and var.size == extent_of(lanes):
+            offset = flatten([along(axis) for axis in lanes], [axis.extent for axis in lanes])
+            return [unflatten(offset, var.shape)]
+        raise Refusal("the array has another size")
+
+    def _inherited(self, var: Var) -> list[Position] | None:
+        """Follow an array of the same size that is already placed, through views, to `var`."""
+        reached_from: dict[Var, Var | None] = {var: None}
+        stack = [var]
+        while stack:
+            source = stack.pop()
+            if source in self.placed:
+                positions = self.placed[source]
+                while (result := reached_from[source]) and result.node:
+                    positions = [_forward(result.node, source, at) for at in positions]
+                    source = result
+                return positions
+            node = source.node
+            if node and (source is var or not self.in_memory(source)) and _keeps_elements(node):
+                fresh = [v for v in node.inputs if v.size == var.size and v not in reached_from]
+                reached_from |= dict.fromkeys(fresh, source)
+                stack += fresh
+        return None
+
+
+def _keeps_elements(node: Node) -> bool:
+    one_to_one = family_of(node) in (Family.ARITHMETIC, Family.RESHAPE)
+    return one_to_one or (node.reason is None and node.kind in ("transpose", "rev", "duplicate"))
+
+
+def _forward(node: Node, source: Var, position: Position) -> Position:
+    if node.kind == "transpose":
+        return tuple(position[d] for d in node.params["permutation"])
+    if node.kind == "rev":
+        return mirrored(node, position)
+    return reshaped(position, source.shape, node.output.shape)

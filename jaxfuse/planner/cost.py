@@ -1,0 +1,137 @@
+"""Leaves a group to XLA where a kernel would lose.
+
+A kernel is a wall: XLA fuses nothing across it and passes its operands row-major. Each rule here
+names a neighbour that XLA would have done better with than a separate kernel can.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from jaxfuse.planner import support
+from jaxfuse.planner.cuts import wanted_from
+from jaxfuse.planner.graph import Graph, Node, Var, producers
+from jaxfuse.planner.normalize import Veto
+from jaxfuse.planner.partition import Partition, Unit
+from jaxfuse.planner.rules import RULES, Family, family_of
+from jaxfuse.planner.rules.indexing import UPDATES
+from jaxfuse.planner.tasks import Kind
+
+FEW = 2  # elements: a scalar, or the words of a key
+EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
+
+# What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
+_XLA_MERGES = frozenset(
+    ["reduce", "reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_scatter_add", "digamma", "polygamma", "igamma", "igammac", "igamma_grad_a", "zeta", "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e", "sharding_constraint", "reshard"]
+)
+_NEAR_CONVOLUTION = "XLA lays out and fuses the arrays around a convolution together with it"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What surrounds a jaxpr, by the numbers of its inputs and outputs."""
+
+    is_body: bool = False  # of control flow that XLA runs
+    reusable: tuple[
+        tuple[int, int | None], ...
+    ] = ()  # an input's buffer, and the output to take it
+    sliced: tuple[int, ...] = ()  # inputs that are a step of a scan's xs
+    stacked: tuple[int, ...] = ()  # outputs that are a step of its ys
+
+
+def nodes_of(unit: Unit) -> list[Node]:
+    """Every node that a group computes, inlined or not."""
+    roots = [var for task in unit.tasks for var in task.node.outputs]
+    finished = {task.node for task in unit.tasks if task.kind is Kind.FINISH}
+    own = {task.node for task in unit.tasks}
+    return list(
+        producers(
+            roots,
+            lambda node: () if node in finished else node.inputs,
+            lambda var: var in unit.leaves and var.node not in own,
+        )
+    )
+
+
+def left_to_xla(
+    graph: Graph, partition: Partition, setting: Setting, veto: Veto
+) -> dict[Unit, str]:
+    """The groups that should not become kernels, each with the reason."""
+    judge = _Judge(graph, setting)
+    groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
+    reasons = {}
+    for unit in groups:
+        if not unit.has(Kind.FINISH):
+            if reason := judge.objection(unit) or veto(partition.assembly(unit).plan(unit.results)):
+                reasons[unit] = reason
+    stack = [unit for unit, reason in reasons.items() if reason == _NEAR_CONVOLUTION]
+    while stack:
+        unit = stack.pop()
+        for other in (*unit.needs, *unit.users):
+            if other.tasks and not other.has(Kind.LOOP) and reasons.get(other) != _NEAR_CONVOLUTION:
+                reasons[other] = _NEAR_CONVOLUTION
+                stack.append(other)
+    for unit in groups:
+        for task in unit.tasks:
+            if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in reasons:
+                reasons[unit] = reasons[first]
+    return reasons
+
+
+class _Judge:
+    def __init__(self, graph: Graph, setting: Setting) -> None:
+        self.stands_alone = not setting.is_body and not any(
+            node.reason and any(var.size for var in node.outputs) for node in graph.nodes
+        )
+        self.outputs = {wanted_from(var, None) for var in graph.outputs}
+        self.per_step = {graph.inputs[i] for i in setting.sliced}
+        self.per_step |= {wanted_from(graph.outputs[i], None) for i in setting.stacked}
+        self.xla_users: dict[Var, list[Node]] = {}
+        for node in graph.nodes:
+            for var in node.inputs if node.reason else ():
+                self.xla_users.setdefault(wanted_from(var, node), []).append(node)
+
+    def objection(self, unit: Unit) -> str | None:
+        nodes, results = nodes_of(unit), unit.results
+        only_moves = all(family_of(node) in (Family.VIEW, Family.RESHAPE) for node in nodes)
+        if only_moves and not unit.leaves:
+            return "it is a constant"
+        if self.stands_alone:
+            return None
+        if only_moves or not unit.leaves:
+            return "it only moves or counts, which XLA folds into whatever uses it"
+        if all(var.size <= FEW for var in (*unit.leaves, *results)):
+            return "it is a few scalars between other operations"
+        if self.per_step.intersection([*unit.leaves, *results]):
+            return "XLA merges it with the slicing of the loop around it"
+        before = [var.node for var in _large(unit.leaves, unit) if var.node and var.node.reason]
+        after = [node for var in results for node in self.xla_users.get(var, ())]
+        if any(node.kind == support.CONVOLUTION for node in (*before, *after)):
+            return _NEAR_CONVOLUTION
+        if merging := next((n for n in before if _xla_merges(n) and n.kind not in UPDATES), None):
+            return f"XLA merges it with the {merging.primitive} before it"
+        if unit.has(Kind.REDUCE, Kind.PARTS):
+            return None
+        only_xla_uses = not self.outputs.intersection(results) and not any(
+            u.tasks for u in unit.users
+        )
+        if after and only_xla_uses and all(map(_xla_merges, after)):
+            return f"XLA merges it into the {after[0].primitive} after it"
+        simple = all(RULES[node.kind].cost(node) <= EPILOGUE_COST for node in nodes)
+        if simple and any(node.kind in support.MATRIX_PRODUCTS for node in (*before, *after)):
+            return "XLA merges it into the matrix product beside it"
+        return None
+
+
+def _large(arrays: Iterable[Var], unit: Unit) -> Iterator[Var]:
+    size = unit.size
+    return (
+        var
+        for var in sorted(arrays, key=lambda v: (v.shape, v.node.kind if v.node else ""))
+        if 4 * var.size >= size
+    )
+
+
+def _xla_merges(node: Node) -> bool:
+    if node.kind in support.MATRIX_PRODUCTS or not any(var.size for var in node.outputs):
+        return False
+    return node.kind in _XLA_MERGES or (node.kind in RULES and not node.kind.startswith("random_"))

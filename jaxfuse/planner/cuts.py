@@ -1,0 +1,151 @@
+"""Decides which arrays are worth a place in memory. Each gets a task; the rest are inlined."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jaxfuse.ir.plan import extent_of
+from jaxfuse.planner import limits, support
+from jaxfuse.planner.graph import Graph, Node, Var, producers
+from jaxfuse.planner.rules import RULES, Family, family_of
+from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.tasks import Kind, Task, parts_for
+
+CHEAP = 40  # instructions, which hide behind the time that storing and loading a value would take
+LAUNCH = 1 << 28  # instructions that are clearly worth one more launch
+BUSY_LANES = 1 << 15  # a loop with fewer leaves most of a GPU idle
+
+_MOVES = (Family.VIEW, Family.RESHAPE)
+
+
+@dataclass(frozen=True)
+class _Cone:
+    """All that is inlined into an array. A value reached twice counts twice, as it may shift."""
+
+    cost: int
+    leaves: frozenset[Var]
+
+
+def wanted_from(var: Var, user: Node | None) -> Var:
+    """What XLA needs in memory for `user` (None: the caller). It folds the views after that."""
+    folded = ["broadcast_in_dim"] if user else []
+    if user and (user.kind in support.MATRIX_PRODUCTS or user.kind == support.CONVOLUTION):
+        folded.append("transpose")
+    while (node := var.node) and node.reason is None:
+        if family_of(node) is not Family.RESHAPE and node.kind not in folded:
+            break
+        var = node.inputs[0]
+    return var
+
+
+class Cuts:
+    """`work` lists the tasks and XLA's nodes in order. Tasks load the arrays in `in_memory`."""
+
+    def __init__(self, graph: Graph) -> None:
+        roots = [*graph.outputs, *(v for n in graph.nodes if n.reason for v in n.inputs)]
+        live = set(producers(roots, lambda node: node.inputs, lambda _: False))
+        nodes = [node for node in graph.nodes if node in live or node.reason]
+        self.wanted = {wanted_from(var, None) for var in graph.outputs}
+        self.wanted |= {wanted_from(v, node) for node in nodes if node.reason for v in node.inputs}
+        self.work: list[Task | Node] = []
+        self.in_memory: set[Var] = set()
+        self._cones: dict[Var, _Cone] = {}
+        self._reads: Counter[Var] = Counter()  # elements asked for, a broadcast asking only once
+        self._spread: Counter[Var] = Counter()  # the same with every broadcast multiplied out
+        self._broadcast_later: set[Var] = set()
+        for node in reversed(nodes):
+            if node.reason is None:
+                self._count_demands(node)
+        for node in nodes:
+            self._visit(node)
+
+    def is_in_memory(self, var: Var) -> bool:
+        return var.node is None or var.node.reason is not None or var in self.in_memory
+
+    def _count_demands(self, node: Node) -> None:
+        family, out = family_of(node), node.outputs
+        for var in dict.fromkeys(node.inputs):
+            if node.kind == "loop":
+                reads, spread = var.size, self._points_in_loop(node, var)
+            elif family in _MOVES:
+                share = min(1.0, var.size / sum(o.size for o in out))
+                reads = int(share * sum(self._reads[o] + o.size * (o in self.wanted) for o in out))
+                spread = sum(self._spread[o] + o.size * (o in self.wanted) for o in out)
+                spread = int(spread * share) if node.kind in ("concatenate", "stack") else spread
+            else:
+                reads, spread = var.size, max(var.size, out[0].size)
+            self._reads[var] += reads
+            self._spread[var] += spread
+            passes_on = family in (*_MOVES, Family.ARITHMETIC) and out[0] in self._broadcast_later
+            if passes_on or spread >= 4 * reads > 0:
+                self._broadcast_later.add(var)
+
+    @staticmethod
+    def _points_in_loop(loop: Node, var: Var) -> int:
+        body = loop.params["body"]
+        lanes = extent_of(loop.params["layout"].lanes)
+        per_step = any(node.kind == "step" and node.inputs[0] is var for node in body.nodes)
+        return max(
+            var.size, max(lanes, BUSY_LANES) * body.length if per_step and body.states else 0
+        )
+
+    def _visit(self, node: Node) -> None:
+        if node.reason is not None:
+            self.work.append(node)
+            return
+        inputs = [self._cone(var) for var in node.inputs]
+        leaves = frozenset().union(*(cone.leaves for cone in inputs))
+        if node.kind == "loop":
+            self._add(Task(Kind.LOOP, node, node.outputs, leaves))
+        elif family_of(node) is Family.REDUCTION:
+            self._add_reduction(Reduction(node), leaves)
+        else:
+            cone = _Cone(RULES[node.kind].cost(node) + sum(c.cost for c in inputs), leaves)
+            for var in node.outputs:
+                self._cones[var] = cone
+                self._decide(var, node, cone)
+
+    def _cone(self, var: Var) -> _Cone:
+        if var.constant is not None:
+            return _Cone(0, frozenset())
+        return _Cone(0, frozenset([var])) if self.is_in_memory(var) else self._cones[var]
+
+    def _add(self, task: Task) -> None:
+        self.work.append(task)
+        self.in_memory.update(task.results)
+
+    def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
+        node, count = reduction.node, parts_for(reduction)
+        if count == 1:
+            self._add(Task(Kind.REDUCE, node, node.outputs, leaves))
+            return
+        parts = Var((count, *node.output.shape), reduction.accumulator)
+        self._add(Task(Kind.PARTS, node, (parts,), leaves))
+        self._add(Task(Kind.FINISH, node, node.outputs, frozenset([parts])))
+
+    def _decide(self, var: Var, node: Node, cone: _Cone) -> None:
+        wanted, broadcast = var in self.wanted, var in self._broadcast_later
+        too_large = cone.cost > limits.CONE_COST or len(cone.leaves) > limits.CONE_LEAVES
+        firm = self._repeats_costly_work(var, cone)
+        traffic = _traffic(cone.leaves, var)
+        if wanted:
+            loaded = firm or too_large or (not broadcast and traffic >= var.nbytes)
+        else:
+            costly = cone.cost > CHEAP or traffic >= 2 * var.nbytes
+            shared = self._reads[var] > var.size and not broadcast and costly
+            loaded = too_large or (family_of(node) not in _MOVES and (firm or shared))
+        if wanted or loaded:
+            self.work.append(Task(Kind.MAP, node, (var,), cone.leaves, not (wanted or firm)))
+        if loaded:
+            self.in_memory.add(var)
+
+    def _repeats_costly_work(self, var: Var, cone: _Cone) -> bool:
+        # Neighbouring points belong to one thread, which computes what they share only once.
+        cost = cone.cost if var.shape and var.shape[-1] > 1 else cone.cost // 4
+        spread = self._spread[var]
+        return cost >= 16 and spread >= 4 * self._reads[var] and spread * cost >= LAUNCH
+
+
+def _traffic(leaves: Iterable[Var], var: Var) -> int:
+    """The bytes read to recompute all of `var`."""
+    return sum(min(leaf.size, var.size) * leaf.dtype.itemsize for leaf in leaves)

@@ -1,0 +1,119 @@
+"""The planner's view of a program: a flat graph of whole-array operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxfuse.frontend import compat
+from jaxfuse.ir.plan import Buffer
+
+
+class Refusal(Exception):
+    """Something cannot be fused: why, in the user's terms, and the node to blame if one is."""
+
+    def __init__(self, reason: str, node: Node | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.node = reason, node
+
+
+@dataclass(eq=False, repr=False)
+class Var:
+    """An array. One with neither a node nor a constant is an input, or a loop's state."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype  # a threefry key is one uint64; `object` stands for all that kernels lack
+    aval: Any = None  # None where only kernels ever see the array
+    node: Node | None = None
+    constant: np.generic | None = None  # the value of every element
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @cached_property
+    def buffer(self) -> Buffer:
+        return Buffer(self.shape, self.dtype)
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One operation, named like the primitive that it comes from.
+
+    Kernels compute it by `kind` from `inputs`. XLA computes it by `eqn` from `operands`, so a pass
+    that rewrites the former leaves the way back to XLA open.
+    """
+
+    kind: str
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
+    params: Mapping[str, Any] = field(default_factory=dict)
+    eqn: Any = None
+    reason: str | None = None  # why no kernel can compute it
+    operands: tuple[Var, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.operands = self.inputs
+        for output in self.outputs:
+            output.node = self
+
+    @property
+    def output(self) -> Var:
+        return self.outputs[0]
+
+    @property
+    def primitive(self) -> str:
+        """The name that the user would find in the jaxpr."""
+        return self.kind if self.eqn is None else compat.primitive_name(self.eqn)
+
+    @property
+    def line(self) -> str:
+        return "" if self.eqn is None else compat.user_line(self.eqn)
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Var]
+    outputs: list[Var]
+    nodes: list[Node]  # each after its inputs; those with effects in the order of their effects
+    constants: dict[Var, Any]  # arrays that the jaxpr closed over
+    donated: set[Var]
+
+
+def constant(value: Any, dtype: np.dtype, shape: tuple[int, ...] = ()) -> Var:
+    return Var(shape, dtype, constant=np.asarray(value, dtype)[()])
+
+
+def users_of(nodes: Iterable[Node]) -> dict[Var, list[Node]]:
+    users: dict[Var, list[Node]] = {}
+    for node in nodes:
+        for var in dict.fromkeys(node.inputs):
+            users.setdefault(var, []).append(node)
+    return users
+
+
+def producers(
+    roots: Iterable[Var], sources: Callable[[Node], Iterable[Var]], stop: Callable[[Var], bool]
+) -> Iterator[Node]:
+    """The nodes that compute `roots` from arrays that pass `stop`, each after its sources."""
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Var]]] = [(None, iter(roots))]
+    while stack:
+        for var in stack[-1][1]:
+            if var.node is not None and var.node not in seen and not stop(var):
+                seen.add(var.node)
+                stack.append((var.node, iter(sources(var.node))))
+                break
+        else:
+            node, _ = stack.pop()
+            if node is not None:
+                yield node

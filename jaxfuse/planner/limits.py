@@ -1,0 +1,15 @@
+"""The sizes past which work is split or left to XLA. docs/architecture.md lists them."""
+
+CONE_COST = 600  # instructions inlined into one array's computation before it is cut
+CONE_LEAVES = 32  # arrays read by it
+PLAN_VALUES = 1500  # scalar operations in a plan, past which it takes no further array
+PLAN_BUFFERS = 128  # likewise, arrays read and written
+KERNEL_BUFFERS = 1500  # pointers of all the plans in a launch
+PIECES = 64  # operands of a concatenation
+SCATTERED = 16  # places written by a scatter, in each lane
+
+LOOP_STATE = 96  # values that a lane keeps in registers
+LOOP_VALUES = 6000  # scalar operations in a loop's body
+LOOP_DEPTH = 8  # loops and branches inside each other
+UNROLLED_TERMS = 64  # terms of a sum or a matrix product inside a loop
+UNROLLED_STEPS = 16  # steps of an inner scan whose stacked results the outer body goes on to use

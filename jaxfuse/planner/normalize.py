@@ -1,0 +1,63 @@
+"""From a jaxpr to a graph, in which each node is fusible or says why it is not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxfuse.frontend import compat
+from jaxfuse.ir.plan import Plan
+from jaxfuse.planner import support
+from jaxfuse.planner.contract import contract
+from jaxfuse.planner.graph import Graph, Node, Refusal, Var
+from jaxfuse.planner.inline import Inliner, Notes, simplified
+from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
+
+Veto = Callable[[Plan], str | None]
+
+
+def normalize(closed_jaxpr: Any, veto: Veto) -> Graph:
+    """`veto` may refuse the plan of a loop, which then stays the equation that it was."""
+    jaxpr = compat.dce(closed_jaxpr)
+    inputs = [support.var_of(aval) for aval in jaxpr.in_avals]
+    top = _TopLevel(veto)
+    outputs = top.inline(jaxpr, inputs)
+    seen = set()
+    for number, var in enumerate(outputs):
+        # A kernel can write an array twice for less than XLA's copy of it would cost.
+        if var in seen and var.node and var.node.reason is None:
+            top.nodes.append(Node("duplicate", (var,), (Var(var.shape, var.dtype, var.aval),)))
+            outputs[number] = top.nodes[-1].output
+        seen.add(var)
+    contract(top.nodes, outputs, top.notes.rounded)
+    return Graph(inputs, outputs, top.nodes, top.notes.constants, top.notes.donated)
+
+
+class _TopLevel(Inliner):
+    def __init__(self, veto: Veto) -> None:
+        super().__init__(Notes())
+        self.veto = veto
+
+    def looks_into(self, eqn: Any) -> bool:
+        # A checkpoint's recomputation must stay apart from the forward pass, behind its barrier.
+        params = eqn.params
+        recomputes = params.get("differentiated") and np.any(params.get("prevent_cse"))
+        return not recomputes and super().looks_into(eqn)
+
+    def add(self, node: Node) -> tuple[Var, ...]:
+        if node.kind in ("scan", "while"):
+            try:
+                nodes, results = fuse_loop(node, self.notes, self.veto)
+            except Refusal as refusal:
+                node.reason = explain_refusal(refusal)
+            else:
+                self.nodes += nodes
+                return results
+        elif node.kind == "cond":
+            node.reason = "XLA chooses the branch"
+        elif node.kind == "remat2":
+            node.reason = "it is the recomputation of a checkpoint"
+        else:
+            node.reason = support.objection(node, in_loop=False)
+        self.nodes.append(simplified(node))
+        return node.outputs

@@ -1,0 +1,212 @@
+"""Merges tasks into groups, each of which becomes one plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from jaxfuse.planner import limits
+from jaxfuse.planner.assembly import Assembly, assemble
+from jaxfuse.planner.cuts import LAUNCH, Cuts, wanted_from
+from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.tasks import Kind, Task
+
+
+@dataclass(eq=False, repr=False)
+class Unit:
+    """A group of tasks or one node of XLA's: a vertex of the graph that must stay acyclic."""
+
+    position: int  # in the original program, of its first part
+    tasks: list[Task] = field(default_factory=list)
+    node: Node | None = None
+    leaves: set[Var] = field(default_factory=set)
+    needs: set[Unit] = field(default_factory=set)
+    users: set[Unit] = field(default_factory=set)
+    level: int = 0  # above that of all it needs, so units of one level are independent
+    assembly: Assembly | None = None
+
+    @property
+    def results(self) -> list[Var]:
+        return [var for task in self.tasks for var in task.results]
+
+    @property
+    def size(self) -> int:
+        return max(task.size for task in self.tasks)
+
+    def has(self, *kinds: Kind) -> bool:
+        return any(task.kind in kinds for task in self.tasks)
+
+
+class Partition:
+    """Greedy, in program order: a task joins the groups that it shares the most bytes with."""
+
+    def __init__(self, cuts: Cuts) -> None:
+        self.cuts = cuts
+        self.owner: dict[Var, Unit] = {}
+        self._position: dict[Task, int] = {}
+        self._units: set[Unit] = set()
+        self._readers: dict[Var, list[Task]] = {}
+        self._last_effect: list[Unit] = []
+        for position, item in enumerate(cuts.work):
+            if isinstance(item, Task):
+                self._add_task(item, position)
+            else:
+                self._add_node(item, position)
+        for unit in reversed(self.units()):
+            self._inline_if_cheaper(unit)
+
+    def units(self) -> list[Unit]:
+        """In an order that they can run in."""
+        return sorted(self._units, key=lambda unit: (unit.level, unit.position))
+
+    def assembly(self, unit: Unit) -> Assembly:
+        if unit.assembly is None:
+            unit.assembly = assemble(unit.tasks, self.cuts.is_in_memory)
+        return unit.assembly
+
+    def _connect(self, unit: Unit, results: Iterable[Var], after: Sequence[Unit] = ()) -> None:
+        unit.needs = {*after, *(self.owner[var] for var in unit.leaves if var in self.owner)}
+        unit.level = max((needed.level + 1 for needed in unit.needs), default=0)
+        for needed in unit.needs:
+            needed.users.add(unit)
+        self.owner.update(dict.fromkeys(results, unit))
+        self._units.add(unit)
+
+    def _add_node(self, node: Node, position: int) -> None:
+        unit = Unit(position, node=node, leaves={wanted_from(var, node) for var in node.inputs})
+        self._connect(unit, node.outputs, self._last_effect if node.eqn.effects else ())
+        if node.eqn.effects:
+            self._last_effect = [unit]
+
+    def _add_task(self, task: Task, position: int) -> None:
+        self._position[task] = position
+        unit = Unit(position, [task], leaves=set(task.leaves))
+        self._connect(unit, task.results)
+        if task.kind not in (Kind.LOOP, Kind.FINISH):
+            for partner in self._partners(task):
+                other, unit = self.owner[partner], self.owner[task.results[0]]
+                if other is not unit and other.tasks and _might_fit(other, unit, partner):
+                    self._merge(other, unit)
+        for leaf in task.leaves:
+            self._readers[leaf] = [*self._readers.get(leaf, [])[-3:], task]
+
+    def _partners(self, task: Task) -> list[Var]:
+        """Results of the task's producers, then of others that read what it reads. Large first."""
+
+        def rank(var: Var) -> tuple[int, int]:
+            return -var.nbytes, -self.owner[var].position
+
+        produced = sorted((var for var in task.leaves if var in self.owner), key=rank)
+        shared = [var for var in task.leaves if 2 * var.size >= task.size > 1]
+        siblings = {reader for var in shared for reader in self._readers.get(var, ())}
+        recent = sorted(siblings, key=lambda sibling: -self._position[sibling])[:8]
+        return [*produced, *(s.results[0] for s in recent if s.size == task.size)]
+
+    def _merge(self, group: Unit, other: Unit) -> None:
+        buffers = len(group.leaves | other.leaves) + len(
+            self.cuts.wanted.intersection(group.results)
+        )
+        if buffers > limits.PLAN_BUFFERS or _has_detour(group, other):
+            return
+        if sum(
+            len(self.assembly(u).evaluator.values)
+            for u in (group, other)
+            if u is group or u.assembly
+        ) > limits.PLAN_VALUES and not group.has(Kind.LOOP):
+            return
+        tasks = sorted([*group.tasks, *other.tasks], key=self._position.__getitem__)
+        assembly = self._extended(group, other) or _attempt(tasks, self.cuts.is_in_memory)
+        if assembly:
+            group.assembly = assembly
+            self._absorb(group, other, tasks)
+
+    def _extended(self, group: Unit, newcomer: Unit) -> Assembly | None:
+        """Add a new task to what is already built, which keeps planning linear."""
+        if len(newcomer.tasks) > 1:
+            return None
+        assembly = self.assembly(group)
+        try:
+            assembly.add(newcomer.tasks[0])
+        except Refusal:
+            return None
+        reshape = assembly.better_pieces() is not None
+        return _attempt(assembly.tasks, self.cuts.is_in_memory) or assembly if reshape else assembly
+
+    def _absorb(self, group: Unit, other: Unit, tasks: list[Task]) -> None:
+        self._units.remove(other)
+        self.owner.update(dict.fromkeys(other.results, group))
+        group.tasks, group.position = tasks, min(group.position, other.position)
+        group.leaves = (group.leaves | other.leaves).difference(group.results, other.results)
+        for neighbours in [*(u.users for u in other.needs), *(u.needs for u in other.users)]:
+            neighbours.discard(other)
+            neighbours.add(group)
+        group.needs = (group.needs | other.needs) - {group, other}
+        group.users = (group.users | other.users) - {group, other}
+        group.level = max((needed.level + 1 for needed in group.needs), default=0)
+        stack = [group]
+        while stack:
+            unit = stack.pop()
+            for user in unit.users:
+                if user.level <= unit.level:
+                    user.level = unit.level + 1
+                    stack.append(user)
+
+    def _inline_if_cheaper(self, unit: Unit) -> None:
+        """Undo cuts that one group alone uses, unless it would then compute far more."""
+        if not unit.tasks or len(unit.users) != 1 or not all(task.optional for task in unit.tasks):
+            return
+        (user,) = unit.users
+        sizes = [len(self.assembly(u).evaluator.values) for u in (unit, user) if u.tasks]
+        if (
+            len(sizes) < 2
+            or sum(sizes) > limits.PLAN_VALUES
+            or len(unit.leaves | user.leaves) > limits.PLAN_BUFFERS
+        ):
+            return
+        inlined = self.cuts.in_memory.intersection(unit.results)
+        self.cuts.in_memory -= inlined
+        merged = _attempt(user.tasks, self.cuts.is_in_memory, 2 * limits.PLAN_VALUES)
+        apart = sum(self.assembly(u).plan(u.results).work for u in (unit, user))
+        if merged and merged.plan(user.results).work <= 1.25 * apart + LAUNCH // 4:
+            user.assembly = merged
+            self._absorb(user, unit, user.tasks)
+        else:
+            self.cuts.in_memory |= inlined
+
+
+def _attempt(
+    tasks: Sequence[Task], in_memory: Callable[[Var], bool], limit: int | None = None
+) -> Assembly | None:
+    try:
+        return assemble(tasks, in_memory, limit)
+    except Refusal:
+        return None
+
+
+def _might_fit(group: Unit, newcomer: Unit, link: Var) -> bool:
+    """A quick look at sizes, to spare the attempts that cannot work or would save nothing."""
+    if group.has(Kind.FINISH, Kind.LOOP):
+        return not newcomer.has(*set(Kind) - {Kind.MAP}) and (
+            link.size == newcomer.size or group.has(Kind.LOOP)
+        )
+    if newcomer.has(Kind.FINISH, Kind.LOOP):
+        return False
+    if link.size == 1 < group.size == newcomer.size:
+        return newcomer.tasks[0].kind is Kind.MAP
+    per_row = group.has(Kind.REDUCE) and not newcomer.has(Kind.REDUCE, Kind.PARTS)
+    return group.size == newcomer.size or (per_row and link.size == newcomer.size)
+
+
+def _has_detour(a: Unit, b: Unit) -> bool:
+    """Whether one needs the other by way of a third unit, which would have to run in between."""
+    early, late = sorted((a, b), key=lambda unit: unit.level)
+    stack = [unit for unit in late.needs if unit.level > early.level]
+    seen = set(stack)
+    while stack:
+        for unit in stack.pop().needs:
+            if unit is early:
+                return True
+            if unit.level > early.level and unit not in seen:
+                seen.add(unit)
+                stack.append(unit)
+    return False

@@ -1,0 +1,143 @@
+"""The planner's passes, in order, and the packing of independent plans into launches."""
+
+import heapq
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxfuse.ir.plan import Apply, Kernel, Plan
+from jaxfuse.ir.verifier import verify
+from jaxfuse.planner import limits
+from jaxfuse.planner.cost import Setting, left_to_xla, nodes_of
+from jaxfuse.planner.cuts import Cuts, wanted_from
+from jaxfuse.planner.graph import Graph, Node, Var, producers
+from jaxfuse.planner.in_place import choose_aliases
+from jaxfuse.planner.normalize import Veto, normalize
+from jaxfuse.planner.partition import Partition, Unit
+from jaxfuse.planner.steps import KernelStep, Program, ProgramStep, XlaStep
+from jaxfuse.planner.tasks import Kind
+
+SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than a tuned block
+FREE_VIEW = "it is a view that costs XLA nothing"
+
+
+def plan_program(jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _: None) -> Program:
+    """`veto` gives a reason where the caller cannot run a plan, which is then left to XLA."""
+    graph = normalize(jaxpr, veto)
+    partition = Partition(Cuts(graph))
+    reasons = left_to_xla(graph, partition, setting, veto)
+    steps = _in_program_order(_Sequencer(graph, partition, reasons, name).steps, graph)
+    choose_aliases(graph, steps, setting)
+    return Program(graph, tuple(steps))
+
+
+class _Sequencer:
+    def __init__(
+        self, graph: Graph, partition: Partition, reasons: dict[Unit, str], name: str
+    ) -> None:
+        self.name, self.partition = name, partition
+        self.steps: list[ProgramStep] = []
+        self.ready: set[Var] = set()
+        units = partition.units()
+        self.stored = {wanted_from(var, None) for var in graph.outputs}
+        self.stored.update(var for unit in units for var in unit.leaves)
+        for _, same_level in itertools.groupby(units, key=lambda unit: unit.level):
+            groups = []
+            for unit in same_level:
+                if unit.node:
+                    self._run_in_xla(unit.node.operands, FREE_VIEW)
+                    self._add(XlaStep(unit.node, unit.node.reason or ""))
+                elif unit in reasons:
+                    used = [
+                        t.node.outputs
+                        if t.kind is Kind.PARTS
+                        else self.stored.intersection(t.results)
+                        for t in unit.tasks
+                    ]
+                    self._run_in_xla(itertools.chain(*used), reasons[unit])
+                else:
+                    groups.append((unit, partition.assembly(unit).plan(self.stored)))
+            for launch in _packed([(unit, plan) for unit, plan in groups if plan.stores]):
+                self._add(self._kernel_step(launch))
+        self._run_in_xla(graph.outputs, FREE_VIEW)
+
+    def _add(self, step: ProgramStep) -> None:
+        self.steps.append(step)
+        self.ready.update(step.results)
+
+    def _run_in_xla(self, arrays: Iterable[Var], reason: str) -> None:
+        for node in list(producers(arrays, lambda node: node.operands, self.ready.__contains__)):
+            self._add(XlaStep(node, reason))
+
+    def _kernel_step(self, launch: Sequence[tuple[Unit, Plan]]) -> KernelStep:
+        plans = tuple(plan for _, plan in launch)
+        kernel = Kernel(_kernel_name(self.name, plans), plans)
+        verify(kernel)
+        var_of = {var.buffer: var for unit, _ in launch for var in (*unit.leaves, *unit.results)}
+        nodes: dict[Node, None] = dict.fromkeys(n for unit, _ in launch for n in nodes_of(unit))
+        return KernelStep(
+            kernel,
+            operands=tuple(var_of[buffer] for buffer in kernel.inputs),
+            results=tuple(var_of[buffer] for buffer in kernel.outputs),
+            nodes=tuple(nodes),
+        )
+
+
+def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[ProgramStep]:
+    """As near to the user's order as they can be, since XLA schedules its memory from there."""
+    position = {node: n for n, node in enumerate(graph.nodes)}
+    maker = {var: n for n, step in enumerate(steps) for var in step.results}
+    needs = [{maker[var] for var in step.operands if var in maker} for step in steps]
+    effects = [
+        n
+        for n, s in enumerate(steps)
+        if isinstance(s, XlaStep) and s.node.eqn and s.node.eqn.effects
+    ]
+    for earlier, later in itertools.pairwise(effects):
+        needs[later].add(earlier)
+    users: list[list[int]] = [[] for _ in steps]
+    for n, needed in enumerate(needs):
+        for other in needed:
+            users[other].append(n)
+    rank = [max(position[node] for node in step.nodes) for step in steps]
+    ready, ordered = sorted((rank[n], n) for n, needed in enumerate(needs) if not needed), []
+    while ready:
+        _, n = heapq.heappop(ready)
+        ordered.append(steps[n])
+        for user in users[n]:
+            needs[user].remove(n)
+            if not needs[user]:
+                heapq.heappush(ready, (rank[user], user))
+    return ordered
+
+
+def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Plan]]]:
+    shared: list[tuple[Unit, Plan]] = []
+    pointers = 0
+    for unit, plan in groups:
+        if plan.loops or (plan.reductions and plan.size > SMALL_PLAN):
+            yield [(unit, plan)]
+            continue
+        count = len(plan.inputs) + len(plan.outputs)
+        if shared and pointers + count > limits.KERNEL_BUFFERS:
+            yield shared
+            shared, pointers = [], 0
+        shared.append((unit, plan))
+        pointers += count
+    if shared:
+        yield shared
+
+
+def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
+    """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
+    plan = max(plans, key=lambda plan: plan.size)
+    words = (
+        ["loop"] * bool(plan.loops)
+        + ["rows"] * bool(plan.reductions)
+        + ["fold"] * bool(plan.folded)
+    )
+    ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
+    ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
+    words += [op.name.removesuffix("_element_type") for op in ranked[:3]] or ["copy"]
+    return "_".join(["fused", *re.findall("[A-Za-z0-9]+", " ".join([function[:40], *words]))])

@@ -1,0 +1,15 @@
+"""What each element of each kind of operation is made of. Importing a module adds its rules."""
+
+from jaxfuse.planner.rules import arithmetic, indexing, random, reductions, views
+from jaxfuse.planner.rules.table import RULES, Family, family_of
+
+__all__ = [
+    "RULES",
+    "Family",
+    "arithmetic",
+    "family_of",
+    "indexing",
+    "random",
+    "reductions",
+    "views",
+]

@@ -1,0 +1,67 @@
+"""jax.random with threefry keys. A key is one uint64, with its first word in the low half."""
+
+from jaxfuse.ir.affine import Affine, Position, flatten
+from jaxfuse.ir.dtypes import U32, U64
+from jaxfuse.ir.ops import OPS
+from jaxfuse.ir.plan import Value
+from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule
+from jaxfuse.planner.values import Values
+
+_HASH_COST = OPS["threefry"].cost
+
+
+def _words(values: Values, pair: Value) -> tuple[Value, Value]:
+    high = values.apply("shift_right_logical", pair, values.const(32, U64))
+    return values.cast(pair, U32), values.cast(high, U32)
+
+
+def _pair(values: Values, low: Value, high: Value) -> Value:
+    shifted = values.apply("shift_left", values.cast(high, U64), values.const(32, U64))
+    return values.apply("or", values.cast(low, U64), shifted)
+
+
+def _counts_by_position(node: Node) -> str | None:
+    return None if node.eqn.ctx.threefry_partitionable else "jax_threefry_partitionable is off"
+
+
+@rule("random_split", Family.ARITHMETIC, "shape", _HASH_COST, _counts_by_position)
+def _split(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    keys = node.inputs[0]
+    rank = len(keys.shape)
+    counter = values.index(flatten(position[rank:], out.shape[rank:]), U64)
+    return values.apply("threefry", (yield keys, position[:rank]), counter)
+
+
+@rule("random_bits", Family.ARITHMETIC, "shape bit_width", _HASH_COST, _counts_by_position)
+def _bits(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    first, second = _words(values, (yield from _split(values, node, out, position)))
+    if out.dtype == U64:
+        return _pair(values, second, first)
+    return values.cast(values.apply("xor", first, second), out.dtype)
+
+
+@rule("random_fold_in", Family.ARITHMETIC, cost=_HASH_COST)
+def _fold_in(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    key, data = yield from operands_at(node, position)
+    return values.apply("threefry", key, values.cast(values.cast(data, U32), U64))
+
+
+@rule("random_seed", Family.ARITHMETIC, "impl", cost=1)
+def _seed(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    seed = yield node.inputs[0], position
+    wide = values.cast(seed if seed.dtype.itemsize == 8 else values.cast(seed, U32), U64)
+    low, high = _words(values, wide)
+    return _pair(values, high, low)
+
+
+@rule("random_wrap", Family.RESHAPE, "impl")
+def _wrap(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    first = yield node.inputs[0], (*position, Affine(0))
+    return _pair(values, first, (yield node.inputs[0], (*position, Affine(1))))
+
+
+@rule("random_unwrap", Family.RESHAPE)
+def _unwrap(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    first, second = _words(values, (yield node.inputs[0], position[:-1]))
+    return values.select(values.holds([position[-1] - 1]), second, first)

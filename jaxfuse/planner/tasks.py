@@ -1,0 +1,62 @@
+"""A task computes some arrays from others in memory. All between them is recomputed inside it."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from jaxfuse.ir.plan import extent_of
+from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.rules.reductions import Reduction
+
+
+class Kind(Enum):
+    MAP = auto()  # an array, element by element
+    REDUCE = auto()
+    PARTS = auto()  # the first half of a reduction that many blocks share
+    FINISH = auto()  # and the second, over the parts
+    LOOP = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    kind: Kind
+    node: Node
+    results: tuple[Var, ...]
+    leaves: frozenset[Var]
+    optional: bool = False  # made only to share work, so it may be inlined after all
+
+    @property
+    def swept(self) -> Var:
+        """The array that the task visits every element of. A loop has none."""
+        if self.kind is Kind.FINISH:
+            return next(iter(self.leaves))
+        return self.results[0] if self.kind is Kind.MAP else self.node.inputs[0]
+
+    @property
+    def size(self) -> int:
+        if self.kind is Kind.LOOP:
+            layout = self.node.params["layout"]
+            return extent_of((*layout.lanes, *layout.row))
+        return self.swept.size
+
+
+def parts_for(reduction: Reduction) -> int:
+    """Into how many parts to split a reduction so that it fills a GPU; 1 to leave it whole."""
+    operand, length = reduction.operand, reduction.length
+    kept = operand.size // length
+    innermost = max(d for d, n in enumerate(operand.shape) if n > 1) if operand.size > 1 else 0
+    if not reduction.has_one_pass:
+        return 1
+    if innermost in reduction.dims:
+        # One cluster of blocks holds a row of up to 2**17, and then needs no second launch.
+        if kept >= 128 or length <= (1 << 14 if kept == 1 else 1 << 17):
+            return 1
+        return min(math.ceil(length / 8192), math.ceil(8 * _MULTIPROCESSORS / kept))
+    if length < 256 or operand.size < 1 << 18 or kept > 1 << 16:
+        return 1
+    parts = min((1 << 22) // kept, 4 * _MULTIPROCESSORS, length // 8, operand.size // 16384)
+    return parts if parts < _MULTIPROCESSORS else parts - parts % _MULTIPROCESSORS
+
+
+# An H100's. The same plan serves every GPU, so that results do not depend on the card.
+_MULTIPROCESSORS = 132

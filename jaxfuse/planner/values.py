@@ -1,0 +1,179 @@
+"""Makes the values of one plan, each only once, and keeps index arithmetic symbolic."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from jaxfuse.ir import dtypes
+from jaxfuse.ir.affine import Affine, Axis, Position
+from jaxfuse.ir.dtypes import BOOL
+from jaxfuse.ir.ops import OPS, Op
+from jaxfuse.ir.plan import (
+    Apply,
+    Buffer,
+    Computed,
+    Const,
+    Index,
+    Load,
+    Monoid,
+    NonNegative,
+    Reduce,
+    Value,
+    axes_of,
+)
+
+_NOWHERE: frozenset[Axis] = frozenset()
+_SMALL = 1 << 30  # sums and products beyond it are arithmetic, not indexing
+
+_COMPARISONS: dict[str, Callable[[Affine], tuple[Affine, ...]]] = {
+    "ge": lambda difference: (difference,),
+    "gt": lambda difference: (difference - 1,),
+    "le": lambda difference: (-difference,),
+    "lt": lambda difference: (-difference - 1,),
+    "eq": lambda difference: (difference, -difference),
+}
+
+
+class Values:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Value] = {}
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def _once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def const(self, value: Any, dtype: np.dtype) -> Const:
+        scalar = np.asarray(value).astype(dtype)
+        made = self._once((dtype, scalar.tobytes()), lambda: Const(dtype, _NOWHERE, scalar[()]))
+        assert isinstance(made, Const)
+        return made
+
+    def index(self, affine: Affine, dtype: np.dtype) -> Value:
+        if affine.is_constant:
+            return self.const(affine.offset, dtype)
+        return self._once((dtype, affine), lambda: Index(dtype, affine.axes, affine))
+
+    def holds(self, checks: Iterable[Affine]) -> Value:
+        """Whether every check is at least zero."""
+        return self.all(self._non_negative(check) for check in checks)
+
+    def _non_negative(self, check: Affine) -> Value:
+        if check.lo >= 0 or check.hi < 0:
+            return self.const(check.lo >= 0, BOOL)
+        return self._once((NonNegative, check), lambda: NonNegative(BOOL, check.axes, check))
+
+    def all(self, conditions: Iterable[Value]) -> Value:
+        true: Value = self.const(True, BOOL)
+        return reduce(lambda a, b: self.apply("and", a, b), conditions, true)
+
+    def load(self, buffer: Buffer, position: Position, when: frozenset[Axis] = _NOWHERE) -> Value:
+        """`when` holds the steps during which the buffer itself changes."""
+        return self._once(
+            (buffer, position, when),
+            lambda: Load(buffer.dtype, axes_of(position) | when, buffer, position),
+        )
+
+    def reduce(self, monoid: Monoid, operand: Value, row: Iterable[Axis]) -> Value:
+        axes = operand.axes.difference(row)
+        made = (monoid, operand, axes)
+        return self._once(made, lambda: Reduce(operand.dtype, axes, monoid, operand))
+
+    def cast(self, value: Value, dtype: np.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.apply("convert_element_type", value, dtype=dtype)
+
+    def select(self, condition: Value, on_true: Value, on_false: Value) -> Value:
+        if isinstance(condition, Const):
+            return on_true if condition.scalar else on_false
+        return (
+            on_true if on_true is on_false else self.apply("select", condition, on_false, on_true)
+        )
+
+    def apply(self, op: Op | str, *arguments: Value, dtype: np.dtype | None = None) -> Value:
+        """The result has the last argument's dtype, unless `dtype` says otherwise."""
+        known = OPS[op] if isinstance(op, str) else op
+        result = arguments[-1].dtype if dtype is None else dtype
+        axes = _NOWHERE.union(*(argument.axes for argument in arguments))
+        return self._folded(known, arguments, result) or self._once(
+            (known, arguments, result), lambda: Apply(result, axes, known, arguments)
+        )
+
+    def clamped(self, value: Value, limit: int) -> Affine:
+        """An integer value as an index in `[0, limit]`."""
+        affine = affine_of(value)
+        if affine is not None and affine.is_constant:
+            return Affine(min(max(affine.offset, 0), limit))
+        if affine is not None and affine.lo >= 0 and affine.hi <= limit:
+            return affine
+        limit = min(limit, np.iinfo(value.dtype).max)
+        value = self.apply("max", value, self.const(0, value.dtype))
+        return Affine.of(Computed(self.apply("min", value, self.const(limit, value.dtype)), limit))
+
+    def _folded(self, op: Op, arguments: tuple[Value, ...], dtype: np.dtype) -> Value | None:
+        """Decide what can be decided about indices, so that `x[i]` becomes an affine access."""
+        if op is not OPS.get(op.name):
+            return None
+        if dtype == BOOL and op.name in ("and", "or"):
+            for known, other in (arguments, arguments[::-1]):
+                if isinstance(known, Const):
+                    return other if bool(known.scalar) == (op.name == "and") else known
+        if op.name == "convert_element_type" and isinstance(arguments[0], Const):
+            source = arguments[0].scalar
+            if source == 0 or dtypes.kind(source.dtype) != "float":  # no subnormal to lose
+                return self.const(op.evaluate(dtype, np.asarray(source)), dtype)
+        affines = [affine for a in arguments if (affine := affine_of(a)) is not None]
+        if len(affines) != len(arguments):
+            return None
+        if op.name in _COMPARISONS:
+            checks = _COMPARISONS[op.name](affines[0] - affines[1])
+            decided = all(c.lo >= 0 for c in checks) or any(c.hi < 0 for c in checks)
+            return self.holds(checks) if decided else None
+        result = _index_arithmetic(op.name, *affines)
+        if result is None or dtypes.kind(dtype) not in ("signed", "unsigned"):
+            return None
+        bounds = np.iinfo(dtype)
+        fits = max(bounds.min, -_SMALL) <= result.lo and result.hi <= min(bounds.max, _SMALL)
+        return self.index(result, dtype) if fits else None
+
+
+def affine_of(value: Value) -> Affine | None:
+    """An integer value as an index expression, if it is one."""
+    if dtypes.kind(value.dtype) not in ("signed", "unsigned"):
+        return None
+    if isinstance(value, Const):
+        return Affine(int(value.scalar))
+    if isinstance(value, Index):
+        bounds = np.iinfo(value.dtype)
+        wraps = value.affine.lo < bounds.min or value.affine.hi > bounds.max
+        return None if wraps else value.affine
+    return None
+
+
+def is_false(value: Value) -> bool:
+    return isinstance(value, Const) and not value.scalar
+
+
+def _index_arithmetic(name: str, a: Affine, *others: Affine) -> Affine | None:
+    match name, others:
+        case "convert_element_type", ():
+            return a
+        case "neg", ():
+            return -a
+        case "add", (b,):
+            return a + b
+        case "sub", (b,):
+            return a - b
+        case "mul", (b,) if a.is_constant or b.is_constant:
+            return b * a.offset if a.is_constant else a * b.offset
+        case "div" | "rem", (b,) if a.lo >= 0 and b.is_constant and b.offset > 0:
+            return divmod(a, b.offset)[name == "rem"]
+        case "max" | "min", (b,) if (a - b).lo >= 0 or (a - b).hi <= 0:
+            return a if ((a - b).lo >= 0) == (name == "max") else b
+    return None
