@@ -1,0 +1,240 @@
+"""Writes the statements of one plan: its sweeps over the row, its reductions and its stores."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from jaxfuse.codegen.accesses import Element
+from jaxfuse.codegen.literals import literal
+from jaxfuse.codegen.loops import Loops
+from jaxfuse.codegen.points import Point, Share, shares_of
+from jaxfuse.codegen.thread import LOADS_AHEAD, Thread
+from jaxfuse.codegen.writer import Guards, Writer
+from jaxfuse.ir.affine import ZERO, Affine
+from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.plan import (
+    Buffer,
+    Final,
+    Fold,
+    Load,
+    Monoid,
+    Plan,
+    Reduce,
+    Value,
+    innermost_step,
+)
+from jaxfuse.launch.rows import phases
+from jaxfuse.launch.schedule import Schedule, Spread
+
+Totals = dict[tuple[Fold, Point], str]
+
+
+def write_body(
+    plan: Plan, schedule: Schedule, pointers: dict[Buffer, str], resized: Spread | None = None
+) -> str:
+    body = _Body(plan, schedule, pointers, resized)
+    body.write()
+    return "\n".join(body.writer.lines)
+
+
+class _Body:
+    def __init__(
+        self, plan: Plan, schedule: Schedule, pointers: dict[Buffer, str], resized: Spread | None
+    ) -> None:
+        self.plan, self.schedule = plan, schedule
+        self.writer = Writer(schedule.index_bits)
+        self.lanes, self.row = shares_of(schedule, self.writer, resized)
+        self.thread = Thread(self.writer, pointers, self.lanes, self.row, self._finish)
+        self.loops = Loops(plan, self.thread, schedule.steps)
+        self.phases = phases(plan)
+        self.folds = [store for store in plan.stores if isinstance(store, Fold)]
+        self.folds_lanes = bool(self.folds) and plan.folded != plan.row
+        self.sites = 0
+
+    def write(self) -> None:
+        if self.folds_lanes:
+            self._enter_row(self.row.block)
+        else:
+            self._enter_lanes(self.lanes.block)
+            self._leave_if_outside()
+        totals: Totals = {
+            (fold, point): self._accumulator(fold.monoid)
+            for fold in self.folds
+            for point in self.thread.distinct(fold.axes, self.thread.points())
+        }
+        with self._over_lanes():
+            if not self.row.repeats:
+                self._load_early(self.plan.loads)
+            self.loops.write_children(None)
+            self._write_stores(totals)
+        self._store_totals(totals)
+
+    # ---- Walking the domain ----
+
+    def _enter_lanes(self, chunk: Affine) -> None:
+        self.lanes.enter(chunk)
+        if not self.row.repeats:
+            self._enter_row(self.row.block)
+
+    def _enter_row(self, chunk: Affine) -> None:
+        spread, shift = self.row.spread, ZERO
+        if spread.realigned:
+            _, shift = divmod(self.lanes.flat[0] * spread.extent, spread.width)
+        self.row.enter(chunk, shift)
+
+    def _leave_if_outside(self) -> None:
+        """Threads past the end may leave only if no shuffle or barrier will miss them."""
+        if self.plan.row and self.row.spread.threads > 1:
+            return
+        checks = self.lanes.inside(0) + ([] if self.plan.row else self.row.inside(0))
+        if guards := self.writer.guards(checks):
+            self.writer.line(f"if (!{self.writer.condition(guards)}) return;")
+            self.writer.assumed |= guards
+
+    @contextmanager
+    def _over_lanes(self) -> Iterator[None]:
+        if not self.folds_lanes:
+            yield
+            return
+        lanes, ahead = self.lanes, self._streamed(self.plan.loads) if self.schedule.prefetch else []
+        first = self.writer.index(lanes.block)
+        advance = self.thread.load_ahead(
+            ahead, self.thread.points(), lanes.enter, lanes.spread.chunks, first
+        )
+        with lanes.chunks(self.writer) as chunk:
+            lanes.enter(chunk)
+            advance(f"{self.writer.index(chunk)} + {lanes.blocks}")
+            yield
+
+    @contextmanager
+    def _sweep(self, roots: Sequence[Value], points: Sequence[Point]) -> Iterator[None]:
+        """A pass over the row. One that the thread holds whole is computed only once."""
+        self.thread.hoist(roots, self.row.axes, points)
+        if not self.row.repeats:
+            yield
+            return
+        with self.row.chunks(self.writer) as chunk:
+            self._enter_row(chunk)
+            self._load_early(v for v in self.thread.pending(roots, points) if isinstance(v, Load))
+            yield
+
+    def _streamed(self, loads: Iterable[Load]) -> list[Load]:
+        """The loads that bring in a new element at every point."""
+        shares = [share for share in (self.lanes, self.row) if share.axes]
+        return [
+            load
+            for load in loads
+            if all(share.axes & load.axes for share in shares)
+            and not load.operands
+            and innermost_step(load.axes) is None
+        ]
+
+    def _load_early(self, loads: Iterable[Load]) -> None:
+        points = self.thread.points()
+        self.thread.load(self._streamed(loads)[: max(1, 2 * LOADS_AHEAD // len(points))], points)
+
+    # ---- Stores ----
+
+    def _write_stores(self, totals: Totals) -> None:
+        """Stores come in the last sweep, so that an output can take over an input's buffer."""
+        thread, points = self.thread, self.thread.points()
+        outside_loops = [s for s in self.plan.stores if innermost_step(s.axes) is None]
+        plain = [store for store in outside_loops if not isinstance(store, Fold)]
+        along_row = [s for s in plain if s.axes & self.row.axes or not self.row.axes]
+        thread.store([store for store in plain if store not in along_row], points)
+        if not along_row and not self.folds:
+            return
+        with self._sweep(
+            [v for store in (*along_row, *self.folds) for v in store.operands], points
+        ):
+            for batch in thread.batches(points):
+                thread.evaluate([fold.value for fold in self.folds], batch)
+                thread.store(along_row, batch)
+            share = self.lanes if self.folds_lanes else self.row
+            for (fold, point), total in totals.items():
+                self._accumulate(total, fold.monoid, fold.value, point, share)
+
+    def _store_totals(self, totals: Totals) -> None:
+        folded, kept = (self.lanes, self.row) if self.folds_lanes else (self.row, self.lanes)
+        values: dict[Element, str] = {}
+        for (fold, point), total in totals.items():
+            total = self._across(total, fold.monoid, folded)
+            slot = point.row if self.folds_lanes else point.lane
+            if (guards := self.writer.guards([-folded.thread, *kept.inside(slot)])) is not None:
+                part = folded.block * (fold.buffer.size // self.plan.parts)
+                values[
+                    Element(fold.buffer, part + self.thread.resolve(fold.offset, point), guards)
+                ] = total
+        self.thread.write(values)
+
+    # ---- Reductions ----
+
+    def _finish(self, value: Value, points: Sequence[Point]) -> None:
+        if isinstance(value, Final):
+            self.loops.write(value.loop)
+            return
+        assert isinstance(value, Reduce)
+        thread = self.thread
+        same_sweep = [r for r, phase in self.phases.items() if phase == self.phases[value]]
+        reductions = [value] if self.plan.loops else same_sweep
+        whole_rows = {p._replace(row=j): None for p in points for j in self.row.slots}
+        if not self.plan.loops:
+            whole_rows = dict.fromkeys(thread.points())
+        totals = {
+            (reduction, point): self._accumulator(reduction.monoid)
+            for reduction in reductions
+            for point in thread.missing(reduction, whole_rows)
+        }
+        operands = [reduction.operand for reduction in reductions]
+        with self._sweep(operands, list(whole_rows)):
+            for batch in thread.batches(list(whole_rows)):
+                thread.evaluate(operands, batch)
+            for (reduction, point), total in totals.items():
+                self._accumulate(total, reduction.monoid, reduction.operand, point, self.row)
+        for (reduction, point), total in totals.items():
+            thread.bind(reduction, point, self._across(total, reduction.monoid, self.row))
+
+    def _accumulator(self, monoid: Monoid) -> str:
+        identity = monoid.identity
+        return self.writer.variable(C_TYPES[identity.dtype], literal(identity.scalar), "total")
+
+    def _accumulate(
+        self, total: str, monoid: Monoid, term: Value, point: Point, share: Share
+    ) -> None:
+        """Add a term at each of the thread's points in `share`, but for those past the end."""
+        by_guards: dict[Guards, list[str]] = {}
+        for slot in share.slots:
+            at = point._replace(lane=slot) if share is self.lanes else point._replace(row=slot)
+            by_guards.setdefault(self.writer.guards(share.inside(slot)), []).append(
+                self.thread.name(term, at)
+            )
+        by_guards.pop(None, None)
+        for guards, terms in by_guards.items():
+            while len(terms) > 1:
+                pairs = zip(terms[::2], terms[1::2], strict=False)
+                combined = [
+                    self.writer.let(C_TYPES[term.dtype], _combined(monoid, *pair)) for pair in pairs
+                ]
+                terms = combined + terms[2 * len(combined) :]
+            condition = f"if ({self.writer.condition(guards)}) " if guards else ""
+            self.writer.line(f"{condition}{total} = {_combined(monoid, total, terms[0])};")
+
+    def _across(self, total: str, monoid: Monoid, share: Share) -> str:
+        """Combine the totals of all the threads that have a share of the same thing."""
+        schedule, c_type = self.schedule, C_TYPES[monoid.identity.dtype]
+        combine = f"[]({c_type} a, {c_type} b) {{ return {_combined(monoid, 'a', 'b')}; }}"
+        if share is self.row and schedule.cluster > 1:
+            if self.sites == 0:
+                self.writer.line("jf::cluster_sync();")
+            self.sites += 1
+            function = f"jf::across_cluster<{schedule.cluster}, {schedule.threads}, {self.sites}>"
+        elif share.spread.threads > 1:
+            adjacent = (share is self.lanes) == schedule.lanes_adjacent
+            stride = 1 if adjacent else schedule.threads // share.spread.threads
+            function = f"jf::across_threads<{share.spread.threads}, {stride}, {schedule.threads}>"
+        else:
+            return total
+        return self.writer.variable(f"const {c_type}", f"{function}({total}, {combine})", "v")
+
+
+def _combined(monoid: Monoid, a: str, b: str) -> str:
+    return monoid.op.cuda.format(a, b, T=C_TYPES[monoid.identity.dtype])

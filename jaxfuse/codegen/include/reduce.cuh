@@ -1,0 +1,56 @@
+// Combines a value across threads. The order is fixed, so every run gives the same bits, and every
+// thread gets the same result.
+#pragma once
+#include "types.cuh"
+
+namespace jf {
+
+template <class T>
+JF_INLINE T from_lane(T value, int distance) {
+  if constexpr (sizeof(T) <= 4) {
+    const u32 word = bit_cast<Unsigned<T>>(value);
+    return bit_cast<T>(Unsigned<T>(__shfl_xor_sync(~0u, word, distance)));
+  } else {
+    struct Halves { typename UnsignedOfSize<sizeof(T) / 2>::Type low, high; };
+    const Halves halves = bit_cast<Halves>(value);
+    return bit_cast<T>(Halves{from_lane(halves.low, distance), from_lane(halves.high, distance)});
+  }
+}
+
+template <int From, int To, class T, class Combine>
+JF_INLINE T butterfly(T value, Combine combine) {
+#pragma unroll
+  for (int distance = From; distance < To; distance *= 2) {
+    value = combine(value, from_lane(value, distance));
+  }
+  return value;
+}
+
+// Over groups of `Count` threads that lie `Stride` apart, in a block of `Block`.
+template <int Count, int Stride, int Block, class T, class Combine>
+JF_INLINE T across_threads(T value, Combine combine) {
+  constexpr int span = Count * Stride;
+  value = butterfly<Stride, (span < 32 ? span : 32)>(value, combine);
+  if constexpr (span > 32 && Stride == 1) {
+    constexpr int warps = Count / 32;
+    __shared__ T of_warp[Block / 32];
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warp[threadIdx.x / Count * warps + threadIdx.x % warps];
+    __syncthreads();
+    value = butterfly<1, warps>(value, combine);
+  } else if constexpr (span > 32) {
+    constexpr int hop = Stride < 32 ? 32 : Stride;
+    __shared__ T of_thread[Block];
+    of_thread[threadIdx.x] = value;
+    __syncthreads();
+    const T* first = of_thread + threadIdx.x / span * span + threadIdx.x % hop;
+    value = *first;
+#pragma unroll
+    for (int offset = hop; offset < span; offset += hop) value = combine(value, first[offset]);
+    __syncthreads();
+  }
+  return value;
+}
+
+}  // namespace jf

@@ -1,0 +1,23 @@
+// Combines a value across all the threads of a cluster.
+#pragma once
+#include "cluster.cuh"
+#include "reduce.cuh"
+
+namespace jf {
+
+// Each block sends its total to all the others. Nothing is read from another block, so a block may
+// leave as soon as it is past the barrier, and as each `Site` is passed only once, one barrier does.
+// Every block must have started by then: see `cluster_sync` at the top of the kernel.
+template <int Blocks, int Block, int Site, class T, class Combine>
+JF_INLINE T across_cluster(T value, Combine combine) {
+  __shared__ T of_block[Blocks];
+  value = across_threads<Block, 1, Block>(value, combine);
+  if (threadIdx.x < Blocks) *cluster_peer(of_block + cluster_rank(), threadIdx.x) = value;
+  cluster_sync();
+  value = of_block[0];
+#pragma unroll
+  for (int rank = 1; rank < Blocks; ++rank) value = combine(value, of_block[rank]);
+  return value;
+}
+
+}  // namespace jf

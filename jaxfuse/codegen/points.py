@@ -1,0 +1,123 @@
+"""The points that one thread owns, and their coordinates in terms of its own number."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxfuse.codegen.writer import Symbol, Writer
+from jaxfuse.ir.affine import ZERO, Affine, Axis, unflatten
+from jaxfuse.ir.plan import extent_of
+from jaxfuse.launch.schedule import Schedule, Spread
+
+LARGEST_INDEX = (1 << 31) - 1
+
+
+class Point(NamedTuple):
+    """Which of the thread's lanes, of its points in the row, and of the steps in this turn."""
+
+    lane: int = 0
+    row: int = 0
+    step: int = 0
+
+
+@dataclass
+class Share:
+    """A thread's share of a spread. `enter` gives it coordinates, for one chunk at a time."""
+
+    spread: Spread
+    thread: Affine
+    block: Affine
+    extent: Affine  # a symbol where plans of different sizes share the code
+    blocks: str
+    interleaved: bool = False  # blocks take turns group by group, so only end groups need guards
+    flat: list[Affine] = field(default_factory=list)
+    coordinates: list[dict[Axis, Affine]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.axes = self.spread.axes
+        self.slots = range(self.spread.points)
+        self.repeats = self.spread.repeats
+
+    def enter(self, chunk: Affine, shift: Affine = ZERO) -> None:
+        spread, extents = self.spread, [extent_of(run) for run in self.spread.runs]
+        self.flat, self.coordinates = [], []
+        for group in range(spread.unroll):
+            turn = (
+                chunk + group * spread.blocks if self.interleaved else chunk * spread.unroll + group
+            )
+            first = (turn * spread.threads + self.thread) * spread.width - shift
+            self.flat += [first + k for k in range(spread.width)]
+        for flat in self.flat:
+            # All accesses see a run's axes only in one sum, so the innermost can stand for it.
+            coordinates = dict.fromkeys(self.axes, ZERO)
+            coordinates.update(
+                zip((run[-1] for run in spread.runs), unflatten(flat, extents), strict=True)
+            )
+            self.coordinates.append(coordinates)
+
+    def inside(self, slot: int) -> list[Affine]:
+        """What is at least zero for a point that exists."""
+        return [self.flat[slot], self.extent - 1 - self.flat[slot]]
+
+    def writes(self, slot: int, axes: frozenset[Axis]) -> list[Affine]:
+        """What is at least zero for the one point that stores a value varying over `axes`."""
+        if not axes & self.axes:
+            return [-self.thread, -self.block]
+        absent = [run[-1] for run in self.spread.runs if not axes.intersection(run)]
+        return [*self.inside(slot), *(-self.coordinates[slot][axis] for axis in absent)]
+
+    @contextmanager
+    def chunks(self, writer: Writer) -> Iterator[Affine]:
+        """The loop over the chunks that this block takes."""
+        name, spread = writer.fresh("chunk"), self.spread
+        if self.extent.is_constant:
+            more, last = f"{name} < {spread.chunks}", spread.chunks - 1
+        else:
+            size = spread.points * spread.threads
+            more, last = f"{size} * {name} < {writer.index(self.extent)}", LARGEST_INDEX // size
+        start = f"{writer.index_type} {name} = {writer.index(self.block)}"
+        with writer.block(f"for ({start}; {more}; {name} += {self.blocks})"):
+            yield Affine.of(Symbol(name, last))
+
+
+def resizable(schedule: Schedule) -> Spread | None:
+    """The one flat spread of a schedule, whose size the code can take as a parameter."""
+    real = [spread for spread in (schedule.lanes, schedule.row) if spread.runs]
+    plain = len(real) == 1 and len(real[0].runs) == 1 and schedule.index_bits == 32
+    return real[0] if plain and real[0].blocks == schedule.blocks else None
+
+
+def shares_of(schedule: Schedule, writer: Writer, resized: Spread | None) -> tuple[Share, Share]:
+    """The shares of lanes and row. The code has `block`, and with `resized` `blocks` and `size`."""
+    lanes, row = schedule.lanes, schedule.row
+    thread = writer.symbol("threadIdx.x", schedule.threads - 1)
+    if schedule.lanes_adjacent:
+        row_thread, lane_thread = divmod(thread, lanes.threads)
+    else:
+        lane_thread, row_thread = divmod(thread, row.threads)
+    if resized:
+        block = Affine.of(Symbol("block", LARGEST_INDEX))
+        lane_block, row_block = (block, ZERO) if resized is lanes else (ZERO, block)
+    elif schedule.lanes_adjacent:
+        row_block, lane_block = divmod(
+            Affine.of(Symbol("block", schedule.blocks - 1)), lanes.blocks
+        )
+    else:
+        lane_block, row_block = divmod(Affine.of(Symbol("block", schedule.blocks - 1)), row.blocks)
+
+    def share(spread: Spread, thread: Affine, block: Affine) -> Share:
+        if spread is not resized:
+            interleaved = spread is row and schedule.cluster > 1 and not spread.repeats
+            return Share(
+                spread, thread, block, Affine(spread.extent), str(spread.blocks), interleaved
+            )
+        size = Affine.of(Symbol("size", LARGEST_INDEX))
+        return Share(spread, thread, block, size * size_unit(spread), "blocks")
+
+    return share(lanes, lane_thread, lane_block), share(row, row_thread, row_block)
+
+
+def size_unit(spread: Spread) -> int:
+    """`size` counts whole groups where it can, so that a group needs only one guard."""
+    return 1 if spread.extent % spread.width else spread.width

@@ -1,0 +1,254 @@
+"""Writes the values of a plan for the points that one thread owns.
+
+A value is written once for each point that it differs at. With the thread's coordinates put in for
+the axes, what points have in common comes out as equal text, and is written only once.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+from jaxfuse.codegen.accesses import Access, Element, Memory, merged
+from jaxfuse.codegen.literals import literal
+from jaxfuse.codegen.points import Point, Share
+from jaxfuse.codegen.writer import Writer
+from jaxfuse.ir.affine import Affine, Atom, Axis, Step
+from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.plan import (
+    Apply,
+    Buffer,
+    Computed,
+    Const,
+    Final,
+    Index,
+    Load,
+    NonNegative,
+    Reduce,
+    Store,
+    Value,
+    postorder,
+)
+
+BATCH = 8  # points computed side by side: enough to fill the pipelines, and few registers
+LOADS_AHEAD = 96  # elements asked for before the first is used
+
+
+class Thread:
+    """`finish` writes a value that needs other points first: a reduction or a loop's result."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        pointers: dict[Buffer, str],
+        lanes: Share,
+        row: Share,
+        finish: Callable[[Value, Sequence[Point]], None],
+    ) -> None:
+        self.writer, self.lanes, self.row, self.finish = writer, lanes, row, finish
+        self.memory = Memory(writer, pointers)
+        self.steps: dict[Step, list[Affine]] = {}  # of each open loop: the steps of this turn
+
+    def points(self, steps: Iterable[int] = (0,)) -> list[Point]:
+        return [Point(i, j, t) for t in steps for i in self.lanes.slots for j in self.row.slots]
+
+    def batches(self, points: Sequence[Point]) -> Iterator[list[Point]]:
+        """The points in batches that split no group of neighbours."""
+        groups: dict[tuple[int, int], list[Point]] = {}
+        for point in points:
+            group = point.lane // self.lanes.spread.width, point.row // self.row.spread.width
+            groups.setdefault(group, []).append(point)
+        batch: list[Point] = []
+        for members in groups.values():
+            batch += members
+            if len(batch) >= BATCH:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def distinct(self, axes: frozenset[Axis], points: Iterable[Point]) -> list[Point]:
+        """One point for each value that something varying over `axes` takes."""
+        lane, row, step = self._varies(axes)
+        return list({Point(p.lane * lane, p.row * row, p.step * step): None for p in points})
+
+    def _varies(self, axes: frozenset[Axis]) -> tuple[bool, bool, bool]:
+        by_step = any(len(turn) > 1 and step in axes for step, turn in self.steps.items())
+        return not axes.isdisjoint(self.lanes.axes), not axes.isdisjoint(self.row.axes), by_step
+
+    def key(self, value: Value, point: Point) -> Hashable:
+        lane, row, step = self._varies(value.axes)
+        return value, point.lane * lane, point.row * row, point.step * step
+
+    def name(self, value: Value, point: Point) -> str:
+        return (
+            literal(value.scalar)
+            if isinstance(value, Const)
+            else self.writer.names[self.key(value, point)]
+        )
+
+    def bind(self, value: Value, point: Point, name: str) -> None:
+        self.writer.names[self.key(value, point)] = name
+
+    def missing(self, value: Value, points: Iterable[Point]) -> list[Point]:
+        if isinstance(value, Const):
+            return []
+        return [
+            p for p in self.distinct(value.axes, points) if (value, *p) not in self.writer.names
+        ]
+
+    # ---- Values ----
+
+    def evaluate(self, roots: Iterable[Value], points: Sequence[Point]) -> None:
+        pending = self.pending(roots, points)
+        for value in pending:
+            if isinstance(value, Reduce | Final) and self.missing(value, points):
+                self.finish(value, points)
+        for number, value in enumerate(pending):
+            todo = self.missing(value, points)
+            if not todo:
+                continue
+            if isinstance(value, Load):
+                later = (v for v in pending[number + 1 :] if isinstance(v, Load) and not v.operands)
+                self.load([value, *later][: max(1, LOADS_AHEAD // len(points))], points)
+            elif isinstance(value, Apply):
+                self._apply(value, todo)
+            else:
+                assert isinstance(value, Index), "a carry is used outside its loop"
+                for point in todo:
+                    self.bind(value, point, self._index(value, point))
+
+    def pending(self, roots: Iterable[Value], points: Sequence[Point]) -> list[Value]:
+        def needs_operands(value: Value) -> bool:
+            return not isinstance(value, Reduce | Final) and bool(self.missing(value, points))
+
+        return list(postorder(roots, needs_operands))
+
+    def hoist(
+        self, roots: Iterable[Value], inner: frozenset[Axis], points: Sequence[Point]
+    ) -> None:
+        """Write all that `roots` need and that does not vary over the `inner` axes."""
+        found = postorder(roots, lambda value: not value.axes.isdisjoint(inner))
+        self.evaluate([value for value in found if value.axes.isdisjoint(inner)], points)
+
+    def _index(self, value: Index, point: Point) -> str:
+        affine = self.resolve(value.affine, point)
+        if isinstance(value, NonNegative):
+            return self.writer.condition(self.writer.guards([affine]))
+        text = self.writer.index(affine)
+        narrow = affine.lo >= 0 and affine.hi < 1 << 32 and value.dtype.itemsize == 8
+        return self.writer.let(C_TYPES[value.dtype], f"jf::u32({text})" if narrow else text)
+
+    def _apply(self, value: Apply, points: Sequence[Point]) -> None:
+        op, writer, c_type = value.op, self.writer, C_TYPES[value.dtype]
+        operands = {p: [self.name(argument, p) for argument in value.arguments] for p in points}
+        exact = {p: op.cuda.format(*operands[p], T=c_type) for p in points}
+        fresh = {text: p for p, text in exact.items() if (c_type, text) not in writer.names}
+        if fresh and op.quick and value.arguments[-1].dtype in op.quick_dtypes:
+            # One branch for all the points, so that their instructions can overlap.
+            ok = writer.variable("bool", "true", "ok")
+            for text, point in fresh.items():
+                quick = op.quick.format(*operands[point], T=c_type, ok=ok)
+                writer.names[c_type, text] = writer.variable(c_type, quick, "v")
+            with writer.block(f"if (__builtin_expect(!{ok}, 0))"):
+                for text in fresh:
+                    writer.line(f"{writer.names[c_type, text]} = {text};")
+        for point in points:
+            self.bind(value, point, writer.let(c_type, exact[point]))
+
+    def resolve(self, affine: Affine, point: Point) -> Affine:
+        """An index at a point, in terms of the kernel's variables."""
+
+        def coordinate(atom: Atom) -> Affine:
+            if isinstance(atom, Computed):
+                return self.writer.symbol(self.name(atom.value, point), atom.limit)
+            if isinstance(atom, Step):
+                turn = self.steps[atom]
+                return turn[point.step if len(turn) > 1 else 0]
+            assert isinstance(atom, Axis)
+            if atom in self.lanes.axes:
+                return self.lanes.coordinates[point.lane][atom]
+            return self.row.coordinates[point.row][atom]
+
+        return affine.substitute(coordinate).recombined()
+
+    # ---- Memory ----
+
+    def load(self, loads: Iterable[Load], points: Sequence[Point]) -> None:
+        for access, readers in self._accesses(loads, points):
+            name = self.writer.let(access.c_type, self.memory.load(access), "m")
+            self._unpack(access, readers, name)
+
+    def _accesses(
+        self, loads: Iterable[Load], points: Sequence[Point]
+    ) -> Iterator[tuple[Access, dict[Element, list[tuple[Load, Point]]]]]:
+        readers: dict[Element, list[tuple[Load, Point]]] = {}
+        for load in loads:
+            for point in self.missing(load, points):
+                checks = [self.resolve(guard, point) for guard in load.guards]
+                for share, slot in ((self.lanes, point.lane), (self.row, point.row)):
+                    checks += share.inside(slot) if share.axes & load.axes else []
+                guards = self.writer.guards(checks)
+                if guards is None:
+                    self.bind(load, point, f"{C_TYPES[load.dtype]}{{}}")
+                else:
+                    element = Element(load.buffer, self.resolve(load.offset, point), guards)
+                    readers.setdefault(element, []).append((load, point))
+        return ((access, readers) for access in merged(readers, skipping=True))
+
+    def _unpack(
+        self, access: Access, readers: dict[Element, list[tuple[Load, Point]]], name: str
+    ) -> None:
+        for k, member in access.members.items():
+            for load, point in readers[member]:
+                self.bind(load, point, name if access.width == 1 else f"{name}[{k}]")
+
+    def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
+        self.evaluate([value for store in stores for value in store.operands], points)
+        values: dict[Element, str] = {}
+        for store in stores:
+            for point in self.distinct(store.axes, points):
+                checks = self.lanes.writes(point.lane, store.axes) + self.row.writes(
+                    point.row, store.axes
+                )
+                if (guards := self.writer.guards(checks)) is not None:
+                    element = Element(store.buffer, self.resolve(store.offset, point), guards)
+                    values[element] = self.name(store.value, point)
+        self.write(values)
+
+    def write(self, values: dict[Element, str]) -> None:
+        for access in merged(values, skipping=False):
+            self.memory.store(access, values)
+
+    def load_ahead(
+        self,
+        loads: Sequence[Load],
+        points: Sequence[Point],
+        enter: Callable[[Affine], None],
+        turns: int,
+        first: str,
+    ) -> Callable[[str], None]:
+        """Fetch the loads of a loop's `first` turn.
+
+        Returns a function for the top of the loop's body, which takes over what has been fetched
+        and starts on the turn that it is given.
+        """
+        writer = self.writer
+        if not loads:
+            return lambda _: None
+        fetch, declarations = writer.fresh("fetch"), len(writer.lines)
+        with writer.block(f"const auto {fetch} = [&]({writer.index_type} turn)", "};"):
+            enter(writer.symbol(f"turn < {turns} ? turn : {turns - 1}", turns - 1))
+            fetched = [(writer.fresh("next"), *found) for found in self._accesses(loads, points)]
+            for name, access, _ in fetched:
+                writer.line(f"{name} = {self.memory.load(access)};")
+        lambda_lines = writer.lines[declarations:]
+        del writer.lines[declarations:]
+        for name, access, _ in fetched:
+            writer.line(f"{access.c_type} {name};")
+        writer.lines += lambda_lines
+        writer.line(f"{fetch}({first});")
+
+        def advance(following: str) -> None:
+            for name, access, readers in fetched:
+                self._unpack(access, readers, writer.variable("const auto", name, "m"))
+            writer.line(f"{fetch}({following});")
+
+        return advance

@@ -1,0 +1,98 @@
+"""What runs a kernel: a GPU through the FFI launcher, or NumPy through a host callback."""
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from jaxfuse import runtime
+from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.frontend.host_call import call_numpy
+from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.plan import Kernel
+from jaxfuse.ir.printer import format_kernel
+from jaxfuse.launch.schedule import Gpu
+
+Arrays = Sequence[jax.Array]
+Results = Sequence[jax.ShapeDtypeStruct]
+
+
+class NumpyBackend:
+    def warm_up(self, kernels: Sequence[Kernel]) -> None:
+        """There is nothing to compile."""
+
+    def run(self, kernel: Kernel, operands: Arrays, results: Results) -> Arrays:
+        return call_numpy(kernel, operands, results)
+
+
+class DeviceBackend:
+    def __init__(self, target: runtime.Target) -> None:
+        self.target = target
+
+    def warm_up(self, kernels: Sequence[Kernel]) -> None:
+        """Compile a program's kernels together, so that distinct ones compile in parallel."""
+        self.prepare([self._code(kernel) for kernel in kernels])
+
+    def run(self, kernel: Kernel, operands: Arrays, results: Results) -> Arrays:
+        return self.launch(self._code(kernel), operands, results, kernel.aliases)
+
+    def prepare(self, codes: Sequence[DeviceCode]) -> None:
+        runtime.compile_all(codes, self.target.arch)
+
+    def launch(
+        self, code: DeviceCode, operands: Arrays, results: Results, aliases: Mapping[int, int]
+    ) -> Arrays:
+        (binary,) = runtime.compile_all([code], self.target.arch)
+        return runtime.call(code, binary, operands, results, aliases)
+
+    def _code(self, kernel: Kernel) -> DeviceCode:
+        return _generate(_ByText(kernel), Gpu(self.target.arch, self.target.multiprocessors))
+
+
+class _ByText:
+    """A kernel that equals any other with the same text, as those of repeated layers do."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.key = kernel, (format_kernel(kernel), kernel.ops)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByText) and self.key == other.key
+
+
+@functools.lru_cache(maxsize=256)
+def _generate(wrapped: _ByText, gpu: Gpu) -> DeviceCode:
+    return generate(wrapped.kernel, schedules_of(wrapped.kernel, gpu))
+
+
+Backend = NumpyBackend | DeviceBackend
+
+
+def choose(platform: str, fallback: str) -> Backend | None:
+    """The back end for the platform being lowered for. None: all of it runs in XLA."""
+    if platform != "cuda":
+        if fallback == "error":
+            raise JaxfuseError(
+                f'fallback="error" allows only CUDA kernels, and this call is for {platform}.'
+            )
+        return NumpyBackend() if platform == "cpu" and fallback == "numpy" else None
+    target = runtime.target()
+    problem = runtime.missing() if target else _NO_GPU
+    if target and not problem:
+        return DeviceBackend(target)
+    if fallback == "error":
+        raise JaxfuseError(f'fallback="error" allows only CUDA kernels. {problem}')
+    _warn_once(f"jaxfuse is leaving everything to XLA. {problem}")
+    return None
+
+
+_NO_GPU = "No NVIDIA GPU is present: set JAXFUSE_CUDA_ARCH (90 for an H100) to lower for one."
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

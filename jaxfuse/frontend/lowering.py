@@ -1,0 +1,78 @@
+"""Lowers a fused call: plans its jaxpr, then traces the program of kernels and XLA's steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.frontend import backends, compat, jaxprs, sharding
+from jaxfuse.frontend.bodies import map_bodies
+from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse.frontend.primitive import fuse_p
+from jaxfuse.planner.cost import Setting
+from jaxfuse.planner.graph import Var
+from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.steps import KernelStep, Program
+
+
+def _lower(
+    platform: str, ctx: Any, *args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: Any
+) -> Any:
+    backend = backends.choose(platform, fallback)
+    exported = ctx.module_context.lowering_parameters.for_export
+    if backend is None or (exported and isinstance(backend, backends.NumpyBackend)):
+        run_plainly = partial(compat.eval_jaxpr, *compat.open_jaxpr(call_jaxpr))
+        return mlir.lower_fun(run_plainly)(ctx, *args)
+    donated = tuple((position, None) for position in compat.donated_operands(args))
+    setting = nested or Setting()
+    devices = sharding.devices_of(ctx, backend)
+    program = plan_program(
+        call_jaxpr, name, replace(setting, reusable=setting.reusable or donated), devices.veto
+    )
+    try:
+        devices.warm_up(program.kernels)
+    except JaxfuseError as error:
+        raise JaxfuseError(f"{error}\n{_origin(program, str(error))}") from None
+    run = partial(_run, program, devices, {"name": name, "fallback": fallback})
+    return mlir.lower_fun(run)(ctx, *args)
+
+
+def _origin(program: Program, message: str) -> str:
+    """The user's lines behind the kernel that an error names."""
+    steps = [s for s in program.steps if isinstance(s, KernelStep) and s.kernel.name in message]
+    lines = dict.fromkeys(node.line for step in steps for node in step.nodes if node.line)
+    return f"The kernel comes from {', '.join(list(lines)[:5]) or 'an unknown line'}."
+
+
+def _run(
+    program: Program, devices: sharding.Devices, params: dict[str, str], *args: Any
+) -> Sequence[Any]:
+    graph = program.graph
+    arrays = dict(zip(graph.inputs, args, strict=True)) | graph.constants
+
+    def read(var: Var) -> Any:
+        return arrays[var] if var.constant is None else var.constant
+
+    def fused(body: Jaxpr, setting: Setting) -> Jaxpr:
+        return jaxprs.as_one_call(fuse_p, body, nested=setting, **params)
+
+    for step in program.steps:
+        operands = [read(var) for var in step.operands]
+        if isinstance(step, KernelStep):
+            with jax.named_scope(step.kernel.name):
+                results = devices.call(step, operands)
+        elif step.node.kind == "duplicate":
+            results = operands
+        else:
+            results = compat.rebind(step.node.eqn, operands, **map_bodies(step.node, fused))
+        arrays.update(zip(step.results, results, strict=True))
+    return [read(var) for var in graph.outputs]
+
+
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(fuse_p, partial(_lower, _platform), platform=_platform, cacheable=False)
+mlir.register_lowering(fuse_p, partial(_lower, "another platform"), cacheable=False)

@@ -1,0 +1,93 @@
+"""Chooses a plan's schedule. The numbers here were tuned on an H100."""
+
+import math
+from dataclasses import replace
+
+from jaxfuse.ir.plan import Load, Plan, extent_of
+from jaxfuse.launch import traffic
+from jaxfuse.launch.loops import schedule_loop
+from jaxfuse.launch.rows import schedule_columns, schedule_rows
+from jaxfuse.launch.schedule import Gpu, Run, Schedule, Spread, ceil_div, power_above, power_below
+
+BLOCK = 256  # threads, and exactly those of every plan that shares a launch
+BYTES_IN_FLIGHT = 32  # that each thread should have asked for before it waits
+MOST_POINTS = 32  # of one thread
+
+
+def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedule:
+    lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
+    if plan.loops:
+        schedule = schedule_loop(plan, lanes, row, gpu)
+    elif not row:
+        schedule = _tiles(plan, lanes) or _elementwise(plan, lanes, gpu)
+    elif _lanes_are_innermost(plan, lanes, row):
+        schedule = schedule_columns(plan, lanes, row, gpu, BLOCK)
+    else:
+        schedule = schedule_rows(plan, lanes, row, gpu, BLOCK if shares_launch else None)
+    return completed(plan, schedule)
+
+
+def completed(plan: Plan, schedule: Schedule) -> Schedule:
+    """Fill in what follows from the rest: the numbers of blocks, and the width of indices."""
+    lanes, row = schedule.lanes, schedule.row
+    folds_row = bool(plan.folded) and plan.folded == plan.row
+    lanes = replace(lanes, blocks=plan.parts if plan.folded and not folds_row else lanes.chunks)
+    row = replace(
+        row, blocks=plan.parts if folds_row else schedule.cluster if plan.row else row.chunks
+    )
+    padding = math.prod(
+        max(s.chunks, s.blocks) * s.points * s.threads / s.extent for s in (lanes, row)
+    )
+    bits = max(schedule.index_bits, traffic.index_bits(plan, math.ceil(padding)))
+    return replace(schedule, lanes=lanes, row=row, index_bits=bits)
+
+
+def _lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]) -> bool:
+    if not lanes or plan.folded == plan.lanes:
+        return False
+    leader = traffic.heavy(plan)[0]
+    return 0 < traffic.stride(leader, lanes[-1][-1]) < traffic.stride(leader, row[-1][-1])
+
+
+def _elementwise(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
+    """Walks the domain as one flat array, so dense operands stay wide on rows of any length."""
+    if not runs:
+        return Schedule(Spread(threads=BLOCK))
+    accesses = traffic.heavy(plan)
+    width = traffic.vector_width(accesses, runs[-1][-1])
+    loaded = sum(a.buffer.dtype.itemsize for a in accesses if isinstance(a, Load)) * width
+    unroll = min(power_below(BYTES_IN_FLIGHT / max(loaded, 8)), MOST_POINTS // width)
+    if plan.instructions * width * unroll > 1024:
+        unroll = 1
+    # A small array is done soonest when every multiprocessor has a share.
+    share = power_below(plan.size / (gpu.multiprocessors * BLOCK))
+    unroll = min(unroll, power_below(share / (8 * width)))
+    width = min(width, share) if plan.instructions > 32 else width
+    return Schedule(Spread(runs, min(width, power_above(plan.size)), unroll, BLOCK))
+
+
+def _tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
+    """Where operands run in opposite directions, a thread owns a square and moves both wide."""
+    accesses = traffic.heavy(plan)
+    crossing = next(
+        (
+            run
+            for access in accesses
+            for run in runs[:-1]
+            if traffic.stride(access, run[-1]) == 1 and traffic.stride(access, runs[-1][-1]) > 4
+        ),
+        None,
+    )
+    if crossing is None:
+        return None
+    sides = []
+    for run in (crossing, runs[-1]):
+        width = math.gcd(min(traffic.vector_width(accesses, run[-1]), 4), extent_of(run))
+        sides.append((width, 4 // width, power_above(ceil_div(extent_of(run), 4))))
+    (lane_width, lane_unroll, lane_threads), (row_width, row_unroll, row_threads) = sides
+    row_threads = min(row_threads, BLOCK // min(lane_threads, 16))
+    others = tuple(run for run in runs[:-1] if run != crossing)
+    return Schedule(
+        Spread((*others, crossing), lane_width, lane_unroll, BLOCK // row_threads),
+        Spread(runs[-1:], row_width, row_unroll, row_threads),
+    )

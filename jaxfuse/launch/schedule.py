@@ -1,0 +1,101 @@
+"""How a plan meets the hardware. Plain data, so that a test can force any legal schedule."""
+
+import math
+from dataclasses import dataclass
+
+from jaxfuse.ir.affine import Axis
+from jaxfuse.ir.plan import extent_of
+
+Run = tuple[Axis, ...]
+"""Neighbouring axes that every access walks as one."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Deals out the points of some axes, counted row-major, in chunks: one to a block at a time.
+
+    In a chunk a thread owns `unroll` groups of `width` consecutive points, and neighbouring threads
+    own neighbouring groups. With fewer blocks than chunks, each block takes several in turn.
+    """
+
+    runs: tuple[Run, ...] = ()
+    width: int = 1
+    unroll: int = 1
+    threads: int = 1
+    blocks: int = 1
+    realigned: bool = False  # a row's groups start where memory is aligned, before the row does
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset(axis for run in self.runs for axis in run)
+
+    @property
+    def extent(self) -> int:
+        return extent_of(self.axes)
+
+    @property
+    def points(self) -> int:
+        """How many a thread owns at a time."""
+        return self.width * self.unroll
+
+    @property
+    def chunks(self) -> int:
+        slack = self.width - 1 if self.realigned else 0
+        return ceil_div(self.extent + slack, self.points * self.threads)
+
+    @property
+    def repeats(self) -> bool:
+        return self.chunks > self.blocks
+
+    def describe(self) -> str:
+        extents = " x ".join(str(extent_of(run)) for run in self.runs) or "1"
+        owned = f"{self.unroll} x {self.width} points" + (" at a time" if self.repeats else "")
+        return f"{extents} over {self.blocks} x {self.threads} threads, {owned}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`row` spreads the plan's row. A plan with none may put lanes there, which makes tiles."""
+
+    lanes: Spread
+    row: Spread = Spread()
+    lanes_adjacent: bool = False  # neighbouring threads take neighbouring lanes, not row points
+    cluster: int = 1  # blocks that share a row
+    steps: int = 1  # of an innermost scan, written out together and loaded a turn ahead
+    prefetch: bool = False  # load the next chunk of lanes before computing this one
+    index_bits: int = 32
+    resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
+
+    @property
+    def threads(self) -> int:
+        return self.lanes.threads * self.row.threads
+
+    @property
+    def blocks(self) -> int:
+        return self.lanes.blocks * self.row.blocks
+
+    def describe(self) -> str:
+        parts = [f"lanes {self.lanes.describe()}"]
+        parts += [f"row {self.row.describe()}"] * bool(self.row.runs)
+        parts += [f"{self.steps} steps a turn"] * (self.steps > 1)
+        return "; ".join([*parts, f"{self.index_bits}-bit indices"])
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: int = 90
+    multiprocessors: int = 132
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_above(n: float) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << (max(math.ceil(n), 1) - 1).bit_length()
+
+
+def power_below(n: float) -> int:
+    """The greatest power of two that is at most `n`, or 1."""
+    return 1 << (max(int(n), 1).bit_length() - 1)

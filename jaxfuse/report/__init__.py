@@ -1,0 +1,1 @@
+"""`jaxfuse.explain`: what became of a function, as records, as text and as a graph."""
