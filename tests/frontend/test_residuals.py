@@ -172,7 +172,7 @@ def test_a_recomputed_product_rounds_as_the_original_did(backend):
     jaxpr = jax.make_jaxpr(jax.grad(jaxfuse.fuse(loss)))(x, scale)
     assert [primitives(eqn.params["call_jaxpr"])["name"] for eqn in jaxpr.eqns] == [1, 1]
     gradient = jax.grad(jaxfuse.fuse(loss))(x, scale)
-    np.testing.assert_array_equal(gradient / scale, [[1, -1, 0], [0, 0, 0]])
+    np.testing.assert_array_equal(gradient, [[scale, -scale, 0], [0, 0, 0]])
 
 
 def test_cheapest_cut():
