@@ -34,7 +34,7 @@ def _objection(node: Node) -> str | None:
 @rule(
     " ".join([*OPS, "add_any", "round", "jaxfuse_elementwise"]),
     Family.ARITHMETIC,
-    params="new_dtype weak_type out_dtype rounding_method input_dtype op reference",
+    params="new_dtype weak_type out_dtype rounding_method input_dtype sharding op reference",
     cost=lambda node: _op(node).cost,
     objection=_objection,
 )
