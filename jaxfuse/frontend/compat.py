@@ -86,6 +86,11 @@ def is_plain_jit(eqn: Any) -> bool:
     )
 
 
+def is_offloaded(eqn: Any) -> bool:
+    """Whether an equation is under `compute_on`, which from jax 0.12 is a call of its own."""
+    return getattr(eqn.ctx, "compute_type", None) is not None
+
+
 def user_line(eqn: Any) -> str:
     """Where the user wrote an equation, as `file.py:12 (function)`, or "" if that is unknown."""
     frame = source_info_util.user_frame(eqn.source_info.traceback)

@@ -68,7 +68,7 @@ class Inliner:
 
     def _equation(self, eqn: Any, args: list[Var]) -> Sequence[Var]:
         kind = compat.primitive_name(eqn)
-        if kind in _CALLS and eqn.ctx.compute_type is None and self.looks_into(eqn):
+        if kind in _CALLS and not compat.is_offloaded(eqn) and self.looks_into(eqn):
             return self.inline(eqn.params[_CALLS[kind]], args)
         if kind == "name":
             (self.notes.donated if eqn.params["name"] == DONATED else self.notes.rounded).update(

@@ -45,7 +45,7 @@ def objection(node: Node, in_loop: bool) -> str | None:
         return "matrix products and convolutions belong to XLA's libraries"
     if node.kind not in RULES:
         return f"{node.primitive} has no kernel form"
-    if node.eqn.ctx.compute_type is not None:
+    if compat.is_offloaded(node.eqn):
         return "it is under compute_on"
     rule = RULES[node.kind]
     for name, value in node.params.items():
