@@ -1,52 +1,86 @@
 """Plans a function without running it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from jaxfuse.codegen.kernel import generate, schedules_of
-from jaxfuse.frontend.bodies import map_bodies
+import jax
+
+from jaxfuse import runtime, settings
+from jaxfuse.frontend import compat
+from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.fuse import trace
-from jaxfuse.ir.printer import format_kernel
+from jaxfuse.frontend.options import name_of
 from jaxfuse.launch.schedule import Gpu
 from jaxfuse.planner.cost import Setting
-from jaxfuse.planner.program import plan_program
-from jaxfuse.planner.steps import KernelStep, ProgramStep, XlaStep
+from jaxfuse.report import drawing, text
+from jaxfuse.report.kernels import Describer
+from jaxfuse.report.records import Entry, KernelReport, LeftToXla
+from jaxfuse.report.survey import Flow, Survey, holds_fused_call
 
 
-@dataclass
-class KernelReport:
-    name: str
-    source: str
-    plan: str
-    launch: list[str]
-
-
-@dataclass
+@dataclass(frozen=True, repr=False)
 class Report:
-    kernels: list[KernelReport]
-    left_to_xla: list[XlaStep]
+    """What jaxfuse makes of one call on a GPU. Print it, or let a notebook draw it."""
+
+    kernels: tuple[KernelReport, ...]  # in the order of the program
+    left_to_xla: tuple[LeftToXla, ...]  # likewise, less the views that cost nothing
+    _title: str = field(compare=False)
+    _entries: tuple[Entry, ...] = field(compare=False)
+
+    def to_dot(self) -> str:
+        """The program as Graphviz text: kernels are boxes, and all that XLA runs is grey."""
+        return drawing.to_dot(self._title, self._entries)
+
+    def __repr__(self) -> str:
+        return text.summary(self._title, self.kernels, self.left_to_xla)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        picture = drawing.to_svg(self.to_dot()) if len(self._entries) <= drawing.MOST else None
+        return {"text/plain": str(self)} | ({"image/svg+xml": picture} if picture else {})
 
 
-def steps_of(jaxpr: Any, name: str, setting: Setting) -> Iterator[ProgramStep]:
-    for step in plan_program(jaxpr, name, setting).steps:
-        yield step
-        if isinstance(step, XlaStep):
-            inner: list[ProgramStep] = []
-            map_bodies(step.node, lambda body, s, into=inner: into.extend(steps_of(body, name, s)))
-            yield from inner
+def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Says which kernels `fun(*args, **kwargs)` becomes on a GPU, and why the rest stays with XLA.
+
+    Nothing is compiled, run, donated or changed, so no GPU is needed, and a `ShapeDtypeStruct` can
+    stand for any array. If `fun` is or calls fused functions, each such call is planned by itself,
+    as under one `jax.jit` around `fun`. Any other function is planned as if it were fused.
+    """
+    if not callable(fun):
+        raise TypeError(
+            f"jaxfuse.explain expects a function and then its arguments, not {type(fun).__name__}."
+        )
+    with jax.disable_jit(False):
+        jaxpr, arguments = _program(fun, trace(fun, args, kwargs))
+    target = runtime.target()
+    gpu = Gpu(target.arch, target.multiprocessors) if target else Gpu()
+    survey = Survey(Describer(gpu))
+    if holds_fused_call(jaxpr):
+        survey.outside(jaxpr, arguments)
+    else:
+        survey.fused(jaxpr, name_of(fun), Setting(), arguments)
+
+    title = f"{name_of(fun)}, for sm_{gpu.arch} with {gpu.multiprocessors} multiprocessors"
+    if settings.disabled():
+        title += " (were JAXFUSE_DISABLE not set)"
+    records = [entry.record for entry in survey.entries]
+    return Report(
+        tuple(record for record in records if isinstance(record, KernelReport)),
+        tuple(record for record in records if isinstance(record, LeftToXla)),
+        title,
+        tuple(survey.entries),
+    )
 
 
-def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    report = Report([], [])
-    for step in steps_of(trace(fun, args, kwargs), getattr(fun, "__name__", "f"), Setting()):
-        if isinstance(step, KernelStep):
-            schedules = schedules_of(step.kernel, Gpu())
-            source = generate(step.kernel, schedules).source
-            launch = [schedule.describe() for schedule in schedules]
-            report.kernels.append(
-                KernelReport(step.kernel.name, source, format_kernel(step.kernel), launch)
-            )
-        else:
-            report.left_to_xla.append(step)
-    return report
+def _program(fun: Callable[..., Any], traced: Jaxpr) -> tuple[Jaxpr, list[Flow]]:
+    """What `jit` would lower, which lacks all dead code, and its arguments."""
+    jaxpr = compat.dce(traced)
+    if not isinstance(fun, jax.stages.Wrapped) or [e.primitive.name for e in jaxpr.eqns] != ["jit"]:
+        return jaxpr, [Flow()] * len(jaxpr.in_avals)
+    params = jaxpr.eqns[0].params
+    body = params["jaxpr"]
+    # JAX takes up a donation only if a result has as many elements.
+    sizes = {getattr(aval, "size", None) for aval in body.out_avals}
+    offers = zip(params["donated_invars"], body.in_avals, strict=True)
+    return body, [Flow(donated=offered and aval.size in sizes) for offered, aval in offers]

@@ -1,0 +1,110 @@
+"""Turns the planner's kernels into records."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.ir.plan import Apply, Buffer, Fold, Kernel, Reduce, extent_of
+from jaxfuse.ir.printer import format_kernel
+from jaxfuse.launch.schedule import Gpu
+from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.steps import KernelStep
+from jaxfuse.report.records import KernelReport, Launch
+
+_MOVES = (Family.VIEW, Family.RESHAPE)
+
+
+class Describer:
+    """Describes kernels for one GPU. Those of repeated layers are generated only once."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._generated: dict[str, tuple[Launch, str]] = {}
+
+    def describe(self, step: KernelStep, inside: str) -> KernelReport:
+        kernel, plan = step.kernel, format_kernel(step.kernel)
+        if plan not in self._generated:
+            self._generated[plan] = self._generate(kernel)
+        launch, source = self._generated[plan]
+        moved = _bytes_moved(kernel)
+        return KernelReport(
+            name=kernel.name,
+            ops=tuple(dict.fromkeys(_op_names(kernel))),
+            operands=tuple(map(_type_of, step.operands)),
+            results=tuple(map(_type_of, step.results)),
+            in_place=tuple(kernel.aliases.items()),
+            bytes_moved=moved,
+            bytes_saved=max(_bytes_unfused(step) - moved, 0),
+            launch=launch,
+            lines=tuple(dict.fromkeys(filter(None, (n.line for n, _ in _runs(step.nodes))))),
+            inside=inside,
+            plan=plan,
+            source=source,
+        )
+
+    def _generate(self, kernel: Kernel) -> tuple[Launch, str]:
+        schedules = schedules_of(kernel, self._gpu)
+        code = generate(kernel, schedules)
+        counts = Counter(schedule.describe() for schedule in schedules)
+        launch = Launch(
+            grid=code.grid[0],
+            block=code.block[0],
+            vector_width=max(max(s.lanes.width, s.row.width) for s in schedules),
+            index_bits=max(s.index_bits for s in schedules),
+            schedule="\n".join(text + f" ({n} plans)" * (n > 1) for text, n in counts.items()),
+        )
+        return launch, code.source
+
+
+def _type_of(var: Var) -> str:
+    return f"{getattr(var.aval, 'dtype', var.dtype).name}[{','.join(map(str, var.shape))}]"
+
+
+def _op_names(kernel: Kernel) -> Iterator[str]:
+    for plan in kernel.plans:
+        yield from ("while" if loop.condition else "scan" for loop in plan.loops)
+        for node in (*plan.values, *plan.stores):
+            if isinstance(node, Apply):
+                yield node.op.name.partition("#")[0]  # a user's op ends in a digest of its code
+            elif isinstance(node, Reduce | Fold):
+                yield f"reduce_{node.monoid.op.name}"
+
+
+def _bytes_moved(kernel: Kernel) -> int:
+    """A slice or a look-up reads only a part of its operand."""
+    points: Counter[Buffer] = Counter()
+    for plan in kernel.plans:
+        for load in plan.loads:
+            points[load.buffer] += extent_of(load.axes)
+    read = sum(min(points[b], b.size) * b.dtype.itemsize for b in kernel.inputs)
+    return read + sum(buffer.nbytes for buffer in kernel.outputs)
+
+
+def _runs(nodes: Iterable[Node], times: int = 1) -> Iterator[tuple[Node, int]]:
+    """Each node, those in loops too, and how often it runs. A while loop counts as one step."""
+    for node in nodes:
+        yield node, times
+        if node.kind == "loop":
+            body = node.params["body"]
+            yield from _runs(body.nodes, times * (body.length or 1))
+
+
+def _bytes_unfused(step: KernelStep) -> int:
+    """The traffic if each operation read its operands and wrote its result, with views free."""
+    stored: dict[Var, int] = {}  # the bytes behind a view
+
+    def size(var: Var) -> int:
+        return 0 if var.constant is not None else stored.get(var, var.nbytes)
+
+    # The second half of a long reduction has the node of the whole, but reads only its parts.
+    at_hand = {*step.operands, *(var for node in step.nodes for var in node.outputs)}
+    finishing = {n for n in step.nodes if any(size(v) and v not in at_hand for v in n.inputs)}
+    total = 0
+    for node, times in _runs(node for node in step.nodes if node not in finishing):
+        read = sum(map(size, set(node.inputs)))
+        if family_of(node) in _MOVES:
+            stored |= {var: min(read, var.nbytes) for var in node.outputs}
+        elif node.kind != "loop":
+            total += times * (read + sum(var.nbytes for var in node.outputs))
+    return total

@@ -1,0 +1,127 @@
+"""Walks a traced program as lowering does, and notes what becomes of each part."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxfuse.frontend import compat
+from jaxfuse.frontend.bodies import map_bodies
+from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse.frontend.primitive import fuse_p
+from jaxfuse.frontend.work import Work, work_of
+from jaxfuse.planner.cost import Setting
+from jaxfuse.planner.graph import Var
+from jaxfuse.planner.program import FREE_VIEW, plan_program
+from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.steps import KernelStep, XlaStep
+from jaxfuse.report.kernels import Describer
+from jaxfuse.report.records import Entry, KernelReport, LeftToXla
+
+OUTSIDE = "it is outside any fused function"
+
+_PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Where an array comes from."""
+
+    makers: frozenset[int] = frozenset()  # entries
+    donated: bool = False  # an argument that the directly enclosing `jit` donates
+
+
+def holds_fused_call(jaxpr: Jaxpr) -> bool:
+    return any(
+        eqn.primitive is fuse_p or any(map(holds_fused_call, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+class Survey:
+    """Collects `entries`. Views that cost nothing get none, and pass their operands on."""
+
+    def __init__(self, describer: Describer) -> None:
+        self.entries: list[Entry] = []
+        self._describer = describer
+        self._parent: int | None = None
+
+    def outside(self, jaxpr: Jaxpr, args: Sequence[Flow]) -> list[Flow]:
+        """Code that XLA runs as it is, apart from the fused calls in it."""
+        body, _ = compat.open_jaxpr(jaxpr)
+        flows = dict(zip(body.invars, args, strict=True))
+
+        def read(atoms: Iterable[Any]) -> list[Flow]:
+            return [Flow() if isinstance(a, Literal) else flows.get(a, Flow()) for a in atoms]
+
+        for eqn in body.eqns:
+            flows.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars)), strict=True))
+        return read(body.outvars)
+
+    def fused(self, jaxpr: Jaxpr, name: str, setting: Setting, args: Sequence[Flow]) -> list[Flow]:
+        """The body of one fused call."""
+        donated = tuple((position, None) for position, arg in enumerate(args) if arg.donated)
+        program = plan_program(jaxpr, name, replace(setting, reusable=setting.reusable or donated))
+        flows = dict(zip(program.graph.inputs, args, strict=True))
+
+        def read(arrays: Iterable[Var]) -> list[Flow]:
+            return [flows.get(var, Flow()) for var in arrays]
+
+        for step in program.steps:
+            operands = read(step.operands)
+            if isinstance(step, KernelStep):
+                flow = self._add(self._describer.describe(step, self._inside()), operands)
+            else:
+                flow = self._xla_step(step, name, operands)
+            flows.update(dict.fromkeys(step.results, flow))
+        return [_merged([flow]) for flow in read(program.graph.outputs)]
+
+    def _equation(self, eqn: Any, args: list[Flow]) -> list[Flow]:
+        kind, params = compat.primitive_name(eqn), eqn.params
+        if eqn.primitive is fuse_p:
+            return self.fused(params["call_jaxpr"], params["name"], Setting(), args)
+        bodies = list(jaxprs_in_params(params))
+        leads_on = any(map(holds_fused_call, bodies))
+        if leads_on and kind in _PLAIN_CALLS:
+            return self.outside(bodies[0], [_merged([arg]) for arg in args])
+        if work_of(eqn) is Work.VIEW and eqn.invars[0].aval.size == eqn.outvars[0].aval.size:
+            return [_merged(args)] * len(eqn.outvars)
+        # jax.numpy's own functions are jits, which the user knows by their names.
+        primitive = params["name"] if kind == "jit" else kind
+        flow = self._add(LeftToXla(primitive, OUTSIDE, compat.user_line(eqn), self._inside()), args)
+        around, self._parent = self._parent, len(self.entries) - 1
+        for body in bodies if leads_on else ():
+            self.outside(body, [flow] * len(body.invars))
+        self._parent = around
+        return [flow] * len(eqn.outvars)
+
+    def _xla_step(self, step: XlaStep, name: str, args: list[Flow]) -> Flow:
+        node = step.node
+        if step.reason == FREE_VIEW or family_of(node) is Family.RESHAPE:
+            return _merged(args)
+        flow = self._add(LeftToXla(node.primitive, step.reason, node.line, self._inside()), args)
+        around, self._parent = self._parent, len(self.entries) - 1
+
+        def visit(body: Jaxpr, setting: Setting) -> None:
+            self.fused(body, name, setting, [flow] * len(body.in_avals))
+
+        map_bodies(node, visit)
+        self._parent = around
+        return flow
+
+    def _add(self, record: KernelReport | LeftToXla, args: Iterable[Flow]) -> Flow:
+        self.entries.append(Entry(record, tuple(sorted(_merged(args).makers)), self._parent))
+        return Flow(frozenset([len(self.entries) - 1]))
+
+    def _inside(self) -> str:
+        if self._parent is None:
+            return ""
+        around = self.entries[self._parent].record
+        assert isinstance(around, LeftToXla)
+        return f"{around.primitive} at {around.line}" if around.line else around.primitive
+
+
+def _merged(flows: Iterable[Flow]) -> Flow:
+    """What is computed from these arrays, and so is no donated argument any more."""
+    return Flow(frozenset().union(*(flow.makers for flow in flows)))
