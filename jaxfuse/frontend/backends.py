@@ -33,10 +33,10 @@ class DeviceBackend:
 
     def warm_up(self, kernels: Sequence[Kernel]) -> None:
         """Compile a program's kernels together, so that distinct ones compile in parallel."""
-        self.prepare([self._code(kernel) for kernel in kernels])
+        self.prepare([self.code(kernel) for kernel in kernels])
 
     def run(self, kernel: Kernel, operands: Arrays, results: Results) -> Arrays:
-        return self.launch(self._code(kernel), operands, results, kernel.aliases)
+        return self.launch(self.code(kernel), operands, results, kernel.aliases)
 
     def prepare(self, codes: Sequence[DeviceCode]) -> None:
         runtime.compile_all(codes, self.target.arch)
@@ -47,7 +47,7 @@ class DeviceBackend:
         (binary,) = runtime.compile_all([code], self.target.arch)
         return runtime.call(code, binary, operands, results, aliases)
 
-    def _code(self, kernel: Kernel) -> DeviceCode:
+    def code(self, kernel: Kernel) -> DeviceCode:
         return _generate(_ByText(kernel), Gpu(self.target.arch, self.target.multiprocessors))
 
 

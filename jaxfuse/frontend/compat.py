@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 from jax._src import (
     ad_checkpoint,
     api_util,
@@ -24,7 +25,7 @@ from jax._src.interpreters import ad, batching, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
-from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.sharding_impls import GSPMDSharding, ShardingContext, UnspecifiedValue
 from jax._src.state import discharge
 from jax.extend import core as extend_core
 
@@ -248,9 +249,19 @@ def define_call_rules(primitive: Any, before_split: Callable[[Jaxpr], Jaxpr]) ->
         params = {**eqn.params, "call_jaxpr": before_split(eqn.params["call_jaxpr"])}
         return split_by_policy(policy, unknown, instantiated, eqn.replace(params=params))
 
+    def batch(axis: Any, args: Any, dims: Any, *, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        if all(dim in (0, None) for dim in dims):
+            # vmap will want the batch in front again. Out there, XLA would have to transpose it.
+            jaxpr, batched = batching.batch_jaxpr(call_jaxpr, axis, [d == 0 for d in dims], False)
+            out_dims = [0 if is_batched else None for is_batched in batched]
+        else:
+            jaxpr, out_dims = batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
+        return primitive.bind(*args, call_jaxpr=jaxpr, **params), list(out_dims)
+
     def typecheck(context: Any, *atoms: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
         return core.custom_typechecks[core.closed_call_p](context, *atoms, call_jaxpr=call_jaxpr)
 
+    batching.fancy_primitive_batchers[primitive] = batch
     pe.custom_partial_eval_rules[primitive] = partial_eval
     pe.partial_eval_jaxpr_custom_rules[primitive] = checkpoint
     core.custom_typechecks[primitive] = typecheck
@@ -279,10 +290,6 @@ def _define_call_rules_before_0_11(primitive: Any) -> None:
         outputs = [next(results) for _ in live_out]
         zeros = [Zero(aval.to_tangent_aval()) for aval in call_jaxpr.out_avals]
         return outputs, [next(results) if on else zero for on, zero in zip(live_out, zeros)]
-
-    def batch(axis: Any, args: Any, dims: Any, *, call_jaxpr: Jaxpr, **params: Any) -> Any:
-        jaxpr, out_dims = batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
-        return call(jaxpr, args, params), list(out_dims)
 
     def transpose(cotangents: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> None:
         known, specs = ad.project_accums(args)
@@ -326,12 +333,39 @@ def _define_call_rules_before_0_11(primitive: Any) -> None:
     )
     ad.primitive_jvps[primitive] = jvp
     ad.fancy_transposes[primitive] = transpose
-    batching.fancy_primitive_batchers[primitive] = batch
     pe.custom_partial_eval_rules[primitive] = partial_eval
     discharge.register_discharge_rule(primitive)(discharge_refs)
     tables: list[Any] = [pe.partial_eval_jaxpr_custom_rules, pe.dce_rules]
     for rules in tables:
         rules[primitive] = rules[core.closed_call_p]
+
+
+# ---- Sharding ----
+
+
+def tiles_of(sharding: Any, rank: int) -> np.ndarray:
+    """The numbers of the devices by the tile that they hold. Further dimensions list copies."""
+    tiling = sharding._to_xla_hlo_sharding(rank)
+    if not tiling.is_tiled():
+        return np.zeros((1,) * (rank + 1), int)
+    return np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())
+
+
+def with_tiles(sharding: Any, tiles: np.ndarray) -> Any:
+    """A sharding over the same devices, from tiles whose last dimension lists copies."""
+    tiling = _jax.HloSharding.subgroup_with_device_ordering(tiles, [_jax.OpSharding.Type.REPLICATED])
+    return GSPMDSharding(sharding._device_assignment, tiling)
+
+
+def for_custom_partitioning(ctx: Any) -> Any:
+    """A lowering context in which `custom_partitioning` hands over plain tilings.
+
+    It insists on devices, but then only counts them. Asking `jit` for the real ones would tie
+    every fused program to its devices and to a single mesh.
+    """
+    count = ctx.module_context.axis_context.num_devices
+    context = ShardingContext(count, (jax.local_devices()[0],) * count)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
 
 
 # ---- Dispatch ----

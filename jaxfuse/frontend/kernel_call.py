@@ -5,7 +5,7 @@ shardings and varying axes. The back end below it sees plain arrays.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,27 +21,48 @@ _logger = logging.getLogger("jaxfuse.lowering")
 
 _kernel_p = Primitive("jaxfuse_kernel")
 _kernel_p.multiple_results = True
-_kernel_p.def_abstract_eval(lambda *_, kernel, backend, avals: avals)
+_kernel_p.def_abstract_eval(lambda *_, avals, **__: avals)
 
 
 def call_kernel(
     kernel: Kernel, backend: Backend, operands: Sequence[Any], avals: Sequence[Any]
 ) -> list[Any]:
     """Run a kernel on whole arrays, or on one device's shards where all mesh axes are manual."""
-    return list(_kernel_p.bind(*operands, kernel=kernel, backend=backend, avals=tuple(avals)))
+    results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(plain_type, avals)]
+
+    def launch(*arrays: Any) -> Sequence[Any]:
+        _logger.debug("lowering %s", kernel.name, extra={"kernel": kernel})
+        return backend.run(kernel, arrays, results)
+
+    return on_plain_arrays(launch, operands, avals)
 
 
-def _plain(aval: Any) -> Any:
+def on_plain_arrays(
+    function: Callable[..., Sequence[Any]],
+    operands: Sequence[Any],
+    avals: Sequence[Any],
+    partitioned: bool = False,
+) -> list[Any]:
+    """`function(*operands)` with types `avals`. If `partitioned`, it has a rule for its shards."""
+    params = {"function": function, "avals": tuple(avals), "partitioned": partitioned}
+    return list(_kernel_p.bind(*operands, **params))
+
+
+def plain_type(aval: Any) -> Any:
     if compat.key_impl_name(aval.dtype):
         return jax.core.ShapedArray((*aval.shape, 2), U32)
     return jax.core.ShapedArray(aval.shape, aval.dtype)
 
 
-def _lower(ctx: Any, *operands: Any, kernel: Kernel, backend: Backend, avals: Sequence[Any]) -> Any:
-    _logger.debug("lowering %s", kernel.name, extra={"kernel": kernel})
-    ctx = ctx.replace(avals_in=[*map(_plain, ctx.avals_in)], avals_out=[*map(_plain, avals)])
-    results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
-    return mlir.lower_fun(lambda *arrays: backend.run(kernel, arrays, results))(ctx, *operands)
+def _lower(
+    ctx: Any, *operands: Any, function: Callable[..., Any], avals: Sequence[Any], partitioned: bool
+) -> Any:
+    ctx = ctx.replace(
+        avals_in=[*map(plain_type, ctx.avals_in)], avals_out=[*map(plain_type, avals)]
+    )
+    if partitioned:
+        ctx = compat.for_custom_partitioning(ctx)
+    return mlir.lower_fun(function)(ctx, *operands)
 
 
 mlir.register_lowering(_kernel_p, _lower, cacheable=False)

@@ -13,8 +13,8 @@ from jaxfuse.frontend import backends, compat, jaxprs, sharding
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.primitive import fuse_p
+from jaxfuse.frontend.sharding.devices import read
 from jaxfuse.planner.cost import Setting
-from jaxfuse.planner.graph import Var
 from jaxfuse.planner.program import plan_program
 from jaxfuse.planner.steps import KernelStep, Program
 
@@ -29,14 +29,10 @@ def _lower(
         return mlir.lower_fun(run_plainly)(ctx, *args)
     donated = tuple((position, None) for position in compat.donated_operands(args))
     setting = nested or Setting()
-    devices = sharding.devices_of(ctx, backend)
+    devices = sharding.devices_of(ctx, call_jaxpr, backend)
     program = plan_program(
         call_jaxpr, name, replace(setting, reusable=setting.reusable or donated), devices.veto
     )
-    try:
-        devices.warm_up(program.kernels)
-    except JaxfuseError as error:
-        raise JaxfuseError(f"{error}\n{_origin(program, str(error))}") from None
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     return mlir.lower_fun(run)(ctx, *args)
 
@@ -54,23 +50,23 @@ def _run(
     graph = program.graph
     arrays = dict(zip(graph.inputs, args, strict=True)) | graph.constants
 
-    def read(var: Var) -> Any:
-        return arrays[var] if var.constant is None else var.constant
-
     def fused(body: Jaxpr, setting: Setting) -> Jaxpr:
         return jaxprs.as_one_call(fuse_p, body, nested=setting, **params)
 
     for step in program.steps:
-        operands = [read(var) for var in step.operands]
         if isinstance(step, KernelStep):
             with jax.named_scope(step.kernel.name):
-                results = devices.call(step, operands)
-        elif step.node.kind == "duplicate":
-            results = operands
-        else:
-            results = compat.rebind(step.node.eqn, operands, **map_bodies(step.node, fused))
+                arrays.update(devices.call(step, arrays))
+            continue
+        results = [read(var, arrays) for var in step.operands]
+        if step.node.kind != "duplicate":
+            results = compat.rebind(step.node.eqn, results, **map_bodies(step.node, fused))
         arrays.update(zip(step.results, results, strict=True))
-    return [read(var) for var in graph.outputs]
+    try:
+        devices.warm_up()
+    except JaxfuseError as error:
+        raise JaxfuseError(f"{error}\n{_origin(program, str(error))}") from None
+    return [read(var, arrays) for var in graph.outputs]
 
 
 for _platform in ("cpu", "cuda"):

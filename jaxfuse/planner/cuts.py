@@ -119,7 +119,7 @@ class Cuts:
         if count == 1:
             self._add(Task(Kind.REDUCE, node, node.outputs, leaves))
             return
-        parts = Var((count, *node.output.shape), reduction.accumulator)
+        parts = Var((count, *node.output.shape), reduction.accumulator, part_of=node.output)
         self._add(Task(Kind.PARTS, node, (parts,), leaves))
         self._add(Task(Kind.FINISH, node, node.outputs, frozenset([parts])))
 

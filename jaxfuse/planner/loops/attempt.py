@@ -52,6 +52,8 @@ def fuse_loop(
             continue
         if reason := veto(plan):
             raise Refusal(reason)
+        # On several devices XLA may yet have to run the loop as it was written.
+        node.operands, node.params = loop.operands, {**node.params, "moved_sums": bool(after)}
         return [node, *after], results
     raise refusals[0]
 

@@ -22,6 +22,16 @@ def _keeps_order(node: Node) -> str | None:
     return None if node.params.get("dimensions") is None else "the reshape also transposes"
 
 
+def _moves_no_data(node: Node) -> str | None:
+    before, after = (var.aval.sharding.spec for var in (node.inputs[0], node.output))
+    if before.unreduced or before.reduced or after.unreduced or after.reduced:
+        return "it sums over devices"
+    stays = all(old in (None, new) for old, new in zip(before, after))
+    return None if stays else "it moves data between devices"
+
+
+@rule("reshard", Family.RESHAPE, "dst_sharding concrete_mesh", objection=_moves_no_data)
+@rule("sharding_constraint", Family.RESHAPE, "sharding context_mesh unconstrained_dims")
 @rule("identity squeeze pvary random_clone", Family.RESHAPE, "dimensions axes axis_index_groups")
 @rule("reshape", Family.RESHAPE, "new_sizes dimensions sharding", objection=_keeps_order)
 @rule("duplicate", Family.VIEW)

@@ -1,0 +1,158 @@
+"""The kernel that one device runs on its own shards, given how each array is laid out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfuse.frontend.backends import Backend
+from jaxfuse.frontend.kernel_call import call_kernel
+from jaxfuse.frontend.sharding.devices import logger
+from jaxfuse.frontend.sharding.layouts import Cut, Layout, are_independent, groups_across, pieces
+from jaxfuse.frontend.sharding.twins import has_twin
+from jaxfuse.ir.affine import Axis
+from jaxfuse.ir.dtypes import I32
+from jaxfuse.ir.plan import Buffer, Kernel, Plan
+from jaxfuse.ir.shards import CutBy, Rewriter, Split, divisible_axes
+from jaxfuse.ir.verifier import verify
+from jaxfuse.planner.graph import Var
+from jaxfuse.planner.steps import KernelStep
+
+# How a fold is finished: over its parts, and then over the devices.
+_FINISHES = {
+    "reduce_sum": (lax.reduce_sum, lax.psum),
+    "reduce_max": (lax.reduce_max, lax.pmax),
+    "reduce_min": (lax.reduce_min, lax.pmin),
+}
+
+
+class ShardedStep:
+    """A step as several devices see it.
+
+    The parts of a fold never leave their device: the step that makes them also finishes the
+    reduction. What would have finished it is small, and is left to its twin.
+    """
+
+    def __init__(self, step: KernelStep) -> None:
+        self.kernel, self.has_twin = step.kernel, has_twin(step)
+        self.var_of = {var.buffer: var for var in (*step.operands, *step.results)}
+        self.plans = [plan for plan in step.kernel.plans if self._might_run(plan)]
+        inputs = dict.fromkeys(buffer for plan in self.plans for buffer in plan.inputs)
+        self.operands = [self.var_of[buffer] for buffer in inputs]
+        self.results = self.results_of(self.plans)
+        self.all_results = self.results_of(step.kernel.plans)
+
+    def array_in(self, buffer: Buffer) -> Var:
+        var = self.var_of[buffer]
+        return var.part_of or var
+
+    def results_of(self, plans: Sequence[Plan]) -> list[Var]:
+        return [self.array_in(buffer) for plan in plans for buffer in plan.outputs]
+
+    def _might_run(self, plan: Plan) -> bool:
+        reduced = [var.node for b in plan.outputs if (var := self.var_of[b].part_of)]
+        finishes = any(self.var_of[buffer].part_of for buffer in plan.inputs)
+        return not finishes and all(node and node.kind in _FINISHES for node in reduced)
+
+
+class LocalKernel:
+    """Takes the plans that suit the `given` layouts, so that no data has to move for them.
+
+    A plan with no twin is always taken. `layouts` then differs from `given` where data must move.
+    """
+
+    def __init__(self, step: ShardedStep, given: Mapping[Var, Layout]) -> None:
+        self.step, self.layouts = step, dict(given)
+        self._pieces: dict[Buffer, Buffer] = {}
+        self._numbers: dict[Cut, Buffer] = {}
+        self._folded_across: dict[Buffer, list[Cut]] = {}
+        taken = {plan: local for plan in step.plans if (local := self._localized(plan))}
+        self.results = step.results_of(list(taken))
+        self.kernel = Kernel(step.kernel.name, tuple(taken.values()))
+        inputs, outputs = set(self.kernel.inputs), set(self.kernel.outputs)
+        for old, new in step.kernel.in_place.items():
+            source, target = self._pieces.get(old), self._pieces.get(new)
+            if source in inputs and target in outputs and self._layout(old) == self._layout(new):
+                self.kernel.in_place[self._pieces[old]] = self._pieces[new]
+        verify(self.kernel)
+
+    def run(self, backend: Backend, shards: Mapping[Var, Any], axes: Any, like: Any) -> list[Any]:
+        """This device's shards of `results`.
+
+        `axes` are the manual axes that count the devices. `like(var, shape)` gives the type of a
+        shard of an array.
+        """
+        whole = {local: buffer for buffer, local in self._pieces.items()}
+        numbers = {local: cut for cut, local in self._numbers.items()}
+        operands = [
+            jnp.asarray(numbers[local], I32)[lax.axis_index(axes)]
+            if local in numbers
+            else shards[self.step.var_of[whole[local]]]
+            for local in self.kernel.inputs
+        ]
+        outputs = [(self.step.var_of[whole[local]], local) for local in self.kernel.outputs]
+        avals = [
+            jax.core.ShapedArray(local.shape, local.dtype) if v.part_of else like(v, local.shape)
+            for v, local in outputs
+        ]
+        results = call_kernel(self.kernel, backend, operands, avals)
+        return [self._finished(var, x, axes) for (var, _), x in zip(outputs, results, strict=True)]
+
+    def _finished(self, var: Var, parts: Any, axes: Any) -> Any:
+        if var.part_of is None or var.part_of.node is None:
+            return parts
+        over_parts, over_devices = _FINISHES[var.part_of.node.kind]
+        total = over_parts(parts, (0,))
+        if across := self._folded_across[var.buffer]:
+            within = [cut for cut in self.layouts[var.part_of] if cut]
+            total = over_devices(total, axes, axis_index_groups=groups_across(across, within))
+        return total.astype(var.part_of.dtype)
+
+    def _layout(self, buffer: Buffer) -> Layout:
+        layout = self.layouts[self.step.array_in(buffer)]
+        return (None, *layout) if self.step.var_of[buffer].part_of else layout
+
+    def _localized(self, plan: Plan) -> Plan | None:
+        cuts = self._deal_out(plan)
+        split = _split(plan, cuts)
+        cut_by: dict[Buffer, CutBy] = {buffer: split.cut_by(buffer) for buffer in plan.outputs}
+        for buffer in plan.inputs:  # what a device holds whole, it reads at the global position
+            dimensions = zip(split.cut_by(buffer), self._layout(buffer), strict=True)
+            cut_by[buffer] = tuple(a if a and cuts[a] == cut else None for a, cut in dimensions)
+        needed = {b: tuple(axis and cuts[axis] for axis in axes) for b, axes in cut_by.items()}
+        misfits = [buffer for buffer, layout in needed.items() if layout != self._layout(buffer)]
+        if misfits and self.step.has_twin:
+            logger.info(
+                "A plan of %s is left to XLA: with its array of shape %s sharded as it is, "
+                "a device needs elements that another one holds.",
+                self.step.kernel.name,
+                misfits[0].shape,
+            )
+            return None
+        self.layouts.update((self.step.var_of[buffer], needed[buffer]) for buffer in misfits)
+        for buffer, axes in cut_by.items():
+            self._pieces.setdefault(buffer, split.shard_of(buffer, axes))
+            self._folded_across[buffer] = [cuts[axis] for axis in plan.folded if axis in cuts]
+        local = {buffer: (self._pieces[buffer], axes) for buffer, axes in cut_by.items()}
+        number_of = lambda axis: self._numbers.setdefault(cuts[axis], Buffer((), I32))
+        return Rewriter(split, local, number_of).plan()
+
+    def _deal_out(self, plan: Plan) -> dict[Axis, Cut]:
+        """Cut the plan's axes as its arrays are cut. Where those disagree, the largest decides."""
+        cuts: dict[Axis, Cut] = {}
+        for buffer in sorted((*plan.outputs, *plan.inputs), key=lambda buffer: -buffer.size):
+            for d, cut in enumerate(self._layout(buffer)):
+                if cut is None or not are_independent([*cuts.values(), cut]):
+                    continue
+                for axis in (axis for axis in divisible_axes(plan) if axis not in cuts):
+                    split = _split(plan, {**cuts, axis: cut})
+                    if split.cut_by(buffer)[d] is axis and split.is_sound():
+                        cuts[axis] = cut
+                        break
+        return cuts
+
+
+def _split(plan: Plan, cuts: Mapping[Axis, Cut]) -> Split:
+    return Split(plan, {axis: pieces(cut) for axis, cut in cuts.items()})

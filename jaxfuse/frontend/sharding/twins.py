@@ -1,0 +1,31 @@
+"""A kernel's twin: the same arrays from XLA's own operations, as plain `jax.jit` computes them.
+
+It stands in for each plan that the shardings do not suit, which so gets XLA's collectives and no
+others. Where the plan does run, its twin is dead code.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxfuse.frontend import compat
+from jaxfuse.frontend.sharding.devices import Arrays, read
+from jaxfuse.planner.graph import Var, producers
+from jaxfuse.planner.steps import KernelStep
+
+
+def has_twin(step: KernelStep) -> bool:
+    """A loop whose sums were moved out of it has results that the user's loop has not."""
+    return not any(node.kind == "loop" and node.params["moved_sums"] for node in step.nodes)
+
+
+def twins_of(wanted: Sequence[Var], step: KernelStep, known: Arrays) -> list[Any]:
+    arrays, own = dict(known), set(step.nodes)
+    unread = lambda node: node not in own and (node.reason is not None or node.kind == "loop")
+    for node in producers(wanted, lambda n: () if unread(n) else n.operands, known.__contains__):
+        if unread(node):  # the kernel does not wait for it, so no result depends on its value
+            results = [compat.instantiate_zeros(compat.Zero(var.aval)) for var in node.outputs]
+        else:
+            operands = [read(var, arrays) for var in node.operands]
+            results = operands if node.kind == "duplicate" else compat.rebind(node.eqn, operands)
+        arrays.update(zip(node.outputs, results, strict=True))
+    return [read(var, arrays) for var in wanted]
