@@ -4,6 +4,7 @@ from jaxfuse import runtime as _runtime
 from jaxfuse import testing
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import lowering as _lowering  # noqa: F401 (registers the rules)
+from jaxfuse.frontend.elementwise import elementwise
 from jaxfuse.frontend.fuse import fuse
 from jaxfuse.frontend.source_kernel import source_kernel
 from jaxfuse.report.explain import Report, explain
@@ -14,6 +15,7 @@ __all__ = [
     "Report",
     "Timing",
     "benchmark",
+    "elementwise",
     "explain",
     "fuse",
     "source_kernel",

@@ -63,11 +63,12 @@ class Comparison:
 
         given, shapes = trace(fun)
         plain = given if unfused(fun) is fun else trace(unfused(fun))[0]
-        fused = _edit_fused_calls(given, _without_donation)
+        fused = jaxprs.edit_equations(given, fuse_p, _without_donation)
         if fused is given:  # it holds no fused call
             fused = trace(fuse(fun))[0]
         self.fused = compile_(fused, shapes)
-        self.plain = compile_(_edit_fused_calls(plain, _as_plain_call), shapes, plain_options)
+        plain = jaxprs.edit_equations(plain, fuse_p, _as_plain_call)
+        self.plain = compile_(plain, shapes, plain_options)
 
     @functools.cached_property
     def kernels(self) -> int:
@@ -105,26 +106,6 @@ def _on_arrays(fun: Function, inputs: dict[str, Any]) -> Function:
         return _named_arrays({"output": output})
 
     return call
-
-
-def _edit_fused_calls(value: Any, edit: Callable[[Any], Any]) -> Any:
-    """A jaxpr or parameter with `edit` applied to its fused calls, or itself if it has none."""
-    if type(value) is tuple:
-        items = tuple(_edit_fused_calls(item, edit) for item in value)
-        return value if all(new is old for new, old in zip(items, value)) else items
-    if not hasattr(value, "eqns"):
-        return value
-    body, consts = compat.open_jaxpr(value)
-    eqns = []
-    for eqn in body.eqns:
-        old = tuple(eqn.params.values())
-        if (new := _edit_fused_calls(old, edit)) is not old:
-            eqn = eqn.replace(params=dict(zip(eqn.params, new)))
-        eqns.append(edit(eqn) if eqn.primitive is fuse_p else eqn)
-    if all(new is old for new, old in zip(eqns, body.eqns)):
-        return value
-    edited = body.replace(eqns=eqns)
-    return edited if body is value else type(value)(edited, consts)
 
 
 def _without_donation(eqn: Any) -> Any:

@@ -1,6 +1,7 @@
 """Every private JAX import and every difference between JAX versions, behind stable names."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -33,6 +34,7 @@ Jaxpr: TypeAlias = Any  # open or closed, which are one class from jax 0.11
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
+_LIBRARY = re.compile(r"-packages[/\\](flax|optax|equinox|haiku)[/\\]")  # not the user's lines
 
 DropVar = core.DropVar
 Tracer = core.Tracer
@@ -94,7 +96,9 @@ def is_offloaded(eqn: Any) -> bool:
 
 def user_line(eqn: Any) -> str:
     """Where the user wrote an equation, as `file.py:12 (function)`, or "" if that is unknown."""
-    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    traceback = eqn.source_info.traceback
+    own = (f for f in source_info_util.user_frames(traceback) if not _LIBRARY.search(f.file_name))
+    frame = next(own, None) or source_info_util.user_frame(traceback)
     if frame is None:
         return ""
     return f"{os.path.basename(frame.file_name)}:{frame.start_line} ({frame.function_name})"

@@ -1,6 +1,6 @@
 """Edits of jaxprs that need no tracing: inlining calls, and marking donated inputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -79,6 +79,26 @@ def as_one_call(primitive: Any, jaxpr: Jaxpr, **params: Any) -> Jaxpr:
     call = compat.new_eqn(primitive, inputs, results, call_jaxpr=callee, **params)
     wrapped = body.replace(outvars=results, eqns=[call], debug_info=body.debug_info)
     return wrapped if body is jaxpr else type(jaxpr)(wrapped, consts)
+
+
+def edit_equations(value: Any, primitive: Any, edit: Callable[[Any], Any]) -> Any:
+    """A jaxpr or parameter with `edit` applied to each use of `primitive`, or itself if none."""
+    if type(value) is tuple:
+        items = tuple(edit_equations(item, primitive, edit) for item in value)
+        return value if all(new is old for new, old in zip(items, value)) else items
+    if not hasattr(value, "eqns"):
+        return value
+    body, consts = compat.open_jaxpr(value)
+    eqns = []
+    for eqn in body.eqns:
+        old = tuple(eqn.params.values())
+        if (new := edit_equations(old, primitive, edit)) is not old:
+            eqn = eqn.replace(params=dict(zip(eqn.params, new)))
+        eqns.append(edit(eqn) if eqn.primitive is primitive else eqn)
+    if all(new is old for new, old in zip(eqns, body.eqns)):
+        return value
+    edited = body.replace(eqns=eqns)
+    return edited if body is value else type(value)(edited, consts)
 
 
 def is_donation_marker(eqn: JaxprEqn) -> bool:

@@ -12,6 +12,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends, compat, jaxprs, sharding
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse.frontend.elementwise_primitive import with_references
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding.devices import read
 from jaxfuse.planner.cost import Setting
@@ -27,6 +28,8 @@ def _lower(
     if backend is None or (exported and isinstance(backend, backends.NumpyBackend)):
         run_plainly = partial(compat.eval_jaxpr, *compat.open_jaxpr(call_jaxpr))
         return mlir.lower_fun(run_plainly)(ctx, *args)
+    if isinstance(backend, backends.NumpyBackend):
+        call_jaxpr = with_references(call_jaxpr)
     donated = tuple((position, None) for position in compat.donated_operands(args))
     setting = nested or Setting()
     devices = sharding.devices_of(ctx, call_jaxpr, backend)

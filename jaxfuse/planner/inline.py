@@ -39,7 +39,7 @@ class Inliner:
         self.notes = notes
         self.nodes: list[Node] = []
 
-    def inline(self, closed_jaxpr: Any, args: Sequence[Var]) -> list[Var]:
+    def inline(self, closed_jaxpr: Any, args: Sequence[Var], caller: Any = None) -> list[Var]:
         jaxpr, consts = compat.open_jaxpr(closed_jaxpr)
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
@@ -49,6 +49,9 @@ class Inliner:
             return self._literal(atom) if isinstance(atom, Literal) else env[atom]
 
         for eqn in jaxpr.eqns:
+            if caller is not None and not compat.user_line(eqn):  # inside one of jax.numpy's jits
+                source = eqn.source_info.replace(traceback=caller.source_info.traceback)
+                eqn = eqn.replace(source_info=source)
             results = self._equation(eqn, [read(atom) for atom in eqn.invars])
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
@@ -69,7 +72,7 @@ class Inliner:
     def _equation(self, eqn: Any, args: list[Var]) -> Sequence[Var]:
         kind = compat.primitive_name(eqn)
         if kind in _CALLS and not compat.is_offloaded(eqn) and self.looks_into(eqn):
-            return self.inline(eqn.params[_CALLS[kind]], args)
+            return self.inline(eqn.params[_CALLS[kind]], args, eqn)
         if kind == "name":
             (self.notes.donated if eqn.params["name"] == DONATED else self.notes.rounded).update(
                 args

@@ -1,0 +1,261 @@
+"""`jaxfuse.elementwise`: a user's own op, as CUDA for kernels and a reference for all else."""
+
+import functools
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from jaxfuse.codegen.literals import literal
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.frontend import compat
+from jaxfuse.frontend.elementwise_primitive import Reference, elementwise_p
+from jaxfuse.frontend.options import name_of
+from jaxfuse.ir.dtypes import C128, C_TYPES, F32, F64, I32, I64
+from jaxfuse.ir.ops import OPS, Op
+
+P = ParamSpec("P")
+
+_Parameter = inspect.Parameter
+_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*", re.MULTILINE)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+
+
+def elementwise(
+    cuda: str, preamble: str = ""
+) -> Callable[[Callable[P, Any]], Callable[P, jax.Array]]:
+    """Makes an op that fuses like a built-in one. The decorated function is its reference.
+
+    Positional parameters are operands, which are promoted to one dtype and broadcast. Keyword-only
+    parameters are static scalar options. The reference is applied to each element alone. It gives
+    the derivatives, and runs wherever no kernel does. Nothing checks that the two forms agree:
+    `jaxfuse.testing.assert_parity` does, on a GPU.
+
+    Args:
+        cuda: A C++ expression over the parameters, by their names. `T` is the operands' type,
+            which is `float` for floats of fewer than 32 bits.
+        preamble: Device functions and constants that `cuda` uses. They get a namespace of their own.
+    """
+    if not isinstance(cuda, str) or not isinstance(preamble, str):
+        raise TypeError(
+            'jaxfuse.elementwise takes CUDA as text: write @jaxfuse.elementwise(cuda="x * x") '
+            f"above the reference. It got a {type(preamble if isinstance(cuda, str) else cuda).__name__}."
+        )
+    if not cuda.strip() or re.match(r"\s*return\b", cuda) or cuda.rstrip().endswith(";"):
+        raise ValueError(
+            f"cuda must be one expression, with no `return` and no semicolon, not {cuda!r}. Put "
+            "statements into a device function in the preamble, and call that."
+        )
+
+    def decorate(reference: Callable[P, Any]) -> Callable[P, jax.Array]:
+        definition = _define(reference, cuda, preamble)
+
+        @functools.wraps(reference)
+        def apply(*args: P.args, **kwargs: P.kwargs) -> jax.Array:
+            return _apply(definition, args, kwargs)
+
+        return apply
+
+    return decorate
+
+
+@dataclass(frozen=True, eq=False)
+class _Definition:
+    name: str
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    operands: tuple[str, ...]
+    options: tuple[str, ...]
+    cuda: str
+    preamble: str
+
+
+@dataclass(frozen=True)
+class _Option:
+    name: str
+    value: Any
+    spelling: str  # tells 1 from 1.0 and True, and 0.0 from -0.0
+
+
+def _define(function: Callable[..., Any], cuda: str, preamble: str) -> _Definition:
+    if not callable(function):
+        raise TypeError(f"jaxfuse.elementwise decorates a function, not {type(function).__name__}.")
+    name, signature = name_of(function), inspect.signature(function)
+    parameters = signature.parameters.values()
+    if any(p.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD) for p in parameters):
+        raise TypeError(f"{name} must name each of its parameters, for its CUDA to refer to them.")
+    if "T" in signature.parameters:
+        raise ValueError(f"{name} has a parameter T, which in CUDA is the type. Rename it.")
+    options = tuple(p.name for p in parameters if p.kind is _Parameter.KEYWORD_ONLY)
+    operands = tuple(p.name for p in parameters if p.name not in options)
+    if not operands:
+        raise TypeError(f"{name} needs at least one operand, which is a positional parameter.")
+    return _Definition(name, function, signature, operands, options, cuda, preamble)
+
+
+def _apply(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.Array:
+    try:
+        call = definition.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{definition.name}{definition.signature}: {error}") from None
+    call.apply_defaults()
+    operands = [_operand(definition, name, call.arguments[name]) for name in definition.operands]
+    options = tuple(_option(definition, name, call.arguments[name]) for name in definition.options)
+
+    common = jnp.result_type(*operands)
+    narrow = jnp.issubdtype(common, jnp.floating) and common.itemsize < 4
+    op, reference = _specialize(definition, F32 if narrow else common, options)
+    # Casts and broadcasts stay outside the primitive, where the planner folds them as usual.
+    operands = [_cast(_cast(x, common) if narrow else x, reference.dtype) for x in operands]
+    result = elementwise_p.bind(*jnp.broadcast_arrays(*operands), op=op, reference=reference)
+    return _cast(result, common) if narrow and result.dtype == F32 else result
+
+
+def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
+
+
+def _operand(definition: _Definition, name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(
+            f"Operand {name} of {definition.name} must be an array or a number, not "
+            f"{type(value).__name__}."
+        )
+    return jnp.asarray(value)
+
+
+def _option(definition: _Definition, name: str, value: Any) -> _Option:
+    if not isinstance(value, int | float | np.bool_ | np.integer | np.float32):
+        kind = "an array" if isinstance(value, jax.Array | np.ndarray) else type(value).__name__
+        raise TypeError(
+            f"Option {name} of {definition.name} is static, so it must be a bool, an int or a "
+            f"float, not {kind}. Make it a positional parameter to pass arrays, or the numbers "
+            "that jaxfuse.fuse and jax.jit trace."
+        )
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+        raise OverflowError(f"Option {name} of {definition.name} does not fit 64 bits: {value}.")
+    return _Option(name, value, f"{type(value).__name__} {value!r}")
+
+
+@compat.cache_while_alive
+def _specialize(
+    definition: _Definition, dtype: np.dtype, options: tuple[_Option, ...]
+) -> tuple[Op, Reference]:
+    """The op for operands of `dtype`, or for floats if it makes floats of integers, as `sin` does."""
+    if dtype not in C_TYPES:
+        raise TypeError(f"{definition.name} cannot take {dtype}, which has no CUDA type.")
+    scalar = functools.partial(definition.function, **{o.name: o.value for o in options})
+    jaxpr = _traced(definition, scalar, dtype)
+    result = jaxpr.out_avals[0].dtype
+    if jnp.issubdtype(result, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+        return _specialize(definition, np.promote_types(result, F32), options)
+
+    label = "_".join(re.findall("[A-Za-z0-9]+", definition.name))[:40] or "op"
+    code = _device_code(definition, label, dtype, options)
+    # Plans are compared by their text, so ops that differ in code must differ in name.
+    digest = hashlib.sha256(code.encode()).hexdigest()[:12]
+    namespace, arity = f"jaxfuse_op_{digest}", len(definition.operands)
+    arguments = ", ".join(f"{{{n}}}" for n in range(arity))
+    op = Op(
+        f"{label}#{digest}",
+        arity,
+        frozenset([dtype]),
+        cuda=f"jf::convert<{{T}}>({namespace}::jaxfuse_apply({arguments}))",
+        header="convert.cuh",
+        numpy=_no_numpy_form,
+        cost=max(_cost(jaxpr), 1),
+        preamble=_enclosed(code, namespace),
+    )
+    return op, Reference(definition.name, scalar, dtype)
+
+
+def _traced(definition: _Definition, scalar: Callable[..., Any], dtype: np.dtype) -> compat.Jaxpr:
+    """The reference on one element, which must give one number and do nothing else."""
+    name, element = definition.name, jax.ShapeDtypeStruct((), dtype)
+    with compat.stage_constants():
+        jaxpr, out = jax.make_jaxpr(scalar, return_shape=True)(
+            *[element] * len(definition.operands)
+        )
+    if not isinstance(out, jax.ShapeDtypeStruct) or out.shape or out.dtype not in C_TYPES:
+        found = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", out)
+        raise TypeError(f"{name} must return one number for each element, but returns {found}.")
+    if jaxpr.effects:
+        raise TypeError(f"{name} has effects, which its CUDA cannot have.")
+    if any(isinstance(const, compat.Tracer) for const in jaxpr.consts):
+        raise TypeError(f"{name} closes over a traced array. Pass that as an operand.")
+    return jaxpr
+
+
+def _cost(jaxpr: compat.Jaxpr) -> int:
+    """The reference stands in for the CUDA, whose cost is unknown."""
+    total = 0
+    for eqn in jaxpr.eqns:
+        op = eqn.params.get("op") if eqn.primitive is elementwise_p else OPS.get(eqn.primitive.name)
+        inner = sum(map(_cost, jaxprs_in_params(eqn.params)))
+        turns = {"scan": eqn.params.get("length"), "while": 100}.get(eqn.primitive.name, 1)
+        total += op.cost if op else turns * inner or 1
+    return total
+
+
+def _no_numpy_form(*operands: np.ndarray) -> NoReturn:
+    raise JaxfuseError("A user's op reached NumPy, where its reference should have been planned.")
+
+
+def _device_code(
+    definition: _Definition, label: str, dtype: np.dtype, options: Iterable[_Option]
+) -> str:
+    """A parameter's name gets into the code only if the user's expression holds that word."""
+    used = set(re.findall(r"\w+", definition.cuda))
+    parameters = ", ".join(f"T {name}" if name in used else "T" for name in definition.operands)
+    constants = [
+        f"  const auto {option.name} = {_literal(option.value, dtype)};"
+        for option in options
+        if option.name in used
+    ]
+    preamble = [f'#line 1 "{label}.preamble"', definition.preamble, ""]
+    return "\n".join(
+        [
+            f"using T = {C_TYPES[dtype]};",
+            *(preamble if definition.preamble else []),
+            f'#line 1 "{label}.parameters"',
+            f"JF_INLINE auto jaxfuse_apply({parameters}) {{",
+            *constants,
+            "  return (",
+            f'#line 1 "{label}.cuda"',
+            definition.cuda,
+            "  );",
+            "}",
+        ]
+    )
+
+
+def _literal(value: Any, dtype: np.dtype) -> str:
+    """A Python float is weak, as in JAX: it does not make a `float` compute in `double`."""
+    if isinstance(value, np.generic | bool):
+        return literal(np.asarray(value))
+    if isinstance(value, int):
+        return literal(np.asarray(value, I32 if -(1 << 31) <= value < 1 << 31 else I64))
+    with np.errstate(over="ignore"):
+        return literal(np.asarray(value, F64 if dtype in (F64, C128) else F32))
+
+
+def _enclosed(code: str, namespace: str) -> str:
+    """Keeps an op's names and macros from all other code. Headers belong outside a namespace."""
+    return "\n".join(
+        [
+            *_INCLUDE.findall(code),
+            f"namespace {namespace} {{",
+            _INCLUDE.sub("", code),
+            "}",
+            *(f"#undef {macro}" for macro in dict.fromkeys(_DEFINE.findall(code))),
+            '#line 1 "generated"',
+        ]
+    )
