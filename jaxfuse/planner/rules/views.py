@@ -27,7 +27,8 @@ def _moves_no_data(node: Node) -> str | None:
     if before.unreduced or before.reduced or after.unreduced or after.reduced:
         return "it sums over devices"
     stays = all(old in (None, new) for old, new in zip(before, after))
-    return None if stays else "it moves data between devices"
+    chosen_by_xla = node.output.aval.sharding.mesh.are_all_axes_auto  # as around a gather
+    return None if stays or chosen_by_xla else "it moves data between devices"
 
 
 @rule("reshard", Family.RESHAPE, "dst_sharding concrete_mesh", objection=_moves_no_data)
