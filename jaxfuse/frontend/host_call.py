@@ -27,8 +27,9 @@ def call_numpy(
 ) -> list[jax.Array]:
     """64-bit values cross as pairs of words, since `enable_x64` does not reach XLA's threads."""
     avals = tuple(jax.core.ShapedArray(*_as_words(out.shape, out.dtype)) for out in results)
-    crossed = _callback_p.bind(*map(_to_words, operands), kernel=kernel, avals=avals)
-    return [_from_words(x, out.dtype) for x, out in zip(crossed, results, strict=True)]
+    with jax.enable_x64():  # the parts of an argmax are 64 bits wide in any program
+        crossed = _callback_p.bind(*map(_to_words, operands), kernel=kernel, avals=avals)
+        return [_from_words(x, out.dtype) for x, out in zip(crossed, results, strict=True)]
 
 
 def _is_wide(dtype: np.dtype) -> bool:

@@ -314,10 +314,26 @@ def axes_of(position: Iterable[Affine]) -> frozenset[Axis]:
     return frozenset().union(*(coordinate.axes for coordinate in position))
 
 
+def steps_in(axes: frozenset[Axis]) -> frozenset[Step]:
+    return frozenset(axis for axis in axes if isinstance(axis, Step))
+
+
 def innermost_step(axes: frozenset[Axis]) -> Step | None:
     """The loop that something varying over `axes` lives in."""
-    steps = [axis for axis in axes if isinstance(axis, Step)]
-    return max(steps, key=lambda step: len(step.axes), default=None)
+    return max(steps_in(axes), key=lambda step: len(step.axes), default=None)
+
+
+def needs_its_own_end(values: Iterable[Value]) -> bool:
+    """Whether one of them lives in a loop and depends on that loop's final state."""
+    inside: dict[frozenset[Step], list[Value]] = {}
+    for value in values:
+        inside.setdefault(steps_in(value.axes), []).append(value)
+    return any(
+        isinstance(found, Final) and found.loop.step in steps
+        for steps, roots in inside.items()
+        if steps
+        for found in postorder(roots, lambda value: not isinstance(value, Final))
+    )
 
 
 def computed_in(affines: Iterable[Affine]) -> tuple[Value, ...]:

@@ -16,6 +16,7 @@ from jaxfuse.ir.plan import (
     Plan,
     Reduce,
     Value,
+    axes_of,
 )
 
 
@@ -52,7 +53,7 @@ class _Printer:
         lines = [f"plan {', '.join(domain)}".rstrip()]
         lines += [f"  {name}: {b.dtype.name}{list(b.shape)}" for b, name in self.buffers.items()]
         for value in plan.values:
-            axes = " ".join(name for axis, name in self.axes.items() if axis in value.axes)
+            axes = self.listed(value.axes)
             lines.append(f"  {names[value]}: {value.dtype.name}{{{axes}}} = {self.define(value)}")
         for loop in plan.loops:
             step = loop.step
@@ -66,17 +67,20 @@ class _Printer:
             if isinstance(store, Fold):
                 folded = " ".join(self.axes[axis] for axis in plan.folded)
                 value = f"fold {store.monoid.op.name} {value} over {folded}"
+            elif unseen := store.axes - axes_of(store.position):
+                value += f" at each {self.listed(unseen)}"
             lines.append(f"  {self.element(store.buffer, store.position)} = {value}")
         return lines
 
+    def listed(self, axes: frozenset[Axis]) -> str:
+        return " ".join(name for axis, name in self.axes.items() if axis in axes)
+
     def define(self, value: Value) -> str:
         match value:
+            case Const() if value.scalar != value.scalar:
+                return f"nan 0x{value.scalar.tobytes()[::-1].hex()}"
             case Const():
-                return (
-                    str(value.scalar)
-                    if value.scalar == value.scalar
-                    else f"nan 0x{value.scalar.tobytes()[::-1].hex()}"
-                )
+                return str(value.scalar)
             case NonNegative():
                 return f"{self.affine(value.affine)} >= 0"
             case Index():

@@ -1,53 +1,74 @@
 """The invariants that both back ends rely on. A plan that breaks one is a fault in the planner."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.ir.affine import Step
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.plan import Apply, Carry, Final, Fold, Kernel, Plan, Reduce, innermost_step
+from jaxfuse.ir.plan import (
+    Apply,
+    Carry,
+    Final,
+    Fold,
+    Kernel,
+    Plan,
+    Reduce,
+    innermost_step,
+    needs_its_own_end,
+    steps_in,
+)
 from jaxfuse.ir.printer import format_plan
 
 
 def verify(kernel: Kernel) -> None:
     for plan in kernel.plans:
-        for fault in _faults(plan):
+        for fault in chain(_in_values(plan), _in_loops(plan), _in_stores(plan)):
             raise JaxfuseError(f"Kernel {kernel.name} is malformed: {fault}\n{format_plan(plan)}")
 
 
-def _faults(plan: Plan) -> Iterator[str]:
+def _in_values(plan: Plan) -> Iterator[str]:
     domain = {*plan.lanes, *plan.row, *(loop.step for loop in plan.loops)}
     carries = {carry for loop in plan.loops for carry in loop.carries}
     for value in plan.values:
         if not value.axes <= domain:
             yield "a value varies over an axis outside the domain"
         step = innermost_step(value.axes)
-        if step and any(isinstance(axis, Step) for axis in value.axes - step.axes):
+        if step and steps_in(value.axes - step.axes):
             yield "a value lives in two loops, neither inside the other"
         if isinstance(value, Carry) and value not in carries:
             yield "a carry belongs to no loop"
-        if isinstance(value, Apply) and (
-            len(value.arguments) != value.op.arity
-            or value.arguments[-1].dtype not in value.op.dtypes
-        ):
+        if isinstance(value, Apply) and not _takes_its_operands(value):
             yield f"{value.op.name} does not take these operands"
-        if isinstance(value, Reduce) and value.axes & set(plan.row):
+        if isinstance(value, Reduce) and not value.axes.isdisjoint(plan.row):
             yield "a reduction varies over its own row"
-        if not isinstance(value, Reduce | Final) and any(
-            not operand.axes <= value.axes for operand in value.operands
-        ):
+        ends_an_axis = isinstance(value, Reduce | Final)
+        if not ends_an_axis and not all(operand.axes <= value.axes for operand in value.operands):
             yield "a value varies over less than its operands"
+
+
+def _takes_its_operands(value: Apply) -> bool:
+    return len(value.arguments) == value.op.arity and value.arguments[-1].dtype in value.op.dtypes
+
+
+def _in_loops(plan: Plan) -> Iterator[str]:
     for loop in plan.loops:
         if loop.condition and (loop.condition.dtype != BOOL or plan.row):
             yield "a loop's condition is not a boolean of one thread"
         for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):
             if not carry.dtype == init.dtype == following.dtype:
                 yield "a carry changes its dtype"
+
+
+def _in_stores(plan: Plan) -> Iterator[str]:
     for store in plan.stores:
         if store.value.dtype != store.buffer.dtype:
             yield "a store's value has not the dtype of its buffer"
+        if not steps_in(store.value.axes) <= store.axes:
+            yield "a store is outside the loop that its value lives in"
         if isinstance(store, Fold) and store.buffer.shape[0] != plan.parts:
             yield "folds differ in their number of parts"
+    if needs_its_own_end(store.value for store in plan.stores):
+        yield "a store in a loop needs that loop's final state"
     if plan.folded not in ((), plan.lanes, plan.row):
         yield "the folded axes are neither the lanes nor the row"
     if plan.folded and plan.folded == plan.row and plan.reductions:

@@ -9,7 +9,17 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from jaxfuse.ir.affine import ZERO, Axis, Position, along, flatten, reshaped, unflatten
-from jaxfuse.ir.plan import Fold, Monoid, Plan, Store, Value, axes_of, extent_of
+from jaxfuse.ir.plan import (
+    Fold,
+    Monoid,
+    Plan,
+    Store,
+    Value,
+    axes_of,
+    extent_of,
+    needs_its_own_end,
+    steps_in,
+)
 from jaxfuse.planner.evaluator import Evaluator
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.loops.builder import LoopBuilder, refuse
@@ -99,12 +109,16 @@ class Assembly:
         return None
 
     def _hold(self, var: Var, elements: dict[Position, Value]) -> None:
+        if self.loop and needs_its_own_end(elements.values()):
+            raise Refusal("a step would need the state after the last step")
         self.evaluator.known.update(((var, at), value) for at, value in elements.items())
         if self.in_memory(var):
             self.evaluator.held.setdefault(var, refuse)
         self.placed[var] = list(elements)
+        # A position does not show the step of a loop that has only one.
         self.stores[var] = [
-            Store(var.buffer, at, value, axes_of(at)) for at, value in elements.items()
+            Store(var.buffer, at, value, axes_of(at) | steps_in(value.axes))
+            for at, value in elements.items()
         ]
 
     def _add_loop(self, task: Task) -> None:

@@ -31,6 +31,7 @@ from jaxfuse.ir.plan import (
 )
 
 BLOCK_ELEMENTS = 1 << 22  # over all the values of a plan, which bounds the extra memory
+FEWEST_POINTS = 1024  # of a block, below which NumPy's time goes into its calls
 
 
 def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -40,7 +41,7 @@ def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarra
         for store in plan.stores:
             if isinstance(store, Fold):
                 memory[store.buffer][:] = store.monoid.identity.scalar
-        points = max(1024, BLOCK_ELEMENTS // len(plan.values))
+        points = max(FEWEST_POINTS, BLOCK_ELEMENTS // len(plan.values))
         row = extent_of(plan.row)
         row_blocks = _blocks(row, row if plan.reductions or plan.loops else points)
         for lanes in _blocks(extent_of(plan.lanes), max(1, points // row)):
@@ -68,7 +69,9 @@ def _combine(monoid: Monoid, values: np.ndarray, dimension: int) -> np.ndarray:
         half = len(values) // 2
         pairs = monoid.op.evaluate(values.dtype, values[:half], values[half : 2 * half])
         values = np.concatenate([pairs, values[2 * half :]])
-    return np.moveaxis(values, 0, dimension)
+    # Starting from the identity, as kernels and XLA do, makes a sum of negative zeros positive.
+    total = monoid.op.evaluate(values.dtype, monoid.identity.scalar, values)
+    return np.moveaxis(total, 0, dimension)
 
 
 class _Block:

@@ -1,0 +1,5 @@
+"""A differential fuzzer: random programs must agree in plain JAX, in NumPy and in kernels.
+
+Run it from tests/ with `python -m fuzz --count 1000`. A seed decides the program, its inputs, the
+planner's limits and the schedules, so `--start SEED --count 1` repeats a failure.
+"""

@@ -1,0 +1,114 @@
+"""Runs programs in plain JAX, on the NumPy path and as kernels, and compares the results."""
+
+import contextlib
+import functools
+import traceback
+from dataclasses import dataclass
+from unittest import mock
+
+import jax
+import numpy as np
+
+import emulator
+import jaxfuse
+from fuzz.devices import kernel_backend
+from fuzz.forcing import forced_planning, small_blocks
+from fuzz.programs import Program, generate
+from jaxfuse.frontend import backends
+from jaxfuse.ir.dtypes import kind
+
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+@dataclass
+class Trial:
+    program: Program
+    launches: int = 0
+    failure: str | None = None
+
+    @contextlib.contextmanager
+    def recording(self):
+        """Whatever goes wrong in a program is a finding, and the others still run."""
+        try:
+            yield
+        except Exception:  # noqa: BLE001
+            self.failure = traceback.format_exc(limit=-5, chain=False)
+
+
+def check(seeds):
+    """A finished trial for each seed."""
+    backend = kernel_backend()
+    trials, runs = [Trial(generate(seed)) for seed in seeds], []
+    for trial in trials:
+        backend.seed, backend.launches = trial.program.seed, 0
+        with trial.recording():
+            runs.append((trial, _compile(trial.program, backend)))
+        trial.launches = backend.launches
+    try:
+        with backend.running(), small_blocks():
+            for trial, run in runs:
+                with trial.recording():
+                    trial.failure = _difference(trial.program, *run())
+    except emulator.EmulatorError as error:  # some kernel does not compile
+        if len(trials) > 1:
+            return [trial for seed in seeds for trial in check([seed])]
+        trials[0].failure = str(error)
+    return trials
+
+
+def _compile(program, backend):
+    """A function that gives the results of plain JAX, of the NumPy path and of the kernels."""
+
+    def fused(fallback):
+        options = {"fallback": fallback, "donate_argnums": program.donated}
+        return program.transformed(functools.partial(jaxfuse.fuse, **options))
+
+    def choose(platform, fallback):
+        return backend if fallback == "error" else backends.NumpyBackend()
+
+    on_cpu, on_gpu = [program.transformed(lambda function: function), fused("numpy")], []
+    (on_gpu if emulator.has_gpu() else on_cpu).append(fused("error"))
+    with (
+        jax.enable_x64(program.x64),
+        forced_planning(program.seed),
+        mock.patch.object(backends, "choose", choose),
+    ):
+        calls = [_together(on_cpu, program.inputs, "cpu", _QUICK_COMPILE)]
+        calls += [_together(on_gpu, program.inputs, "gpu", {})] if on_gpu else []
+    return lambda: [results for call in calls for results in call()]
+
+
+def _together(functions, inputs, platform, options):
+    arrays = jax.device_put(inputs, jax.devices(platform)[0])
+    lowered = jax.jit(lambda *args: [function(*args) for function in functions]).lower(*arrays)
+    compiled = lowered.compile(options)
+    return lambda: [[np.asarray(y) for y in results] for results in compiled(*arrays)]
+
+
+def _difference(program, plain, numpy, kernels):
+    # XLA does not keep the signs of zeros, so they count only beside the very same XLA code.
+    pairs = [("NumPy", "JAX", numpy, plain, False), ("kernels", "JAX", kernels, plain, False)]
+    pairs.append(("kernels", "NumPy", kernels, numpy, not emulator.has_gpu()))
+    for name, referee, results, expected, signed_zeros in pairs:
+        for number, (got, want) in enumerate(zip(results, expected, strict=True)):
+            where = f"result {number}, {name} against {referee}"
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                return f"{where}: {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+            wrong = ~_agree(got, want, program.differentiated, signed_zeros)
+            if wrong.any():
+                at = tuple(map(int, np.argwhere(wrong)[0]))
+                return (
+                    f"{where}: {wrong.sum()} of {got.size} differ; {got[at]} for {want[at]} at {at}"
+                )
+    return None
+
+
+def _agree(got, want, differentiated, signed_zeros):
+    if kind(want.dtype) != "float":
+        return np.asarray(got == want)
+    with np.errstate(invalid="ignore"):
+        got, want = got.astype(np.float64), want.astype(np.float64)
+    if differentiated:  # a maximum shares its derivative among ties, which gives thirds
+        return np.isclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max(initial=10))
+    same = (got == want) & ((np.signbit(got) == np.signbit(want)) | (not signed_zeros))
+    return np.asarray(same | (np.isnan(got) & np.isnan(want)))

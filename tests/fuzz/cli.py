@@ -1,0 +1,64 @@
+"""python -m fuzz --start S --count N [--jobs J] [--seconds T]"""
+
+import argparse
+import math
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+BATCH = 8  # programs whose kernels g++ compiles together
+CLEAR_EVERY = 400  # seeds, after which JAX's caches hold much and will not be asked again
+
+
+def _run(seeds, deadline):
+    """For each seed, whether its program launched a kernel, and the report of its failure."""
+    if time.time() > deadline:
+        return []
+    import jax
+
+    from fuzz.check import check
+
+    if seeds[0] % CLEAR_EVERY < BATCH:
+        jax.clear_caches()
+    return [
+        (trial.launches > 0, trial.failure and f"FAILED\n{trial.program}\n{trial.failure}\n")
+        for trial in check(seeds)
+    ]
+
+
+def _results(batches, deadline, jobs):
+    deadlines = [deadline] * len(batches)
+    if jobs == 1:
+        yield from map(_run, batches, deadlines)
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(_run, batches, deadlines)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description="The differential fuzzer.")
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=100, help="how many programs to run")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="when to start no more")
+    options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the jobs share the GPU
+    seeds, began = range(options.start, options.start + options.count), time.time()
+    batches = [seeds[n : n + BATCH] for n in range(0, len(seeds), BATCH)]
+    ran = launched = failed = 0
+
+    def summary():
+        seconds = time.time() - began
+        return f"{ran} programs, {launched} with a kernel, {failed} failed, in {seconds:.0f} s"
+
+    with tempfile.TemporaryDirectory(prefix="jaxfuse-fuzz-") as cache:
+        os.environ["JAXFUSE_CACHE_DIR"] = cache
+        for results in _results(batches, began + options.seconds, options.jobs):
+            for has_kernel, failure in results:
+                ran, launched, failed = ran + 1, launched + has_kernel, failed + bool(failure)
+                if failure or ran % 200 == 0:
+                    print(failure or f"so far: {summary()}", flush=True)
+    print(summary())
+    return 1 if failed else 0

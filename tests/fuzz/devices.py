@@ -1,0 +1,93 @@
+"""Back ends that run kernels with forced schedules: on the GPU, or else in the emulator."""
+
+import contextlib
+import re
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+import emulator
+from emulator import build
+from emulator.launch import run_on_bytes
+from fuzz.forcing import forced_code
+from jaxfuse import runtime
+from jaxfuse.codegen.headers import included
+from jaxfuse.frontend import backends
+from jaxfuse.ir.ops import OPS
+from jaxfuse.launch.schedule import Gpu
+
+# Always all of them, so that one precompiled header serves every library.
+_HEADERS = sorted({"memory.cuh", "reduce_cluster.cuh", *(op.header for op in OPS.values())})
+_INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
+
+
+class _Forced:
+    """`seed` is that of the program being lowered, and `launches` counts its kernels."""
+
+    seed = launches = 0
+
+    def warm_up(self, kernels):
+        """Each kernel's code is made once, when it is launched."""
+
+    def run(self, kernel, operands, results):
+        self.launches += 1
+        code = forced_code(kernel, self.seed, Gpu(self.target.arch, self.target.multiprocessors))
+        return self.launch(code, operands, results, kernel.aliases)
+
+
+class OnGpu(_Forced, backends.DeviceBackend):
+    def __init__(self):
+        super().__init__(runtime.target())
+
+    def running(self):
+        return contextlib.nullcontext()
+
+
+class Emulated(_Forced, emulator.EmulatedBackend):
+    """Compiles all the kernels that it has lowered at once, as most of g++'s time is per file."""
+
+    def __init__(self):
+        super().__init__()
+        self.pointers = {}  # how many each kernel's code takes
+
+    def launch(self, code, operands, results, aliases):
+        self.pointers[code] = len(operands) + len(results)
+        return super().launch(code, operands, results, aliases)
+
+    @contextlib.contextmanager
+    def running(self):
+        """Within it, what has been lowered can run."""
+        numbers = {code: number for number, code in enumerate(self.pointers)}
+        slots = 1 + max(self.pointers.values(), default=0)
+        source = _dispatcher(self.pointers, slots)
+        shared = {"name": "any_kernel", "source": source, "headers": included(source)}
+
+        def run(code, inputs, result_sizes, aliases, sanitize):
+            padding = slots - self.pointers[code]
+            operands = [np.int32(numbers[code]).tobytes(), *[b""] * (padding - 1), *inputs]
+            aliases = {operand + padding: result for operand, result in aliases.items()}
+            return run_on_bytes(replace(code, **shared), operands, result_sizes, aliases, sanitize)
+
+        libraries = [build.kernel_library(replace(c, **shared), False) for c in list(numbers)[:1]]
+        with mock.patch("emulator.backend.run_on_bytes", run):
+            yield
+        for library in libraries:
+            library.unlink(missing_ok=True)
+
+
+def _dispatcher(pointers, slots):
+    """One kernel that runs any of several. Its first operand says which; theirs come last."""
+    definitions, cases = [], []
+    for number, (code, count) in enumerate(pointers.items()):
+        body = re.sub(r'#include "\w+\.cuh"|extern "C"', "", code.source)
+        definitions.append(f"namespace k{number} {{\n{body}\n}}")
+        call = f"emulator::call(k{number}::{code.name}, slots.at + {slots - count})"
+        cases.append(f"case {number}: return {call};")
+    entry = f"struct Slots {{ void* at[{slots}]; }};\nvoid any_kernel(Slots slots)"
+    switch = f"switch (*static_cast<int*>(slots.at[0])) {{ {' '.join(cases)} }}"
+    return "\n".join([_INCLUDES, *definitions, f"{entry} {{ {switch} }}"])
+
+
+def kernel_backend():
+    return OnGpu() if emulator.has_gpu() else Emulated()

@@ -1,0 +1,126 @@
+"""Sends small programs down the paths that only large ones take: odd schedules and low limits."""
+
+import contextlib
+from dataclasses import replace
+from random import Random
+from unittest import mock
+
+from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.ir.printer import format_kernel
+from jaxfuse.launch import traffic
+from jaxfuse.launch.choose import completed
+from jaxfuse.launch.schedule import Gpu, Schedule, Spread, ceil_div, power_above
+from jaxfuse.planner import cuts, limits, partition, program
+from jaxfuse.reference import interpreter
+
+_LOW_LIMITS = (
+    (limits, "CONE_COST", 6),
+    (limits, "CONE_LEAVES", 2),
+    (limits, "PLAN_VALUES", 12),
+    (limits, "PLAN_BUFFERS", 4),
+    (limits, "KERNEL_BUFFERS", 6),
+    (cuts, "CHEAP", 0),
+    (cuts, "LAUNCH", 1),
+    (partition, "LAUNCH", 1),
+)
+
+
+@contextlib.contextmanager
+def forced_planning(seed):
+    """Each choice depends on the seed and on shapes alone, so all back ends get the same plans."""
+    rng = Random(f"planning {seed}")
+    patches = [patch for patch in _LOW_LIMITS if rng.random() < 0.12]
+    judge = program.left_to_xla
+
+    def parts_for(reduction):
+        choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
+        return choose([1, 2, 3, 5]) if reduction.has_one_pass else 1
+
+    def refuse_some(graph, groups, setting, _):
+        return judge(graph, groups, setting, lambda plan: "forced" * (len(plan.values) % 3 == 0))
+
+    if rng.random() < 0.4:
+        patches.append((cuts, "parts_for", parts_for))
+    verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
+    with contextlib.ExitStack() as stack:
+        for module, name, value in [*patches, (program, "left_to_xla", verdict)]:
+            stack.enter_context(mock.patch.object(module, name, value))
+        yield
+
+
+def small_blocks():
+    """The NumPy path cuts even small domains into several blocks."""
+    return mock.patch.multiple(interpreter, BLOCK_ELEMENTS=0, FEWEST_POINTS=200)
+
+
+def forced_code(kernel, seed, gpu: Gpu):
+    """The CUDA of a kernel, mostly with random schedules."""
+    rng = Random(f"{seed} {format_kernel(kernel)}")
+    if rng.random() < 0.2:
+        return generate(kernel, schedules_of(kernel, gpu))
+    block = rng.choice([32, 32, 64, 128])
+    clusters = len(kernel.plans) == 1 and gpu.arch >= 90
+    schedules = []
+    for plan in kernel.plans:
+        lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
+        if plan.loops:
+            schedule = _loop(rng, plan, lanes, row, block)
+        elif row:
+            schedule = _rows(rng, plan, lanes, row, block, clusters)
+        else:
+            schedule = _elementwise(rng, lanes, block)
+        schedules.append(completed(plan, replace(schedule, index_bits=rng.choice([32, 32, 64]))))
+    return generate(kernel, schedules)
+
+
+def _spread(rng, runs, threads, most_points):
+    if not runs:
+        return Spread(threads=threads)
+    shapes = [(1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (4, 1), (4, 1), (2, 2), (1, 3), (8, 1)]
+    width, unroll = rng.choice([(w, u) for w, u in shapes if w * u <= most_points])
+    return Spread(runs, width=width, unroll=unroll, threads=threads)
+
+
+def _threads(rng, most):
+    return 1 << rng.randrange(most.bit_length())
+
+
+def _whole(row, most_threads):
+    """Widened so that its threads hold all of the row at once."""
+    while row.chunks > 2 and row.threads < most_threads:
+        row = replace(row, threads=2 * row.threads)
+    return replace(row, unroll=ceil_div(row.extent, row.width * row.threads))
+
+
+def _elementwise(rng, runs, block):
+    if len(runs) < 2 or rng.random() < 0.6:
+        return Schedule(_spread(rng, runs, block, 8))
+    row = _spread(rng, runs[-1:], _threads(rng, block), 4)
+    others = tuple(rng.sample(runs[:-1], len(runs) - 1))
+    return Schedule(_spread(rng, others, block // row.threads, 2), row)
+
+
+def _rows(rng, plan, runs, row_runs, block, clusters):
+    row = _spread(rng, row_runs, _threads(rng, block), 4)
+    if plan.folded and plan.folded != plan.row:
+        row = _whole(row, block)
+        lanes = _spread(rng, runs, block // row.threads, 1)
+        return Schedule(lanes, row, prefetch=rng.random() < 0.5)
+    style = rng.choice(["plain", "plain", "columns", "realigned", "cluster"])
+    if style == "realigned" and runs and len(row_runs) == 1:
+        lanes = Spread(runs, threads=block // row.threads)
+        return Schedule(lanes, replace(row, realigned=True))
+    if style == "cluster" and clusters and plan.reductions:
+        row = replace(row, threads=block, realigned=bool(runs) and len(row_runs) == 1)
+        if Spread(runs).extent <= 40:  # the emulator takes long over many blocks
+            return Schedule(Spread(runs), row, cluster=rng.randint(2, 3))
+    lanes = _spread(rng, runs, block // row.threads, 8 // power_above(row.points))
+    return Schedule(lanes, row, lanes_adjacent=style == "columns" and bool(runs))
+
+
+def _loop(rng, plan, runs, row_runs, block):
+    row = _whole(_spread(rng, row_runs, _threads(rng, 32), 2), 32) if row_runs else Spread()
+    one_lane = row_runs or any(loop.condition for loop in plan.loops)
+    width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
+    lanes = Spread(runs, width=width, threads=block // row.threads)
+    return Schedule(lanes, row, steps=rng.choice([1, 2, 2, 4]))

@@ -1,0 +1,129 @@
+"""From a seed to a program, its inputs, and the transformations to run it under."""
+
+import functools
+from dataclasses import dataclass
+from random import Random
+
+import jax
+import numpy as np
+
+from fuzz import control, movement  # noqa: F401  (importing them adds their moves)
+from fuzz.scope import GLOBALS, NAMES, Draft, Scope, grow, tuple_of
+from jaxfuse.ir.dtypes import BF16, C64, C_TYPES, F32, F64, I32, kind
+
+EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 32, 33, 64, 70, 129)
+DERIVATIVES = ("vjp", "jvp")
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    source: str
+    inputs: tuple[np.ndarray, ...]
+    x64: bool
+    layers: tuple[str, ...]  # "fuse" and the transformations, the innermost first
+    donated: tuple[int, ...]
+
+    @property
+    def differentiated(self):
+        return any(layer in DERIVATIVES for layer in self.layers)
+
+    @functools.cached_property
+    def function(self):
+        """Under a `jit`, so that the three ways to run it share one trace."""
+        namespace = dict(GLOBALS)
+        exec(self.source, namespace)
+        return jax.jit(namespace["program"])
+
+    def transformed(self, fuse):
+        function = self.function
+        for layer in self.layers:
+            function = fuse(function) if layer == "fuse" else _TRANSFORMATIONS[layer](function)
+        return function
+
+    def __str__(self):
+        inputs = ", ".join(f"{NAMES[x.dtype]}{list(x.shape)}" for x in self.inputs)
+        setting = f"layers {self.layers}, donated {self.donated}, x64 {self.x64}"
+        return f"# seed {self.seed}: {setting}\n# inputs: {inputs}\n{self.source}"
+
+
+def generate(seed):
+    rng = Random(seed)
+    x64, layers = rng.random() < 0.25, ["fuse"]
+    for names, probability in ((["vjp", "vjp", "jvp"], 0.15), (["vmap", "checkpoint"], 0.12)):
+        if rng.random() < probability:
+            layers.append(rng.choice(names))
+    rng.shuffle(layers)
+    differentiated = any(layer in DERIVATIVES for layer in layers)
+    dtypes = _dtypes(rng, x64, differentiated)
+    finite = differentiated or any(kind(d) == "complex" for d in dtypes) or rng.random() < 0.7
+    extents = [rng.choice(EXTENTS) for _ in range(3)] * 3 + [0] * (rng.random() < 0.1)
+    draft = Draft(rng, extents, dtypes, differentiated, finite)
+    lines = []
+    with jax.enable_x64(x64):
+        jax.eval_shape(lambda: lines.extend(_write(draft)))
+    inputs = tuple(draft.inputs.values())
+    if "vmap" in layers:
+        inputs = tuple(np.stack([x, np.flip(x), np.roll(x, 1)], -1) for x in inputs)
+    donated = tuple(n for n in range(len(inputs)) if rng.random() < 0.4)
+    return Program(seed, "\n".join(lines), inputs, x64, tuple(layers), donated)
+
+
+def _dtypes(rng, x64, differentiated):
+    if differentiated:
+        return [F32, F32, F64 if x64 else F32, I32]
+    possible = [dtype for dtype in C_TYPES if x64 or dtype.itemsize < 8 or dtype == C64]
+    return [rng.choice([F32, F32, I32, BF16]), *rng.sample(possible, 2)]
+
+
+def _write(draft):
+    scope = Scope(draft)
+    scope.arrays.append(scope.input(scope.shape(), draft.dtypes[0]))
+    grow(scope, draft.rng.randint(1, 4 if draft.differentiated else 9))
+    loose = [x for x in scope.arrays[1:] if x not in scope.used or scope.chance(0.15)]
+    return scope.source("program", draft.inputs, tuple_of(loose[-6:] or scope.arrays[-1:]))
+
+
+def _direction(x):
+    return (np.arange(x.size) % 5 - 2).reshape(x.shape).astype(x.dtype)
+
+
+def _is_float(x):
+    return kind(x.dtype) == "float"
+
+
+def _of_floats(function, args):
+    """`function` from its float arguments to its float results, and those arguments."""
+
+    def restricted(*floats):
+        given = iter(floats)
+        results = function(*(next(given) if _is_float(x) else x for x in args))
+        return [y for y in results if _is_float(y)], results
+
+    return restricted, [x for x in args if _is_float(x)]
+
+
+def _vjp(function):
+    def run(*args):
+        restricted, floats = _of_floats(function, args)
+        primals, pull_back, results = jax.vjp(restricted, *floats, has_aux=True)
+        return (*results, *pull_back([_direction(y) for y in primals]))
+
+    return run
+
+
+def _jvp(function):
+    def run(*args):
+        restricted, floats = _of_floats(function, args)
+        _, tangents, results = jax.jvp(restricted, floats, [*map(_direction, floats)], has_aux=True)
+        return (*results, *tangents)
+
+    return run
+
+
+_TRANSFORMATIONS = {
+    "vjp": _vjp,
+    "jvp": _jvp,
+    "vmap": lambda function: jax.vmap(function, in_axes=-1),
+    "checkpoint": jax.checkpoint,
+}
