@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.workloads import chains, loops, rows, trees
 from benchmarks.workloads.base import Workload
+from benchmarks.workloads.variety import VARIETY
 
 __all__ = ["TARGETS", "WORKLOADS", "Workload", "select"]
 
@@ -23,11 +24,12 @@ TARGETS = {
 
 
 def select(filters: list[str], small: bool = False) -> list[Workload]:
-    """The workloads that any filter picks; with no filter, all but the models.
+    """The workloads that any filter picks; with no filter, those that have targets.
 
     A filter is "all", a family, a whole name, or else a part of a name.
     """
-    families = {w.name: w.family for w in WORKLOADS} | dict.fromkeys(MODEL_NAMES, "model")
+    candidates = [*WORKLOADS, *VARIETY]
+    families = {w.name: w.family for w in candidates} | dict.fromkeys(MODEL_NAMES, "model")
     names = set() if filters else {w.name for w in WORKLOADS}
     for word in filters:
         whole = {name for name, family in families.items() if word in ("all", family, name)}
@@ -35,9 +37,8 @@ def select(filters: list[str], small: bool = False) -> list[Workload]:
         if not picked:
             raise ValueError(f"no workload matches {word!r}; the names are {', '.join(families)}")
         names |= picked
-    candidates = WORKLOADS
     if names.intersection(MODEL_NAMES):
         from benchmarks.workloads.models import models  # only these need Flax and Optax
 
-        candidates = [*WORKLOADS, *models(small)]
+        candidates += models(small)
     return [w for w in candidates if w.name in names]

@@ -92,12 +92,16 @@ class Memory:
             whole = f"jf::store({self._address(access)}, jf::pack({', '.join(stored)}));"
         guards, uniform = self._guards(access)
         condition = self.writer.condition(guards)
-        self.writer.line(whole if condition == "true" else f"if ({condition}) {whole}")
+        self.writer.line_if(condition, whole)
         if not uniform:
             with self.writer.block("else"):
                 for k, member in access.members.items():
                     inside = self.writer.condition(member.guards)
-                    self.writer.line(f"if ({inside}) {self._element(access, k)} = {stored[k]};")
+                    self.writer.line_if(inside, f"{self._element(access, k)} = {stored[k]};")
+
+    def prefetch(self, access: Access) -> None:
+        condition = self.writer.condition(self._guards(access)[0])
+        self.writer.line_if(condition, f"jf::ptx::prefetch({self._address(access)});")
 
     def _guards(self, access: Access) -> tuple[Guards, bool]:
         each = [member.guards for member in access.members.values()]

@@ -1,6 +1,6 @@
 """Writes the statements of one plan: its sweeps over the row, its reductions and its stores."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from jaxfuse.codegen.accesses import Element
@@ -44,7 +44,7 @@ class _Body:
         self.writer = Writer(schedule.index_bits)
         self.lanes, self.row = shares_of(schedule, self.writer, resized)
         self.thread = Thread(self.writer, pointers, self.lanes, self.row, self._finish)
-        self.loops = Loops(plan, self.thread, schedule.steps)
+        self.loops = Loops(plan, self.thread, schedule)
         self.phases = phases(plan)
         self.folds = [store for store in plan.stores if isinstance(store, Fold)]
         self.folds_lanes = bool(self.folds) and plan.folded != plan.row
@@ -64,6 +64,7 @@ class _Body:
         with self._over_lanes():
             if not self.row.repeats:
                 self._load_early(self.plan.loads)
+                self._warm_later_rows()
             self.loops.write_children(None)
             self._write_stores(totals)
         self._store_totals(totals)
@@ -88,7 +89,7 @@ class _Body:
         checks = self.lanes.inside(0) + ([] if self.plan.row else self.row.inside(0))
         if guards := self.writer.guards(checks):
             self.writer.line(f"if (!{self.writer.condition(guards)}) return;")
-            self.writer.assumed |= guards
+            self.writer.assume(guards)
 
     @contextmanager
     def _over_lanes(self) -> Iterator[None]:
@@ -105,17 +106,34 @@ class _Body:
             advance(f"{self.writer.index(chunk)} + {lanes.blocks}")
             yield
 
-    @contextmanager
-    def _sweep(self, roots: Sequence[Value], points: Sequence[Point]) -> Iterator[None]:
+    def _sweep(
+        self, roots: Sequence[Value], points: Sequence[Point], visit: Callable[[], None]
+    ) -> None:
         """A pass over the row. One that the thread holds whole is computed only once."""
-        self.thread.hoist(roots, self.row.axes, points)
-        if not self.row.repeats:
-            yield
+        thread, writer, row = self.thread, self.writer, self.row
+        thread.hoist(roots, row.axes, points)
+        if not row.repeats:
+            visit()
             return
-        with self.row.chunks(self.writer) as chunk:
+
+        def load_and_visit() -> None:
+            self._load_early(v for v in thread.pending(roots, points) if isinstance(v, Load))
+            visit()
+
+        with row.chunks(writer) as chunk:
             self._enter_row(chunk)
-            self._load_early(v for v in self.thread.pending(roots, points) if isinstance(v, Load))
-            yield
+            whole = writer.guards(check for slot in row.slots for check in row.inside(slot))
+            if not whole:
+                load_and_visit()
+                return
+            # Only the threads at the two ends of a row pay for guards.
+            with writer.block(f"if ({writer.condition(whole)})"):
+                writer.assume(whole)
+                load_and_visit()
+                writer.line("continue;")
+            _, before_end = row.inside(0)
+            with writer.block(f"if ({writer.condition(writer.guards([before_end]))})"):
+                load_and_visit()
 
     def _streamed(self, loads: Iterable[Load]) -> list[Load]:
         """The loads that bring in a new element at every point."""
@@ -132,6 +150,14 @@ class _Body:
         points = self.thread.points()
         self.thread.load(self._streamed(loads)[: max(1, 2 * LOADS_AHEAD // len(points))], points)
 
+    def _warm_later_rows(self) -> None:
+        """A block whose row fills the registers overlaps with no other, so it helps the next."""
+        if self.schedule.warm and not self.plan.loops:
+            later = f"{self.writer.index(self.lanes.block)} + {self.schedule.warm}"
+            loads, chunks = self._streamed(self.plan.loads), self.lanes.spread.chunks
+            self.thread.warm_cache(loads, self.thread.points(), self._enter_lanes, chunks, later)
+            self._enter_lanes(self.lanes.block)
+
     # ---- Stores ----
 
     def _write_stores(self, totals: Totals) -> None:
@@ -143,15 +169,18 @@ class _Body:
         thread.store([store for store in plain if store not in along_row], points)
         if not along_row and not self.folds:
             return
-        with self._sweep(
-            [v for store in (*along_row, *self.folds) for v in store.operands], points
-        ):
+
+        def visit() -> None:
             for batch in thread.batches(points):
                 thread.evaluate([fold.value for fold in self.folds], batch)
                 thread.store(along_row, batch)
             share = self.lanes if self.folds_lanes else self.row
             for (fold, point), total in totals.items():
                 self._accumulate(total, fold.monoid, fold.value, point, share)
+
+        self._sweep(
+            [v for store in (*along_row, *self.folds) for v in store.operands], points, visit
+        )
 
     def _store_totals(self, totals: Totals) -> None:
         folded, kept = (self.lanes, self.row) if self.folds_lanes else (self.row, self.lanes)
@@ -161,9 +190,8 @@ class _Body:
             slot = point.row if self.folds_lanes else point.lane
             if (guards := self.writer.guards([-folded.thread, *kept.inside(slot)])) is not None:
                 part = folded.block * (fold.buffer.size // self.plan.parts)
-                values[
-                    Element(fold.buffer, part + self.thread.resolve(fold.offset, point), guards)
-                ] = total
+                offset = part + self.thread.resolve(fold.offset, point)
+                values[Element(fold.buffer, offset, guards)] = total
         self.thread.write(values)
 
     # ---- Reductions ----
@@ -174,22 +202,26 @@ class _Body:
             return
         assert isinstance(value, Reduce)
         thread = self.thread
-        same_sweep = [r for r, phase in self.phases.items() if phase == self.phases[value]]
-        reductions = [value] if self.plan.loops else same_sweep
-        whole_rows = {p._replace(row=j): None for p in points for j in self.row.slots}
-        if not self.plan.loops:
-            whole_rows = dict.fromkeys(thread.points())
+        if self.plan.loops:  # within a step, or after the last one
+            reductions = [value]
+            rows = list({p._replace(row=j): None for p in points for j in self.row.slots})
+        else:
+            reductions = [r for r, phase in self.phases.items() if phase == self.phases[value]]
+            rows = thread.points()
         totals = {
             (reduction, point): self._accumulator(reduction.monoid)
             for reduction in reductions
-            for point in thread.missing(reduction, whole_rows)
+            for point in thread.missing(reduction, rows)
         }
         operands = [reduction.operand for reduction in reductions]
-        with self._sweep(operands, list(whole_rows)):
-            for batch in thread.batches(list(whole_rows)):
+
+        def visit() -> None:
+            for batch in thread.batches(rows):
                 thread.evaluate(operands, batch)
             for (reduction, point), total in totals.items():
                 self._accumulate(total, reduction.monoid, reduction.operand, point, self.row)
+
+        self._sweep(operands, rows, visit)
         for (reduction, point), total in totals.items():
             thread.bind(reduction, point, self._across(total, reduction.monoid, self.row))
 
@@ -215,8 +247,8 @@ class _Body:
                     self.writer.let(C_TYPES[term.dtype], _combined(monoid, *pair)) for pair in pairs
                 ]
                 terms = combined + terms[2 * len(combined) :]
-            condition = f"if ({self.writer.condition(guards)}) " if guards else ""
-            self.writer.line(f"{condition}{total} = {_combined(monoid, total, terms[0])};")
+            added = f"{total} = {_combined(monoid, total, terms[0])};"
+            self.writer.line_if(self.writer.condition(guards), added)
 
     def _across(self, total: str, monoid: Monoid, share: Share) -> str:
         """Combine the totals of all the threads that have a share of the same thing."""

@@ -30,8 +30,8 @@ def schedules_of(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
 
 
 def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
-    first = schedules[0]
-    bounds = ", ".join(str(n) for n in (first.threads, first.resident_blocks) if n)
+    first, resident = schedules[0], min(schedule.resident_blocks for schedule in schedules)
+    bounds = ", ".join(str(n) for n in (first.threads, resident) if n)
     cluster = f" __cluster_dims__({first.cluster}, 1, 1)" if first.cluster > 1 else ""
     head = f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}\n{kernel.name}'
     if len(kernel.plans) == 1:

@@ -9,14 +9,15 @@ from jaxfuse.ir.affine import Affine, Step
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.plan import Carry, Final, Loop, Plan, Reduce, Value, innermost_step, postorder
 from jaxfuse.launch.loops import runs_in_turns
+from jaxfuse.launch.schedule import Schedule
 
 State = dict[tuple[Carry, Point], str]
 
 
 class Loops:
-    def __init__(self, plan: Plan, thread: Thread, steps_a_turn: int) -> None:
+    def __init__(self, plan: Plan, thread: Thread, schedule: Schedule) -> None:
         self.plan, self.thread, self.writer = plan, thread, thread.writer
-        self.steps_a_turn = steps_a_turn
+        self.steps_a_turn, self.warm = schedule.steps, schedule.warm
 
     def write_children(self, parent: Step | None) -> None:
         """Write the loops directly inside `parent` that store. Others are written when needed."""
@@ -56,11 +57,14 @@ class Loops:
                     thread.bind(value, point, state[value.carry, point])
 
     def _while(self, loop: Loop, condition: Value, state: State) -> None:
+        innermost = not any(other.step.parent is loop.step for other in self.plan.loops)
         with self.writer.block("while (true)"):
-            self._read(state)
-            self.thread.evaluate([condition], [Point()])
-            self.writer.line(f"if (!{self.thread.name(condition, Point())}) break;")
-            self._turn(loop, state, 1)
+            for _ in range(self.steps_a_turn if innermost else 1):
+                with self.writer.block(""):
+                    self._read(state)
+                    self.thread.evaluate([condition], [Point()])
+                    self.writer.line(f"if (!{self.thread.name(condition, Point())}) break;")
+                    self._turn(loop, state, 1)
 
     def _scan(self, loop: Loop, state: State) -> None:
         length = loop.step.extent
@@ -78,17 +82,17 @@ class Loops:
         def enter(turn: Affine) -> None:
             thread.steps[loop.step] = [turn * steps + first + t for t in range(steps)]
 
-        ahead = [
-            v for v in self.plan.loads if innermost_step(v.axes) is loop.step and not v.operands
-        ]
-        prefetches = runs_in_turns(self.plan, loop) and turns > 1 and first == 0
-        advance = thread.load_ahead(
-            ahead if prefetches else [], thread.points(range(steps)), enter, turns, "0"
-        )
+        may_run_ahead = runs_in_turns(self.plan, loop) and turns > 1 and first == 0
+        loads = [load for load in self.plan.loads if innermost_step(load.axes) is loop.step]
+        ahead = [load for load in loads if may_run_ahead and not load.operands]
+        points = thread.points(range(steps))
+        advance = thread.load_ahead(ahead, points, enter, turns, "0")
         name = writer.fresh("turn")
         small = steps == 1 and self.plan.instructions < 64
         writer.line(f"#pragma unroll {4 if small else 1}")
         with writer.block(f"for ({writer.index_type} {name} = 0; {name} < {turns}; ++{name})"):
+            if ahead and self.warm:
+                thread.warm_cache(ahead, points, enter, turns, f"{name} + {self.warm}")
             enter(Affine.of(Symbol(name, turns - 1)))
             advance(f"{name} + 1")
             self._read(state)

@@ -125,7 +125,7 @@ class Thread:
         self, roots: Iterable[Value], inner: frozenset[Axis], points: Sequence[Point]
     ) -> None:
         """Write all that `roots` need and that does not vary over the `inner` axes."""
-        found = postorder(roots, lambda value: not value.axes.isdisjoint(inner))
+        found = postorder(roots, lambda v: not (v.axes.isdisjoint(inner) or isinstance(v, Final)))
         self.evaluate([value for value in found if value.axes.isdisjoint(inner)], points)
 
     def _index(self, value: Index, point: Point) -> str:
@@ -182,16 +182,21 @@ class Thread:
         readers: dict[Element, list[tuple[Load, Point]]] = {}
         for load in loads:
             for point in self.missing(load, points):
-                checks = [self.resolve(guard, point) for guard in load.guards]
-                for share, slot in ((self.lanes, point.lane), (self.row, point.row)):
-                    checks += share.inside(slot) if share.axes & load.axes else []
-                guards = self.writer.guards(checks)
-                if guards is None:
-                    self.bind(load, point, f"{C_TYPES[load.dtype]}{{}}")
-                else:
-                    element = Element(load.buffer, self.resolve(load.offset, point), guards)
+                if element := self._element(load, point):
                     readers.setdefault(element, []).append((load, point))
+                else:
+                    self.bind(load, point, f"{C_TYPES[load.dtype]}{{}}")
         return ((access, readers) for access in merged(readers, skipping=True))
+
+    def _element(self, load: Load, point: Point) -> Element | None:
+        """What a load reads at a point, or None if that is sure to be outside its buffer."""
+        checks = [self.resolve(guard, point) for guard in load.guards]
+        for share, slot in ((self.lanes, point.lane), (self.row, point.row)):
+            checks += share.inside(slot) if share.axes & load.axes else []
+        guards = self.writer.guards(checks)
+        if guards is None:
+            return None
+        return Element(load.buffer, self.resolve(load.offset, point), guards)
 
     def _unpack(
         self, access: Access, readers: dict[Element, list[tuple[Load, Point]]], name: str
@@ -217,6 +222,22 @@ class Thread:
         for access in merged(values, skipping=False):
             self.memory.store(access, values)
 
+    def warm_cache(
+        self,
+        loads: Sequence[Load],
+        points: Sequence[Point],
+        enter: Callable[[Affine], None],
+        turns: int,
+        turn: str,
+    ) -> None:
+        """Ask the L2 cache for a later turn's loads. Unlike a load, that takes no registers."""
+        with self.writer.block(f"if ({turn} < {turns})"):
+            enter(self.writer.symbol(turn, turns - 1))
+            wanted = ((load, p) for load in loads for p in self.distinct(load.axes, points))
+            elements = filter(None, (self._element(load, point) for load, point in wanted))
+            for access in merged(elements, skipping=True):
+                self.memory.prefetch(access)
+
     def load_ahead(
         self,
         loads: Sequence[Load],
@@ -235,14 +256,16 @@ class Thread:
             return lambda _: None
         fetch, declarations = writer.fresh("fetch"), len(writer.lines)
         with writer.block(f"const auto {fetch} = [&]({writer.index_type} turn)", "};"):
-            enter(writer.symbol(f"turn < {turns} ? turn : {turns - 1}", turns - 1))
+            # As a branch, this also keeps ptxas from sinking the loads to the end of the turn.
+            writer.line(f"if (turn >= {turns}) return;")
+            enter(writer.symbol("turn", turns - 1))
             fetched = [(writer.fresh("next"), *found) for found in self._accesses(loads, points)]
             for name, access, _ in fetched:
                 writer.line(f"{name} = {self.memory.load(access)};")
         lambda_lines = writer.lines[declarations:]
         del writer.lines[declarations:]
         for name, access, _ in fetched:
-            writer.line(f"{access.c_type} {name};")
+            writer.line(f"{access.c_type} {name}{{}};")
         writer.lines += lambda_lines
         writer.line(f"{fetch}({first});")
 

@@ -27,20 +27,24 @@ class Writer:
         self.index_type = "int" if index_bits == 32 else "jf::i64"
         self.lines: list[str] = []
         self.names: dict[Hashable, str] = {}  # of all that is in scope, by any key
-        self.assumed: set[Affine] = set()  # guards that threads have left the kernel on
+        self._assumed: dict[Affine, int] = {}  # `varying + offset >= 0` is known to hold here
         self._depth, self._count = 1, 0
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
 
+    def line_if(self, condition: str, statement: str) -> None:
+        self.line(statement if condition == "true" else f"if ({condition}) {statement}")
+
     @contextmanager
     def block(self, header: str, end: str = "}") -> Iterator[None]:
-        self.line(f"{header} {{")
-        outer, self.names = self.names, dict(self.names)
+        self.line(f"{header} {{".lstrip())
+        outer = self.names, self._assumed
+        self.names, self._assumed = dict(self.names), dict(self._assumed)
         self._depth += 1
         yield
         self._depth -= 1
-        self.names = outer
+        self.names, self._assumed = outer
         self.line(end)
 
     def fresh(self, prefix: str) -> str:
@@ -85,7 +89,15 @@ class Writer:
                 reduced, _ = divmod(check, check.alignment)
                 varying = reduced - reduced.offset
                 strictest[varying] = min(reduced.offset, strictest.get(varying, reduced.offset))
-        return frozenset(varying + offset for varying, offset in strictest.items()) - self.assumed
+        return frozenset(
+            varying + offset
+            for varying, offset in strictest.items()
+            if offset < self._assumed.get(varying, offset + 1)
+        )
+
+    def assume(self, guards: Iterable[Affine]) -> None:
+        """These guards, and all that follow from them, hold for the rest of the block."""
+        self._assumed |= {guard - guard.offset: guard.offset for guard in guards}
 
     def condition(self, guards: Guards) -> str:
         if not guards:

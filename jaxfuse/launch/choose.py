@@ -10,8 +10,8 @@ from jaxfuse.launch.rows import schedule_columns, schedule_rows
 from jaxfuse.launch.schedule import Gpu, Run, Schedule, Spread, ceil_div, power_above, power_below
 
 BLOCK = 256  # threads, and exactly those of every plan that shares a launch
-BYTES_IN_FLIGHT = 32  # that each thread should have asked for before it waits
 MOST_POINTS = 32  # of one thread
+INSTRUCTIONS_A_BYTE = 10  # past which arithmetic binds a kernel, not memory
 
 
 def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedule:
@@ -19,7 +19,7 @@ def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedu
     if plan.loops:
         schedule = schedule_loop(plan, lanes, row, gpu)
     elif not row:
-        schedule = _tiles(plan, lanes) or _elementwise(plan, lanes, gpu)
+        schedule = _tiles(plan, lanes) or _elementwise(plan, lanes, gpu, shares_launch)
     elif _lanes_are_innermost(plan, lanes, row):
         schedule = schedule_columns(plan, lanes, row, gpu, BLOCK)
     else:
@@ -49,21 +49,28 @@ def _lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...
     return 0 < traffic.stride(leader, lanes[-1][-1]) < traffic.stride(leader, row[-1][-1])
 
 
-def _elementwise(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
+def _elementwise(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> Schedule:
     """Walks the domain as one flat array, so dense operands stay wide on rows of any length."""
     if not runs:
         return Schedule(Spread(threads=BLOCK))
     accesses = traffic.heavy(plan)
-    width = traffic.vector_width(accesses, runs[-1][-1])
-    loaded = sum(a.buffer.dtype.itemsize for a in accesses if isinstance(a, Load)) * width
-    unroll = min(power_below(BYTES_IN_FLIGHT / max(loaded, 8)), MOST_POINTS // width)
-    if plan.instructions * width * unroll > 1024:
-        unroll = 1
+    width = min(traffic.vector_width(accesses, runs[-1][-1]), power_above(plan.size))
+    loads = [access for access in accesses if isinstance(access, Load)]
+    loaded = sum(buffer.dtype.itemsize for buffer in {load.buffer for load in loads})
+    moved = sum(buffer.dtype.itemsize for buffer in {access.buffer for access in accesses})
+    # One wide load a thread saturates memory. More points pay where they share work.
+    computes = plan.instructions > INSTRUCTIONS_A_BYTE * moved
+    overlaps = len(loads) > 2 * len({load.buffer for load in loads})
+    unroll = 2 if computes or overlaps or loaded * width < traffic.WIDEST_ACCESS else 1
+    unroll = min(
+        unroll, MOST_POINTS // width, power_below(2048 / max(plan.instructions * width, 1))
+    )
     # A small array is done soonest when every multiprocessor has a share.
     share = power_below(plan.size / (gpu.multiprocessors * BLOCK))
     unroll = min(unroll, power_below(share / (8 * width)))
-    width = min(width, share) if plan.instructions > 32 else width
-    return Schedule(Spread(runs, min(width, power_above(plan.size)), unroll, BLOCK))
+    width = min(width, share) if plan.instructions > 32 and not shares_launch else width
+    threads = BLOCK // 2 if unroll > 1 and not shares_launch else BLOCK
+    return Schedule(Spread(runs, width, unroll, threads))
 
 
 def _tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:

@@ -7,44 +7,51 @@ from jaxfuse.ir.plan import Load, Loop, Plan, extent_of, innermost_step
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Gpu, Run, Schedule, Spread, ceil_div, power_above, power_below
 
-MOST_STEPS = 32
+MOST_STEPS = 64
 LOAD_REGISTERS = 128  # of a thread, for this turn's loads and the next one's together
 TURN_INSTRUCTIONS = 2048  # past which a turn outgrows the instruction cache
+TURN_BYTES = 3 << 19  # that all lanes load in a turn; three such turns in flight saturate memory
+WARM_TURNS = 3
 
 
 def schedule_loop(
     plan: Plan, runs: tuple[Run, ...], row_runs: tuple[Run, ...], gpu: Gpu
 ) -> Schedule:
-    lanes = extent_of(plan.lanes)
-    row = _row(row_runs, lanes, gpu)
-    streams = [access for access in traffic.heavy(plan) if innermost_step(access.axes)]
-    width = 1
-    if runs and streams and not row_runs and not any(loop.condition for loop in plan.loops):
-        if all(traffic.is_contiguous(access, runs[-1][-1]) for access in streams):
-            widest = math.gcd(traffic.vector_width(streams, runs[-1][-1]), extent_of(runs[-1]))
-            state = sum(len(loop.carries) for loop in plan.loops)
-            width = min(
-                widest,
-                power_below(lanes / (gpu.multiprocessors * 256)),
-                power_below(32 / max(state, 1)),
-            )
-    threads = lanes // width * row.threads
+    row = _row(row_runs, extent_of(plan.lanes), gpu)
+    width = _width(plan, runs[-1], gpu) if runs and not row_runs else 1
+    threads = extent_of(plan.lanes) // width * row.threads
+    crowd = threads / gpu.multiprocessors
     # Small blocks spread few lanes over all the multiprocessors. Shuffles need whole warps.
-    smallest = 32 if row.threads > 1 else 8
-    block = min(max(power_below(threads / (gpu.multiprocessors * 0.9)), smallest), 128)
-    if block > 32 and threads < gpu.multiprocessors * 512:
-        block = 32
-    spread = Spread(runs, width, threads=block // row.threads)
-    return Schedule(spread, row, steps=_steps(plan, spread, row, threads / gpu.multiprocessors))
+    block = 128 if crowd >= 512 else 32 if row.threads > 1 else min(max(power_above(crowd), 8), 32)
+    lanes = Spread(runs, width, threads=block // row.threads)
+    if all(loop.condition for loop in plan.loops):
+        return Schedule(lanes, steps=min(power_below(128 / max(plan.instructions, 1)), 8))
+    return Schedule(
+        lanes, row, steps=_steps(plan, lanes, row, crowd), warm=WARM_TURNS * (crowd <= 256)
+    )
+
+
+def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
+    """Lanes to a thread, for wider accesses or for more instructions that can overlap."""
+    if any(loop.condition for loop in plan.loops):
+        return 1
+    state = max(sum(len(loop.carries) for loop in plan.loops), 1)
+    crowd = extent_of(plan.lanes) / gpu.multiprocessors
+    streams = [a for a in traffic.heavy(plan) if innermost_step(a.axes) and run[-1] in a.axes]
+    if not streams:
+        widest = 2 if crowd >= 1024 and plan.instructions <= 256 else 1
+    elif all(traffic.is_contiguous(access, run[-1]) for access in streams):
+        wanted = max(power_below(crowd / 256), 2) if crowd >= 96 else 1
+        widest = min(traffic.vector_width(streams, run[-1]), wanted)
+    else:
+        widest = 1
+    return math.gcd(min(widest, power_below(16 / state)), extent_of(run))
 
 
 def _row(runs: tuple[Run, ...], lanes: int, gpu: Gpu) -> Spread:
     length = extent_of(axis for run in runs for axis in run)
-    threads = min(
-        max(power_above(gpu.multiprocessors * 256 / lanes), power_above(length / 16)),
-        power_above(length),
-        32,
-    )
+    wanted = max(gpu.multiprocessors * 256 / lanes, length / 16)
+    threads = min(power_above(wanted), power_above(length), 32)
     width = math.gcd(length, 4, power_above(length / threads))
     return Spread(runs, width, ceil_div(length, width * threads), threads)
 
@@ -56,17 +63,20 @@ def runs_in_turns(plan: Plan, loop: Loop) -> bool:
     return innermost and loop.condition is None and not rereads
 
 
-def _steps(plan: Plan, lanes: Spread, row: Spread, threads_per_multiprocessor: float) -> int:
+def _steps(plan: Plan, lanes: Spread, row: Spread, crowd: float) -> int:
+    """`crowd` is the number of threads for each multiprocessor, which share its registers."""
     steps: set[Step | None] = {loop.step for loop in plan.loops if runs_in_turns(plan, loop)}
     streams = [access for access in plan.accesses if innermost_step(access.axes) in steps]
     if not streams:
         return 1
-    registers = 0.0
-    for load in streams:
-        if isinstance(load, Load):
-            points = math.prod(s.points for s in (lanes, row) if s.axes & load.axes)
-            registers += max(points * load.buffer.dtype.itemsize / 4, 1)
-    budget = min(LOAD_REGISTERS, max(65536 / threads_per_multiprocessor - 48, 32))
+    registers, loaded = 0.0, 0
+    for load in (access for access in streams if isinstance(access, Load)):
+        size = load.buffer.dtype.itemsize
+        registers += max(
+            math.prod(s.points for s in (lanes, row) if s.axes & load.axes) * size / 4, 1
+        )
+        loaded += extent_of(load.axes & (lanes.axes | row.axes)) * size
+    budget = min(LOAD_REGISTERS, max(65536 / crowd - 48, 32))
     by_code = TURN_INSTRUCTIONS / max(plan.instructions * lanes.points * row.points, 1)
-    by_registers = budget / (2 * registers) if registers else 8
-    return power_below(min(MOST_STEPS, by_code, by_registers))
+    by_loads = min(budget / (2 * registers), max(TURN_BYTES / loaded, 8)) if loaded else 8
+    return power_below(min(MOST_STEPS, by_code, by_loads))

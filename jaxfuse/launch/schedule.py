@@ -61,8 +61,9 @@ class Schedule:
     row: Spread = Spread()
     lanes_adjacent: bool = False  # neighbouring threads take neighbouring lanes, not row points
     cluster: int = 1  # blocks that share a row
-    steps: int = 1  # of an innermost scan, written out together and loaded a turn ahead
+    steps: int = 1  # of an innermost loop, written out together; a scan loads them a turn ahead
     prefetch: bool = False  # load the next chunk of lanes before computing this one
+    warm: int = 0  # how many turns, or chunks of lanes, ahead to ask the L2 cache for loads
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 

@@ -44,13 +44,13 @@ def vector_width(accesses: Iterable[Load | Store], axis: Axis) -> int:
 
     Narrower operands get narrower accesses, which keeps every one of them fully coalesced.
     """
-    footprint = 1
+    footprints = []
     for access in accesses:
         if axis in access.axes:
             step = stride(access, axis)
             interleaved = step & -step if 0 < step <= 4 else 1
-            footprint = max(footprint, access.buffer.dtype.itemsize * interleaved)
-    return max(1, WIDEST_ACCESS // footprint)
+            footprints.append(access.buffer.dtype.itemsize * interleaved)
+    return max(1, WIDEST_ACCESS // max(footprints, default=4))
 
 
 def is_contiguous(access: Load | Store, axis: Axis) -> bool:

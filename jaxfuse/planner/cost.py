@@ -20,9 +20,11 @@ FEW = 2  # elements: a scalar, or the words of a key
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
 
 # What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
-_XLA_MERGES = frozenset(
-    ["reduce", "reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_scatter_add", "digamma", "polygamma", "igamma", "igammac", "igamma_grad_a", "zeta", "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e", "sharding_constraint", "reshard"]
-)
+_XLA_MERGES = frozenset({
+    "reduce", "reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min",
+    "select_and_scatter_add", "digamma", "polygamma", "igamma", "igammac", "igamma_grad_a", "zeta",
+    "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e", "sharding_constraint", "reshard",
+})  # fmt: skip
 _NEAR_CONVOLUTION = "XLA lays out and fuses the arrays around a convolution together with it"
 
 
@@ -60,9 +62,10 @@ def left_to_xla(
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
     reasons = {}
     for unit in groups:
-        if not unit.has(Kind.FINISH):
-            if reason := judge.objection(unit) or veto(partition.assembly(unit).plan(unit.results)):
-                reasons[unit] = reason
+        if unit.has(Kind.FINISH):
+            continue  # it goes where its parts go
+        if reason := judge.objection(unit) or veto(partition.assembly(unit).plan(unit.results)):
+            reasons[unit] = reason
     stack = [unit for unit, reason in reasons.items() if reason == _NEAR_CONVOLUTION]
     while stack:
         unit = stack.pop()
@@ -116,10 +119,16 @@ class _Judge:
         )
         if after and only_xla_uses and all(map(_xla_merges, after)):
             return f"XLA merges it into the {after[0].primitive} after it"
-        simple = all(RULES[node.kind].cost(node) <= EPILOGUE_COST for node in nodes)
+        simple = all(_suits_an_epilogue(node, unit.size) for node in nodes)
         if simple and any(node.kind in support.MATRIX_PRODUCTS for node in (*before, *after)):
             return "XLA merges it into the matrix product beside it"
         return None
+
+
+def _suits_an_epilogue(node: Node, size: int) -> bool:
+    """Work on arrays far smaller than `size` is done beforehand, and so is a reciprocal."""
+    costly = wanted_from(node.inputs[1], node) if node.kind == "div" else node.output
+    return RULES[node.kind].cost(node) <= EPILOGUE_COST or 4 * costly.size < size
 
 
 def _large(arrays: Iterable[Var], unit: Unit) -> Iterator[Var]:

@@ -54,8 +54,10 @@ def parts_for(reduction: Reduction) -> int:
         return min(math.ceil(length / 8192), math.ceil(8 * _MULTIPROCESSORS / kept))
     if length < 256 or operand.size < 1 << 18 or kept > 1 << 16:
         return 1
-    parts = min((1 << 22) // kept, 4 * _MULTIPROCESSORS, length // 8, operand.size // 16384)
-    return parts if parts < _MULTIPROCESSORS else parts - parts % _MULTIPROCESSORS
+    # The parts are written and read again, which matters once they no longer stay in the cache.
+    rows_a_part = 4 if operand.size <= 1 << 22 else 16
+    parts = max(min((1 << 21) // kept, length // rows_a_part, operand.size // 2048), 1)
+    return next((n * _MULTIPROCESSORS for n in (4, 2, 1) if n * _MULTIPROCESSORS <= parts), parts)
 
 
 # An H100's. The same plan serves every GPU, so that results do not depend on the card.

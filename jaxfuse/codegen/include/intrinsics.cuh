@@ -1,5 +1,5 @@
 // All the inline PTX of the ops. The host emulator replaces this one file with portable twins.
-// Nothing is volatile, so the compiler may share, hoist and drop these like any arithmetic.
+// No arithmetic is volatile, so the compiler may share, hoist and drop it like any other.
 #pragma once
 #include "types.cuh"
 
@@ -9,6 +9,10 @@
 #endif
 
 namespace jf::ptx {
+
+JF_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // One special-function instruction each. With _ftz, subnormal operands and results become zero.
 #define JF_APPROXIMATION(name, instruction)        \

@@ -1,6 +1,6 @@
 // Wide loads and stores.
 #pragma once
-#include "types.cuh"
+#include "intrinsics.cuh"
 
 namespace jf {
 

@@ -81,6 +81,9 @@ inline jf::u64 __double2ull_rz(double x) { return emulated_truncate<jf::u64>(x);
 
 namespace jf::ptx {
 
+// Reads a byte, so that an address outside its buffer is caught like any other.
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+
 inline float flush(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
 
 inline float rcp_ftz(float x) { return flush(1 / flush(x)); }
