@@ -139,5 +139,5 @@ def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
     )
     ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
     ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
-    words += [op.name.removesuffix("_element_type") for op in ranked[:3]] or ["copy"]
+    words += [re.sub("_element_type|#.*", "", op.name) for op in ranked[:3]] or ["copy"]
     return "_".join(["fused", *re.findall("[A-Za-z0-9]+", " ".join([function[:40], *words]))])
