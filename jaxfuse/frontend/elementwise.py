@@ -42,12 +42,12 @@ def elementwise(
     Args:
         cuda: A C++ expression over the parameters, by their names. `T` is the operands' type,
             which is `float` for floats of fewer than 32 bits.
-        preamble: Device functions and constants that `cuda` uses. They get a namespace of their own.
+        preamble: Device functions and constants that `cuda` uses. They get their own namespace.
     """
     if not isinstance(cuda, str) or not isinstance(preamble, str):
         raise TypeError(
             'jaxfuse.elementwise takes CUDA as text: write @jaxfuse.elementwise(cuda="x * x") '
-            f"above the reference. It got a {type(preamble if isinstance(cuda, str) else cuda).__name__}."
+            f"above the reference. It got cuda={cuda!r} and preamble={preamble!r}."
         )
     if not cuda.strip() or re.match(r"\s*return\b", cuda) or cuda.rstrip().endswith(";"):
         raise ValueError(
@@ -149,7 +149,7 @@ def _option(definition: _Definition, name: str, value: Any) -> _Option:
 def _specialize(
     definition: _Definition, dtype: np.dtype, options: tuple[_Option, ...]
 ) -> tuple[Op, Reference]:
-    """The op for operands of `dtype`, or for floats if it makes floats of integers, as `sin` does."""
+    """The op for operands of `dtype`, or for floats if it makes floats of them, as `sin` does."""
     if dtype not in C_TYPES:
         raise TypeError(f"{definition.name} cannot take {dtype}, which has no CUDA type.")
     scalar = functools.partial(definition.function, **{o.name: o.value for o in options})

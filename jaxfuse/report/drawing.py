@@ -56,7 +56,11 @@ def to_svg(dot: str) -> str | None:
         return None
     try:
         done = subprocess.run(
-            [program, "-Tsvg"], input=dot.encode(), capture_output=True, timeout=_SECONDS, check=True
+            [program, "-Tsvg"],
+            input=dot.encode(),
+            capture_output=True,
+            timeout=_SECONDS,
+            check=True,
         )
     except (OSError, subprocess.SubprocessError):
         return None

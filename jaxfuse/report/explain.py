@@ -62,6 +62,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         survey.fused(jaxpr, name_of(fun), Setting(), arguments)
 
     title = f"{name_of(fun)}, for sm_{gpu.arch} with {gpu.multiprocessors} multiprocessors"
+    if any(map(_is_sharded, jax.tree.leaves((args, kwargs)))):
+        title += " (outside shard_map, of whole arrays: each device runs its share)"
     if settings.disabled():
         title += " (were JAXFUSE_DISABLE not set)"
     records = [entry.record for entry in survey.entries]
@@ -84,3 +86,8 @@ def _program(fun: Callable[..., Any], traced: Jaxpr) -> tuple[Jaxpr, list[Flow]]
     sizes = {getattr(aval, "size", None) for aval in body.out_avals}
     offers = zip(params["donated_invars"], body.in_avals, strict=True)
     return body, [Flow(donated=offered and aval.size in sizes) for offered, aval in offers]
+
+
+def _is_sharded(leaf: Any) -> bool:
+    sharding = None if isinstance(leaf, compat.Tracer) else getattr(leaf, "sharding", None)
+    return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated

@@ -62,7 +62,8 @@ class Survey:
     def fused(self, jaxpr: Jaxpr, name: str, setting: Setting, args: Sequence[Flow]) -> list[Flow]:
         """The body of one fused call."""
         donated = tuple((position, None) for position, arg in enumerate(args) if arg.donated)
-        program = plan_program(jaxpr, name, replace(setting, reusable=setting.reusable or donated))
+        setting = replace(setting, reusable=setting.reusable or donated)
+        program = plan_program(jaxpr, name, setting, lambda _: _mesh_objection(jaxpr))
         flows = dict(zip(program.graph.inputs, args, strict=True))
 
         def read(arrays: Iterable[Var]) -> list[Flow]:
@@ -120,6 +121,13 @@ class Survey:
         around = self.entries[self._parent].record
         assert isinstance(around, LeftToXla)
         return f"{around.primitive} at {around.line}" if around.line else around.primitive
+
+
+def _mesh_objection(jaxpr: Jaxpr) -> str | None:
+    """Lowering reads this from its context, and here the types have to tell."""
+    meshes = (aval.sharding.mesh for aval in jaxpr.in_avals if hasattr(aval, "sharding"))
+    partly = any(mesh.manual_axes and not mesh.are_all_axes_manual for mesh in meshes)
+    return "only some axes of the mesh are manual" if partly else None
 
 
 def _merged(flows: Iterable[Flow]) -> Flow:

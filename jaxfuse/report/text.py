@@ -52,14 +52,15 @@ def places(lines: Iterable[str], most: int) -> str:
     """Like `some`, with the lines of one function together: "file.py:3,4 (function)"."""
     numbers: dict[tuple[str, str], set[int]] = {}
     for line in filter(None, lines):
-        position, _, function = line.rpartition(" (")
+        position, _, function = line.removesuffix(")").rpartition(" (")
         file, _, number = position.rpartition(":")
         numbers.setdefault((file, function), set()).add(int(number))
-    spans = (
-        f"{file}:{f'{min(at)}-{max(at)}' if len(at) > 3 else ','.join(map(str, sorted(at)))} ({name}"
-        for (file, name), at in numbers.items()
-    )
-    return some(spans, most)
+    return some((f"{file}:{_span(at)} ({name})" for (file, name), at in numbers.items()), most)
+
+
+def _span(numbers: set[int]) -> str:
+    ordered = list(map(str, sorted(numbers)))
+    return f"{ordered[0]}-{ordered[-1]}" if len(ordered) > 3 else ",".join(ordered)
 
 
 def _count(number: int, noun: str) -> str:
@@ -110,7 +111,7 @@ def _table(groups: Sequence[Sequence[KernelReport]]) -> Iterator[str]:
         kernel, saved = group[0], sum(kernel.bytes_saved for kernel in group)
         yield f"{len(group):5}{size(moved(group)):>9}{size(saved):>9}  {kernel.name}"
         inside = f", inside {kernel.inside}" if kernel.inside else ""
-        yield from _wrapped("", places(kernel.lines, 1) + inside, 27)
+        yield " " * 27 + textwrap.shorten(places(kernel.lines, 1) + inside, 73, placeholder=" ...")
     if rest := [kernel for group in ranked[ROWS:] for kernel in group]:
         saved = sum(kernel.bytes_saved for kernel in rest)
         others = _count(len(ranked) - ROWS, "other")

@@ -1,0 +1,46 @@
+"""Every example runs, and so does the code in the README and on the pages about the API."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+
+# An example that configures JAX must do so before JAX starts, and must not affect other tests.
+NEEDS_OWN_PROCESS = re.compile(r"jax\.config\.update|os\.environ|jax\.distributed|jax\.set_mesh")
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_example_runs(path, monkeypatch, capsys, launches):
+    if NEEDS_OWN_PROCESS.search(path.read_text(encoding="utf-8")):
+        done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout
+    else:
+        monkeypatch.setattr(sys, "argv", [str(path)])
+        runpy.run_path(str(path), run_name="__main__")
+        assert capsys.readouterr().out and launches
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/custom-ops.md"])
+def test_code_in_page_runs(page, launches):
+    path = ROOT / page
+    if page == "README.md" and not path.exists():
+        pytest.skip("there is no README.md")
+    text, names = path.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for block in PYTHON_BLOCK.finditer(text):
+        lines_before = "\n" * text.count("\n", 0, block.start(1))  # for the lines in a traceback
+        exec(compile(lines_before + block[1], str(path), "exec"), names)
+    assert launches
