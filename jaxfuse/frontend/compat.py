@@ -22,9 +22,9 @@ from jax._src import (
     tree_util,
     util,
 )
-from jax._src.interpreters import ad, batching, pxla
+from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
-from jax._src.lib import _jax
+from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext, UnspecifiedValue
 from jax._src.state import discharge
@@ -344,6 +344,20 @@ def _define_call_rules_before_0_11(primitive: Any) -> None:
         rules[primitive] = rules[core.closed_call_p]
 
 
+def define_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(platform, ctx, *args, **params)` lowers each call afresh, for each of its platforms."""
+
+    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+        # JAX's own dispatch by platform fails on the tuple that it gives a rule with no cache.
+        ctx = ctx.replace(avals_out=list(ctx.avals_out))
+        platforms = ctx.platforms or ctx.module_context.platforms
+        rules: Any = {platform: partial(rule, platform) for platform in platforms}
+        found = params["call_jaxpr"].effects
+        return mlir.lower_per_platform(ctx, primitive.name, rules, None, found, *args, **params)
+
+    mlir.register_lowering(primitive, lower, cacheable=False)
+
+
 # ---- Sharding ----
 
 
@@ -357,7 +371,8 @@ def tiles_of(sharding: Any, rank: int) -> np.ndarray:
 
 def with_tiles(sharding: Any, tiles: np.ndarray) -> Any:
     """A sharding over the same devices, from tiles whose last dimension lists copies."""
-    tiling = _jax.HloSharding.subgroup_with_device_ordering(tiles, [_jax.OpSharding.Type.REPLICATED])
+    copies = [xla_client.OpSharding.Type.REPLICATED]
+    tiling = xla_client.HloSharding.subgroup_with_device_ordering(tiles, copies)
     return GSPMDSharding(sharding._device_assignment, tiling)
 
 

@@ -1,7 +1,7 @@
 """Runs a kernel's plans in NumPy from inside a compiled program."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,7 +19,7 @@ from jaxfuse.reference.interpreter import run_kernel
 
 _callback_p = Primitive("jaxfuse_numpy")
 _callback_p.multiple_results = True
-_callback_p.def_abstract_eval(lambda *_, kernel, avals: avals)
+_callback_p.def_abstract_eval(lambda *_, run, avals: avals)
 
 
 def call_numpy(
@@ -27,8 +27,17 @@ def call_numpy(
 ) -> list[jax.Array]:
     """64-bit values cross as pairs of words, since `enable_x64` does not reach XLA's threads."""
     avals = tuple(jax.core.ShapedArray(*_as_words(out.shape, out.dtype)) for out in results)
+    worker = _worker()
+
+    # JAX's caches let go of a parameter that is a function, where they would keep a kernel.
+    def run(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        pairs = zip(arrays, kernel.inputs, strict=True)
+        inputs = [np.ascontiguousarray(x).reshape(-1).view(buffer.dtype) for x, buffer in pairs]
+        outputs = zip(worker.submit(run_kernel, kernel, inputs).result(), avals, strict=True)
+        return tuple(x.reshape(-1).view(aval.dtype).reshape(aval.shape) for x, aval in outputs)
+
     with jax.enable_x64():  # the parts of an argmax are 64 bits wide in any program
-        crossed = _callback_p.bind(*map(_to_words, operands), kernel=kernel, avals=avals)
+        crossed = _callback_p.bind(*map(_to_words, operands), run=run, avals=avals)
         return [_from_words(x, out.dtype) for x, out in zip(crossed, results, strict=True)]
 
 
@@ -61,15 +70,7 @@ def _worker() -> ThreadPoolExecutor:
     return worker
 
 
-def _lower(ctx: Any, *operands: Any, kernel: Kernel, avals: Sequence[Any]) -> Any:
-    worker = _worker()
-
-    def run(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        pairs = zip(arrays, kernel.inputs, strict=True)
-        inputs = [np.ascontiguousarray(x).reshape(-1).view(buffer.dtype) for x, buffer in pairs]
-        outputs = zip(worker.submit(run_kernel, kernel, inputs).result(), avals, strict=True)
-        return tuple(x.reshape(-1).view(aval.dtype).reshape(aval.shape) for x, aval in outputs)
-
+def _lower(ctx: Any, *operands: Any, run: Callable[..., Any], avals: Sequence[Any]) -> Any:
     results, _, _ = compat.emit_python_callback(
         ctx, run, None, list(operands), ctx.avals_in, ctx.avals_out,
         has_side_effect=False, returns_token=False,

@@ -24,8 +24,9 @@ def _lower(
     platform: str, ctx: Any, *args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: Any
 ) -> Any:
     backend = backends.choose(platform, fallback)
-    exported = ctx.module_context.lowering_parameters.for_export
-    if backend is None or (exported and isinstance(backend, backends.NumpyBackend)):
+    module = ctx.module_context
+    portable = module.lowering_parameters.for_export or len(module.platforms) > 1
+    if backend is None or (portable and isinstance(backend, backends.NumpyBackend)):
         run_plainly = partial(compat.eval_jaxpr, *compat.open_jaxpr(call_jaxpr))
         return mlir.lower_fun(run_plainly)(ctx, *args)
     if isinstance(backend, backends.NumpyBackend):
@@ -72,6 +73,4 @@ def _run(
     return [read(var, arrays) for var in graph.outputs]
 
 
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(fuse_p, partial(_lower, _platform), platform=_platform, cacheable=False)
-mlir.register_lowering(fuse_p, partial(_lower, "another platform"), cacheable=False)
+compat.define_lowering(fuse_p, _lower)
