@@ -161,12 +161,13 @@ def test_integers_booleans_doubles_and_complex_numbers(backend, launches):
         (X.astype(np.float16), Y),
         (X > 0, np.int8(3)),
         (1.0, 2),
+        (1.0, 2.0),
     ],
 )
 def test_promotion_is_that_of_jax(operands):
     op = jaxfuse.elementwise("a + b")(lambda a, b: a + b)
     got, want = jax.eval_shape(op, *operands), jax.eval_shape(jnp.add, *operands)
-    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    assert (got.shape, got.dtype, got.weak_type) == (want.shape, want.dtype, want.weak_type)
 
 
 def test_a_reference_may_branch_and_loop_on_its_element(backend):

@@ -44,7 +44,7 @@ class Comparison:
         inputs: dict[str, Any] = {"args": args, "kwargs": kwargs}
         # The object of a method, or a callable module, holds arrays like any other argument.
         if hasattr(fun, "__func__") and hasattr(fun, "__self__"):
-            fun, inputs["self"] = fun.__func__, fun.__self__
+            inputs["self"], fun = fun.__self__, fun.__func__
         elif jax.tree_util.is_tree_node(type(fun)):
             fun, inputs["self"] = type(fun).__call__, fun
         named = _named_arrays(inputs)

@@ -25,7 +25,7 @@ class Reference:
 
     name: str
     scalar: Callable[..., Any]
-    dtype: np.dtype
+    dtype: np.dtype  # of the operands
 
     def __repr__(self) -> str:
         return self.name
@@ -34,8 +34,7 @@ class Reference:
         function = self.scalar
         for _ in range(jnp.ndim(operands[0])):
             function = jax.vmap(function)
-        # A weak operand would promote otherwise than the type that the CUDA was made for.
-        return jnp.asarray(function(*(jnp.asarray(x, self.dtype) for x in operands)))
+        return jnp.asarray(function(*map(jnp.asarray, operands)))
 
 
 elementwise_p = Primitive("jaxfuse_elementwise")

@@ -63,6 +63,18 @@ def test_blocks_of_a_cluster_read_each_others_shared_memory():
     np.testing.assert_array_equal(run(code), 1001 * np.roll(X, 64) - X)
 
 
+def test_only_a_read_of_a_peer_needs_a_barrier_after_it():
+    def cluster(*steps):
+        start = "__shared__ float s[64]; unsigned other = 1 - jf::cluster_rank();"
+        body = "jf::cluster_sync();".join([start, *steps])
+        return kernel(body, before='#include "cluster.cuh"', cluster=2)
+
+    writes = cluster("jf::cluster_peer(s, other)[t] = x[i];", "y[i] = s[t];")
+    np.testing.assert_array_equal(run(writes), np.roll(X, 64))
+    with pytest.raises(EmulatorError, match="after that block ended"):
+        run(cluster("s[t] = x[i];", "y[i] = jf::cluster_peer(s, other)[t];"))
+
+
 def test_unwritten_results_are_poisoned():
     assert (run(kernel("if (i) y[i] = 0;")) > 1e30).tolist() == [True] + [False] * 127
 
