@@ -120,9 +120,11 @@ def _apply(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """A Python int that becomes a float stays weak, which the type `float` asks for."""
-    weak = jax.typeof(x).weak_type and dtype == jnp.result_type(float)
-    return x if x.dtype == dtype else lax.convert_element_type(x, float if weak else dtype)
+    if x.dtype == dtype:
+        return x
+    if jax.typeof(x).weak_type and dtype == jnp.result_type(float, x):
+        return x * 1.0  # a cast would make it strong
+    return lax.convert_element_type(x, dtype)
 
 
 def _operand(definition: _Definition, name: str, value: Any) -> jax.Array:
