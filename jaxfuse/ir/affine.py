@@ -110,9 +110,9 @@ class Affine:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Affine) and self.offset == other.offset and self.terms == other.terms
-        )
+        if not isinstance(other, Affine):
+            return NotImplemented
+        return self.offset == other.offset and self.terms == other.terms
 
     def __repr__(self) -> str:
         return self.format(repr)
@@ -142,6 +142,8 @@ class Affine:
 
     def __divmod__(self, divisor: int) -> tuple[Affine, Affine]:
         """Floor division. What the bounds and the coefficients decide is left out of the atoms."""
+        if divisor == 1:
+            return self, ZERO
         whole, rest = self._split(divisor)
         shift = rest.lo // divisor
         if shift < 0 or shift == rest.hi // divisor:

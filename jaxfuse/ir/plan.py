@@ -323,11 +323,11 @@ def innermost_step(axes: frozenset[Axis]) -> Step | None:
     return max(steps_in(axes), key=lambda step: len(step.axes), default=None)
 
 
-def needs_its_own_end(values: Iterable[Value]) -> bool:
-    """Whether one of them lives in a loop and depends on that loop's final state."""
+def needs_its_own_end(stores: Iterable[Store]) -> bool:
+    """Whether a store in a loop depends on that loop's final state."""
     inside: dict[frozenset[Step], list[Value]] = {}
-    for value in values:
-        inside.setdefault(steps_in(value.axes), []).append(value)
+    for store in stores:
+        inside.setdefault(steps_in(store.axes), []).append(store.value)
     return any(
         isinstance(found, Final) and found.loop.step in steps
         for steps, roots in inside.items()

@@ -67,7 +67,7 @@ def _in_stores(plan: Plan) -> Iterator[str]:
             yield "a store is outside the loop that its value lives in"
         if isinstance(store, Fold) and store.buffer.shape[0] != plan.parts:
             yield "folds differ in their number of parts"
-    if needs_its_own_end(store.value for store in plan.stores):
+    if needs_its_own_end(plan.stores):
         yield "a store in a loop needs that loop's final state"
     if plan.folded not in ((), plan.lanes, plan.row):
         yield "the folded axes are neither the lanes nor the row"

@@ -109,17 +109,17 @@ class Assembly:
         return None
 
     def _hold(self, var: Var, elements: dict[Position, Value]) -> None:
-        if self.loop and needs_its_own_end(elements.values()):
+        # A position does not show the step of a loop that has only one.
+        stores = [
+            Store(var.buffer, at, value, axes_of(at) | steps_in(value.axes))
+            for at, value in elements.items()
+        ]
+        if self.loop and needs_its_own_end(stores):
             raise Refusal("a step would need the state after the last step")
         self.evaluator.known.update(((var, at), value) for at, value in elements.items())
         if self.in_memory(var):
             self.evaluator.held.setdefault(var, refuse)
-        self.placed[var] = list(elements)
-        # A position does not show the step of a loop that has only one.
-        self.stores[var] = [
-            Store(var.buffer, at, value, axes_of(at) | steps_in(value.axes))
-            for at, value in elements.items()
-        ]
+        self.placed[var], self.stores[var] = list(elements), stores
 
     def _add_loop(self, task: Task) -> None:
         if self.tasks:
@@ -167,10 +167,8 @@ class Assembly:
         row, folded = (self.reduced, over) if is_fold else (over, self.folded)
         if not row or not folded:
             return True
-        rows_are_contiguous = self.axes[-1] in row
-        return (
-            folded == set(self.axes) - row and rows_are_contiguous and extent_of(row) <= WIDEST_FOLD
-        )
+        fits_a_block = self.axes[-1] in row and extent_of(row) <= WIDEST_FOLD
+        return fits_a_block and folded == set(self.axes) - row
 
     # ---- Which elements of an array a thread computes ----
 

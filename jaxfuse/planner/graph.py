@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,16 @@ class Node:
     @property
     def output(self) -> Var:
         return self.outputs[0]
+
+    @cached_property
+    def number_of(self) -> dict[Var, int]:
+        """Each output's place among them. A split can have thousands."""
+        return {output: number for number, output in enumerate(self.outputs)}
+
+    @cached_property
+    def elements_before(self) -> list[int]:
+        """For each output, the size of all earlier ones together; and last, that of all."""
+        return [0, *accumulate(output.size for output in self.outputs)]
 
     @property
     def primitive(self) -> str:

@@ -4,10 +4,10 @@ An alias is compulsory: if XLA still needs the input, it copies it first. So a b
 when it is ours to take and every other reader has finished.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from jaxfuse.ir.affine import Step
-from jaxfuse.ir.plan import Buffer, Fold, Plan, Store
+from jaxfuse.ir.plan import Buffer, Fold, Plan, steps_in
 from jaxfuse.planner import support
 from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.cuts import wanted_from
@@ -19,49 +19,50 @@ def choose_aliases(graph: Graph, steps: Sequence[ProgramStep], setting: Setting)
     heirs = _heirs(graph, setting)
     promised = set(heirs.values())
     returned = {wanted_from(var, None) for var in graph.outputs}
-    maker = {var: number for number, step in enumerate(steps) for var in step.results}
-    readers: dict[Var, set[int]] = {}
-    done_before: list[int] = []  # for each step, one bit for itself and each step that it needs
-    for number, step in enumerate(steps):
-        done_before.append(1 << number)
-        for var in step.operands:
-            readers.setdefault(var, set()).add(number)
-            done_before[number] |= done_before[maker[var]] if var in maker else 0
+    temporaries = {var for step in steps if _makes_new_buffers(step) for var in step.results}
 
-    def dies_in(var: Var, number: int) -> bool:
-        return var not in returned and all(
-            done_before[number] >> reader & 1 and _makes_new_buffers(steps[reader])
-            for reader in readers[var]
-        )
+    def may_take(result: Var, operand: Var) -> bool:
+        if operand in heirs:
+            return result is heirs[operand]
+        return operand in temporaries and result not in promised
 
-    for number, step in enumerate(steps):
-        if not isinstance(step, KernelStep):
-            continue
+    for step, dying in _dying_operands(steps):
         var_of = {var.buffer: var for var in (*step.operands, *step.results)}
-        plans_reading: dict[Buffer, list[Plan]] = {}
+        readers = Counter(buffer for plan in step.kernel.plans for buffer in plan.inputs)
         for plan in step.kernel.plans:
-            for buffer in plan.inputs:
-                plans_reading.setdefault(buffer, []).append(plan)
-        taken: set[Buffer] = set()
-        for buffer, (plan, *others) in plans_reading.items():
-            var = var_of[buffer]
-            if others or not dies_in(var, number):
-                continue
-            if var in heirs:
-                candidates = [out for out in plan.outputs if var_of[out] is heirs[var]]
-            elif var in maker and _makes_new_buffers(steps[maker[var]]):
-                candidates = [out for out in plan.outputs if var_of[out] not in promised]
-            else:
-                continue
-            for out in candidates:
-                if (
-                    out not in taken
-                    and _same_type(var, var_of[out])
-                    and _is_safe(plan, buffer, out)
-                ):
-                    step.kernel.in_place[buffer] = out
-                    taken.add(out)
-                    break
+            free = [var_of[buffer] for buffer in plan.outputs]
+            for operand in (var_of[buffer] for buffer in plan.inputs if readers[buffer] == 1):
+                if operand not in dying or operand in returned:
+                    continue
+                for result in free:
+                    fits = may_take(result, operand) and _same_type(operand, result)
+                    if fits and _is_safe(plan, operand.buffer, result.buffer):
+                        step.kernel.in_place[operand.buffer] = result.buffer
+                        free.remove(result)
+                        break
+
+
+def _dying_operands(steps: Sequence[ProgramStep]) -> Iterator[tuple[KernelStep, set[Var]]]:
+    """Each kernel, with the operands whose other readers it needs, and so is sure to run after."""
+    readers: dict[Var, list[int]] = {}
+    for number, step in enumerate(steps):
+        for var in step.operands:
+            readers.setdefault(var, []).append(number)
+    ancestry: dict[Var, int] = {}  # of each live array: one bit for each step that it needs
+    for number, step in enumerate(steps):
+        done = 1 << number
+        for var in step.operands:
+            done |= ancestry.get(var, 0)
+
+        def has_let_go(reader: int, done: int = done) -> bool:
+            return bool(done >> reader & 1) and _makes_new_buffers(steps[reader])
+
+        last_read = [var for var in step.operands if readers[var][-1] == number]
+        if isinstance(step, KernelStep):
+            yield step, {var for var in last_read if all(map(has_let_go, readers[var]))}
+        for var in last_read:
+            ancestry.pop(var, None)
+        ancestry.update((var, done) for var in step.results if var in readers)
 
 
 def _heirs(graph: Graph, setting: Setting) -> dict[Var, Var]:
@@ -84,22 +85,19 @@ def _same_type(a: Var, b: Var) -> bool:
 
 
 def _makes_new_buffers(step: ProgramStep) -> bool:
-    """Other operations may hand on their operand's buffer, which then lives longer than it seems."""
+    """Other operations may hand on an operand's buffer, which then lives longer than it seems."""
     return isinstance(step, KernelStep) or step.node.kind in support.MATRIX_PRODUCTS
 
 
 def _is_safe(plan: Plan, source: Buffer, target: Buffer) -> bool:
     """Each element must be read only by the thread that writes it, and no later than that."""
     stores = [store for store in plan.stores if store.buffer is target]
+    loads = [load for load in plan.loads if load.buffer is source]
     domain = {*plan.lanes, *plan.row}
     if any(isinstance(store, Fold) or not domain <= store.axes for store in stores):
         return False
-    if any(load.buffer is target for load in plan.loads) or len({_steps(s) for s in stores}) > 1:
+    if any(load.buffer is target for load in plan.loads):
         return False
+    in_one_loop = len({steps_in(x.axes) for x in stores} | {steps_in(x.axes) for x in loads}) == 1
     written = {store.offset for store in stores}
-    loads = [load for load in plan.loads if load.buffer is source]
-    return all(load.offset in written and not load.guards for load in loads)
-
-
-def _steps(store: Store) -> frozenset[Step]:
-    return frozenset(axis for axis in store.axes if isinstance(axis, Step))
+    return in_one_loop and all(load.offset in written and not load.guards for load in loads)

@@ -74,9 +74,8 @@ class Inliner:
         if kind in _CALLS and not compat.is_offloaded(eqn) and self.looks_into(eqn):
             return self.inline(eqn.params[_CALLS[kind]], args, eqn)
         if kind == "name":
-            (self.notes.donated if eqn.params["name"] == DONATED else self.notes.rounded).update(
-                args
-            )
+            marked = self.notes.donated if eqn.params["name"] == DONATED else self.notes.rounded
+            marked.update(args)
         if kind in ("name", "stop_gradient", "copy", "stage"):
             return args
         outputs = tuple(support.var_of(var.aval) for var in eqn.outvars)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jaxfuse.planner import limits
@@ -24,6 +24,7 @@ class Unit:
     users: set[Unit] = field(default_factory=set)
     level: int = 0  # above that of all it needs, so units of one level are independent
     assembly: Assembly | None = None
+    rebuilt: int = 0  # values that have been made anew, to inline other groups into this one
 
     @property
     def results(self) -> list[Var]:
@@ -64,6 +65,9 @@ class Partition:
             unit.assembly = assemble(unit.tasks, self.cuts.is_in_memory)
         return unit.assembly
 
+    def _values(self, group: Unit) -> int:
+        return len(self.assembly(group).evaluator.values)
+
     def _connect(self, unit: Unit, results: Iterable[Var], after: Sequence[Unit] = ()) -> None:
         unit.needs = {*after, *(self.owner[var] for var in unit.leaves if var in self.owner)}
         unit.level = max((needed.level + 1 for needed in unit.needs), default=0)
@@ -103,16 +107,11 @@ class Partition:
         return [*produced, *(s.results[0] for s in recent if s.size == task.size)]
 
     def _merge(self, group: Unit, other: Unit) -> None:
-        buffers = len(group.leaves | other.leaves) + len(
-            self.cuts.wanted.intersection(group.results)
-        )
-        if buffers > limits.PLAN_BUFFERS or _has_detour(group, other):
+        written = self.cuts.wanted.intersection(group.results)
+        if len(group.leaves | other.leaves) + len(written) > limits.PLAN_BUFFERS:
             return
-        if sum(
-            len(self.assembly(u).evaluator.values)
-            for u in (group, other)
-            if u is group or u.assembly
-        ) > limits.PLAN_VALUES and not group.has(Kind.LOOP):
+        values = self._values(group) + (self._values(other) if other.assembly else 0)
+        if (values > limits.PLAN_VALUES and not group.has(Kind.LOOP)) or _has_detour(group, other):
             return
         tasks = sorted([*group.tasks, *other.tasks], key=self._position.__getitem__)
         assembly = self._extended(group, other) or _attempt(tasks, self.cuts.is_in_memory)
@@ -129,8 +128,9 @@ class Partition:
             assembly.add(newcomer.tasks[0])
         except Refusal:
             return None
-        reshape = assembly.better_pieces() is not None
-        return _attempt(assembly.tasks, self.cuts.is_in_memory) or assembly if reshape else assembly
+        if assembly.better_pieces() is None:
+            return assembly
+        return _attempt(assembly.tasks, self.cuts.is_in_memory) or assembly
 
     def _absorb(self, group: Unit, other: Unit, tasks: list[Task]) -> None:
         self._units.remove(other)
@@ -140,8 +140,9 @@ class Partition:
         for neighbours in [*(u.users for u in other.needs), *(u.needs for u in other.users)]:
             neighbours.discard(other)
             neighbours.add(group)
-        group.needs = (group.needs | other.needs) - {group, other}
-        group.users = (group.users | other.users) - {group, other}
+        for own, others in ((group.needs, other.needs), (group.users, other.users)):
+            own |= others
+            own -= {group, other}
         group.level = max((needed.level + 1 for needed in group.needs), default=0)
         stack = [group]
         while stack:
@@ -156,17 +157,16 @@ class Partition:
         if not unit.tasks or len(unit.users) != 1 or not all(task.optional for task in unit.tasks):
             return
         (user,) = unit.users
-        sizes = [len(self.assembly(u).evaluator.values) for u in (unit, user) if u.tasks]
-        if (
-            len(sizes) < 2
-            or sum(sizes) > limits.PLAN_VALUES
-            or len(unit.leaves | user.leaves) > limits.PLAN_BUFFERS
-        ):
+        if not user.tasks or len(unit.leaves | user.leaves) > limits.PLAN_BUFFERS:
             return
+        values = self._values(unit) + self._values(user)
+        if values > limits.PLAN_VALUES or user.rebuilt > limits.PLAN_VALUES:
+            return
+        user.rebuilt += values
+        apart = sum(self.assembly(u).plan(u.results).work for u in (unit, user))
         inlined = self.cuts.in_memory.intersection(unit.results)
         self.cuts.in_memory -= inlined
         merged = _attempt(user.tasks, self.cuts.is_in_memory, 2 * limits.PLAN_VALUES)
-        apart = sum(self.assembly(u).plan(u.results).work for u in (unit, user))
         if merged and merged.plan(user.results).work <= 1.25 * apart + LAUNCH // 4:
             user.assembly = merged
             self._absorb(user, unit, user.tasks)
@@ -186,9 +186,8 @@ def _attempt(
 def _might_fit(group: Unit, newcomer: Unit, link: Var) -> bool:
     """A quick look at sizes, to spare the attempts that cannot work or would save nothing."""
     if group.has(Kind.FINISH, Kind.LOOP):
-        return not newcomer.has(*set(Kind) - {Kind.MAP}) and (
-            link.size == newcomer.size or group.has(Kind.LOOP)
-        )
+        only_maps = all(task.kind is Kind.MAP for task in newcomer.tasks)
+        return only_maps and (link.size == newcomer.size or group.has(Kind.LOOP))
     if newcomer.has(Kind.FINISH, Kind.LOOP):
         return False
     if link.size == 1 < group.size == newcomer.size:
@@ -200,13 +199,24 @@ def _might_fit(group: Unit, newcomer: Unit, link: Var) -> bool:
 def _has_detour(a: Unit, b: Unit) -> bool:
     """Whether one needs the other by way of a third unit, which would have to run in between."""
     early, late = sorted((a, b), key=lambda unit: unit.level)
-    stack = [unit for unit in late.needs if unit.level > early.level]
-    seen = set(stack)
+    levels = range(early.level + 1, late.level)
+    if not levels:
+        return False
+    # Either search gives the answer, and one of them is often far shorter than the other.
+    backward = _search(late, early, levels, lambda unit: unit.needs)
+    forward = _search(early, late, levels, lambda unit: unit.users)
+    return any(any(found) for found in zip(backward, forward, strict=False))
+
+
+def _search(
+    start: Unit, goal: Unit, levels: range, neighbours: Callable[[Unit], set[Unit]]
+) -> Iterator[bool]:
+    """For each edge that it follows through units of these levels, whether it has met the goal."""
+    stack, seen = [start], set()
     while stack:
-        for unit in stack.pop().needs:
-            if unit is early:
-                return True
-            if unit.level > early.level and unit not in seen:
-                seen.add(unit)
-                stack.append(unit)
-    return False
+        unit = stack.pop()
+        for neighbour in neighbours(unit):
+            yield neighbour is goal and unit is not start
+            if neighbour.level in levels and neighbour not in seen:
+                seen.add(neighbour)
+                stack.append(neighbour)

@@ -49,18 +49,20 @@ class _Sequencer:
                     self._run_in_xla(unit.node.operands, FREE_VIEW)
                     self._add(XlaStep(unit.node, unit.node.reason or ""))
                 elif unit in reasons:
-                    used = [
-                        t.node.outputs
-                        if t.kind is Kind.PARTS
-                        else self.stored.intersection(t.results)
-                        for t in unit.tasks
-                    ]
-                    self._run_in_xla(itertools.chain(*used), reasons[unit])
+                    self._run_in_xla(self._needed_of(unit), reasons[unit])
                 else:
                     groups.append((unit, partition.assembly(unit).plan(self.stored)))
             for launch in _packed([(unit, plan) for unit, plan in groups if plan.stores]):
                 self._add(self._kernel_step(launch))
         self._run_in_xla(graph.outputs, FREE_VIEW)
+
+    def _needed_of(self, group: Unit) -> Iterator[Var]:
+        """XLA leaves no parts of a reduction: it computes the whole."""
+        for task in group.tasks:
+            if task.kind is Kind.PARTS:
+                yield from task.node.outputs
+            else:
+                yield from (var for var in task.results if var in self.stored)
 
     def _add(self, step: ProgramStep) -> None:
         self.steps.append(step)
@@ -89,11 +91,7 @@ def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[Progra
     position = {node: n for n, node in enumerate(graph.nodes)}
     maker = {var: n for n, step in enumerate(steps) for var in step.results}
     needs = [{maker[var] for var in step.operands if var in maker} for step in steps]
-    effects = [
-        n
-        for n, s in enumerate(steps)
-        if isinstance(s, XlaStep) and s.node.eqn and s.node.eqn.effects
-    ]
+    effects = [n for n, step in enumerate(steps) if _has_effects(step)]
     for earlier, later in itertools.pairwise(effects):
         needs[later].add(earlier)
     users: list[list[int]] = [[] for _ in steps]
@@ -110,6 +108,10 @@ def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[Progra
             if not needs[user]:
                 heapq.heappush(ready, (rank[user], user))
     return ordered
+
+
+def _has_effects(step: ProgramStep) -> bool:
+    return isinstance(step, XlaStep) and bool(step.node.eqn and step.node.eqn.effects)
 
 
 def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Plan]]]:
@@ -132,11 +134,8 @@ def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Pl
 def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
     """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
     plan = max(plans, key=lambda plan: plan.size)
-    words = (
-        ["loop"] * bool(plan.loops)
-        + ["rows"] * bool(plan.reductions)
-        + ["fold"] * bool(plan.folded)
-    )
+    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.folded}
+    words = [word for word, present in features.items() if present]
     ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
     ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
     words += [re.sub("_element_type|#.*", "", op.name) for op in ranked[:3]] or ["copy"]

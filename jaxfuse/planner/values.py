@@ -92,9 +92,9 @@ class Values:
     def select(self, condition: Value, on_true: Value, on_false: Value) -> Value:
         if isinstance(condition, Const):
             return on_true if condition.scalar else on_false
-        return (
-            on_true if on_true is on_false else self.apply("select", condition, on_false, on_true)
-        )
+        if on_true is on_false:
+            return on_true
+        return self.apply("select", condition, on_false, on_true)
 
     def apply(self, op: Op | str, *arguments: Value, dtype: np.dtype | None = None) -> Value:
         """The result has the last argument's dtype, unless `dtype` says otherwise."""

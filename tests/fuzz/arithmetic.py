@@ -67,6 +67,8 @@ def unary(scope, x):
         power = scope.rng.randint(0, 3)
         x = scope.tame(x, int(capacity(x.dtype) ** 0.33))
         return scope.let(f"lax.integer_pow({x}, {power})", max(x.bound**power, 1))
+    if scope.chance(0.1) and x.dtype == F32:
+        return scope.let(f"lax.reduce_precision({x}, 8, 2)", 2 * x.bound)
     if scope.chance(0.4):
         rounding = scope.rng.choice(["floor", "ceil", "round"])
         return scope.let(f"lax.{rounding}(lax.mul({x}, {literal(0.5, x.dtype)}))", x.bound)
@@ -126,6 +128,9 @@ def cast(scope, x):
 @move(3, lambda x: x.rank > 0)
 def iota(scope, x):
     """Index arithmetic, which the planner does symbolically as long as it cannot wrap."""
+    if x.dtype == F32 and scope.chance(0.2):
+        counted = scope.let(f"lax.broadcasted_iota(f32, {x.shape}, 0)", x.shape[0])
+        return binary(scope, x, counted)
     dtype = scope.rng.choice([I32, I32, *(d for d in scope.draft.dtypes if d.kind in "iu")])
     counted = f"lax.broadcasted_iota({NAMES[dtype]}, {x.shape}, {scope.rng.randrange(x.rank)})"
     for _ in range(scope.rng.randint(0, 3)):
@@ -140,6 +145,10 @@ def iota(scope, x):
 @move(1, lambda x: x.size > 0)
 def random(scope, x):
     key = f"jax.random.key({scope.operand((), U32)})"
+    if scope.chance(0.3):
+        key = f"jax.random.wrap_key_data({scope.operand((2,), U32)})"
+    if scope.chance(0.15):
+        return scope.let(f"jax.random.key_data(jax.random.split({key}, {scope.extent()}))")
     if scope.chance(0.4):
         key = f"jax.random.fold_in({key}, {scope.index((), 9)})"
     elif scope.chance(0.4):
@@ -192,7 +201,7 @@ def reduce(scope, x, axes=None):
     return made
 
 
-@move(2, lambda x: x.rank > 0 and x.dtype in (F32, I32))
+@move(3, lambda x: x.rank > 0 and x.dtype in (F32, I32))
 def product(scope, x):
     length, columns = x.shape[-1], scope.rng.choice([2, 3, scope.extent()])
     if max(x.size // max(length, 1), length) * columns > LARGEST or 36 * length > capacity(F32):

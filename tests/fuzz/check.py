@@ -109,6 +109,7 @@ def _agree(got, want, differentiated, signed_zeros):
     with np.errstate(invalid="ignore"):
         got, want = got.astype(np.float64), want.astype(np.float64)
     if differentiated:  # a maximum shares its derivative among ties, which gives thirds
-        return np.isclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max(initial=10))
+        scale = np.abs(want).max(initial=10, where=np.isfinite(want))
+        return np.isclose(got, want, rtol=0, atol=1e-5 * scale, equal_nan=True)
     same = (got == want) & ((np.signbit(got) == np.signbit(want)) | (not signed_zeros))
     return np.asarray(same | (np.isnan(got) & np.isnan(want)))

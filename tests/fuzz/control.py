@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fuzz.arithmetic import binary
 from fuzz.scope import LARGEST, Scope, capacity, grow, move, tuple_of
-from jaxfuse.ir.dtypes import BOOL, I32
+from jaxfuse.ir.dtypes import BOOL, F32, I32
 
 DEEPEST = 3
 
@@ -34,17 +34,77 @@ def _bind(scope, call, likes, pattern=tuple_of):
     return results
 
 
-def _start_loop(scope, x):
-    """The initial state, the scope of the body, and the state and the counter as it sees them."""
-    inits = [_roomy(x)]
-    for _ in range(scope.rng.choice([0, 0, 1, 2])):
-        shape = x.shape if scope.chance(0.7) else x.shape[:-1]
-        inits.append(_roomy(scope.operand(shape, scope.dtype())))
+# ---- Kinds of loop state. Each gives its initial value, the body's name for it, and a function
+# that writes its next value. ----
+
+
+def _plain_state(scope, inner, x, length):
+    init = _roomy(scope.operand(x.shape if scope.chance(0.7) else x.shape[:-1], scope.dtype()))
+    state = _parameter(inner, init)
+    return init, state, lambda: _result_like(inner, state)
+
+
+def _second_counter(scope, inner, x, length):
+    init, state = scope.operand((), I32), inner.declare((), I32, capacity(I32), "p")
+    inner.counters.append(state)
+    stride = scope.rng.choice([1, 2, -1])
+    return _roomy(init), state, lambda: inner.let(f"lax.add({state}, i32({stride}))")
+
+
+def _running_total(scope, inner, x, length):
+    """A sum across lanes on every step, as in the gradient of a shared parameter."""
+    dtype, summed = scope.rng.choice([F32, I32]), scope.rng.randint(min(x.rank, 1), x.rank)
+    init = scope.tame(scope.operand(x.shape[summed:], dtype), 9)
+    state, axes = inner.declare(init.shape, dtype, capacity(dtype), "p"), tuple(range(summed))
+
+    def following():
+        term = inner.tame(inner.operand(x.shape, dtype), 2)
+        total = f"lax.reduce_sum({term}, {axes})"
+        if inner.chance(0.3):
+            weights = inner.tame(inner.operand(x.shape[:summed], dtype), 2)
+            dims = (axes, axes), ((), ())
+            total = f"lax.dot_general({term}, {weights}, {dims}, precision='highest')"
+        return inner.let(f"lax.{inner.rng.choice(['add', 'add', 'sub'])}({state}, {total})")
+
+    return replace(init, bound=state.bound), state, following
+
+
+def _history(scope, inner, x, length):
+    """An array of which each step reads and writes one slice."""
+    extent = max(scope.rng.choice([length, length, length + 1, 100 // (x.size + 1)]), 1)
+    axis = scope.rng.randint(0, x.rank)
+    init = _roomy(scope.operand((*x.shape[:axis], extent, *x.shape[axis:]), x.dtype))
+    state = inner.declare(init.shape, init.dtype, init.bound, "p")
+
+    def at():
+        t = inner.rng.choice(inner.counters)
+        index = inner.rng.choice([t, t, t, f"{t} - 1", f"{t} + 1", f"{extent - 1} - {t}"])
+        return f"jnp.asarray({state}).at[{':, ' * axis}{index}]"
+
+    if scope.chance(0.5):
+        inner.arrays.append(inner.let(f"{at()}.get(mode='clip')", init.bound))
+
+    def following():
+        new = inner.tame(inner.operand(x.shape, x.dtype), init.bound)
+        op = inner.rng.choice(["set", "add"]) if x.is_integer else "set"
+        return inner.let(f"{at()}.{op}({new}, mode='{inner.rng.choice(['clip', 'drop'])}')")
+
+    return init, state, following
+
+
+def _start_loop(scope, x, length):
+    """The scope of the body, its counter, and the three columns of its state."""
     inner = Scope(scope.draft, scope)
     inner.in_loop = True
     counter = inner.declare((), I32, capacity(I32), "t")
     inner.counters.append(counter)
-    return inits, inner, [_parameter(inner, init) for init in inits], counter
+    first = _parameter(inner, _roomy(x))
+    states = [(_roomy(x), first, lambda: _result_like(inner, first))]
+    kinds = [_plain_state, _plain_state, _second_counter, _running_total]
+    kinds += [_history] * 2 * (x.size * (length + 1) <= LARGEST and x.rank < 4)
+    for add_state in scope.rng.sample(kinds, scope.rng.choice([0, 1, 1, 2])):
+        states.append(add_state(scope, inner, x, length))
+    return inner, counter, *zip(*states)
 
 
 @move(3)
@@ -52,15 +112,15 @@ def scan(scope, x):
     length = scope.rng.choice([1, 2, 3, 5, 9, min(scope.extent(), 12)])
     if scope.depth >= DEEPEST or x.size * length > LARGEST:
         return None
-    inits, inner, state, counter = _start_loop(scope, x)
+    inner, counter, inits, state, finishers = _start_loop(scope, x, length)
     xs, steps = [f"lax.iota(i32, {length})"], [counter]
     for _ in range(scope.rng.randint(0, 2)):
         shape = x.shape[scope.rng.choice([0, 0, 0, 1]) :]
         xs.append(scope.operand((length, *shape), scope.dtype()))
         steps.append(_parameter(inner, xs[-1], shape))
-    inner.lines.append(f"{tuple_of(state)}, {tuple_of(steps)} = state, step")
-    grow(inner, scope.rng.randint(1, 3))
-    nexts = [_result_like(inner, carry) for carry in state]
+    inner.lines.insert(0, f"{tuple_of(state)}, {tuple_of(steps)} = state, step")
+    grow(inner, scope.rng.randint(0, 3))
+    nexts = [finish() for finish in finishers]
     ys = [inner.pick() for _ in range(scope.rng.randint(0, 2))]
     ys = [y for y in ys if y.size * length <= LARGEST and y.rank < 5]
     body = scope.define(inner, "body", ["state", "step"], f"{tuple_of(nexts)}, {tuple_of(ys)}")
@@ -78,13 +138,14 @@ def counted_loop(scope, x):
     """With traced bounds it is a while loop, and under vmap each lane has its own."""
     if scope.depth >= DEEPEST:
         return None
-    start, stop = scope.rng.randint(0, 1), scope.rng.randint(0, 6)
+    length = scope.rng.randint(0, 6)
+    start, stop = scope.rng.choice([0, 0, 1]), length
     if not scope.draft.differentiated and scope.chance(0.6):
         start, stop = f"i32({start})", scope.tame(scope.operand((), I32), 6)
-    inits, inner, state, counter = _start_loop(scope, x)
-    inner.lines.append(f"{tuple_of(state)}, {counter} = state, lax.convert_element_type(n, i32)")
-    grow(inner, scope.rng.randint(1, 3))
-    nexts = [_result_like(inner, carry) for carry in state]
+    inner, counter, inits, state, finishers = _start_loop(scope, x, length)
+    inner.lines.insert(0, f"{tuple_of(state)}, {counter} = state, lax.convert_element_type(n, i32)")
+    grow(inner, scope.rng.randint(0, 3))
+    nexts = [finish() for finish in finishers]
     body = scope.define(inner, "body", ["n", "state"], tuple_of(nexts))
     return _bind(scope, f"lax.fori_loop({start}, {stop}, {body}, {tuple_of(inits)})", inits)
 
@@ -116,6 +177,7 @@ def vmap(scope, x):
     operands = [x, scope.operand((lanes,), scope.rng.choice([I32, x.dtype]))]
     parameters = [_parameter(inner, operands[1], ())]
     parameters.insert(0, _parameter(inner, x, (*x.shape[:axis], *x.shape[axis + 1 :])))
+    inner.arrays = parameters[::-1] if scope.chance(0.5) else inner.arrays
     inside = scope.rng.choice([scan, scan, counted_loop, counted_loop, branch, vmap])
     if inside is not vmap or parameters[0].rank:
         inner.arrays += inside(inner, parameters[0]) or []

@@ -19,6 +19,7 @@ _LOW_LIMITS = (
     (limits, "PLAN_VALUES", 12),
     (limits, "PLAN_BUFFERS", 4),
     (limits, "KERNEL_BUFFERS", 6),
+    (limits, "LOOP_STATE", 8),
     (cuts, "CHEAP", 0),
     (cuts, "LAUNCH", 1),
     (partition, "LAUNCH", 1),
@@ -34,7 +35,7 @@ def forced_planning(seed):
 
     def parts_for(reduction):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
-        return choose([1, 2, 3, 5]) if reduction.has_one_pass else 1
+        return choose([1, 2, 3, 5]) if reduction.has_one_pass and reduction.length > 1 else 1
 
     def refuse_some(graph, groups, setting, _):
         return judge(graph, groups, setting, lambda plan: "forced" * (len(plan.values) % 3 == 0))
@@ -105,7 +106,7 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
     if plan.folded and plan.folded != plan.row:
         row = _whole(row, block)
         lanes = _spread(rng, runs, block // row.threads, 1)
-        return Schedule(lanes, row, prefetch=rng.random() < 0.5)
+        return Schedule(lanes, row, prefetch=rng.random() < 0.5, warm=rng.choice([0, 0, 2]))
     style = rng.choice(["plain", "plain", "columns", "realigned", "cluster"])
     if style == "realigned" and runs and len(row_runs) == 1:
         lanes = Spread(runs, threads=block // row.threads)
@@ -123,4 +124,4 @@ def _loop(rng, plan, runs, row_runs, block):
     one_lane = row_runs or any(loop.condition for loop in plan.loops)
     width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
     lanes = Spread(runs, width=width, threads=block // row.threads)
-    return Schedule(lanes, row, steps=rng.choice([1, 2, 2, 4]))
+    return Schedule(lanes, row, steps=rng.choice([1, 2, 2, 4]), warm=rng.choice([0, 0, 2]))

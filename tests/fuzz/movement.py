@@ -2,7 +2,7 @@
 
 import math
 
-from fuzz.scope import LARGEST, literal, move, tuple_of
+from fuzz.scope import LARGEST, NAMES, literal, move, tuple_of
 
 
 def _has_axes(x):
@@ -82,6 +82,25 @@ def join(scope, x):
     scope.rng.shuffle(pieces)
     function, bound = "jnp.stack" if stacks else "lax.concatenate", max(p.bound for p in pieces)
     return scope.let(f"{function}({tuple_of(pieces)}, {axis})", bound)
+
+
+@move(2, _has_elements)
+def rotate(scope, x):
+    """Joins pieces of one array, as a roll or a rotary embedding does."""
+    axis = scope.rng.randrange(x.rank)
+    extent = x.shape[axis]
+    cut = extent // 2 if scope.chance(0.6) else scope.rng.randint(0, extent)
+    first, second = (
+        f"lax.slice_in_dim({x}, {a}, {b}, 1, {axis})" for a, b in ((0, cut), (cut, extent))
+    )
+    return scope.let(f"lax.concatenate(({second}, {first}), {axis})", x.bound)
+
+
+@move(1, lambda x: x.rank > 0 and x.kind != "bool")
+def table(scope, x):
+    """An array that the program closes over."""
+    values = f"(np.arange({x.shape[-1]}) % 5).astype({NAMES[x.dtype]})"
+    return scope.let(f"lax.broadcast({values}, {x.shape[:-1]})", 4)
 
 
 @move(3, _has_axes)

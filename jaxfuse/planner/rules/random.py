@@ -22,6 +22,8 @@ def _pair(values: Values, low: Value, high: Value) -> Value:
 
 
 def _counts_by_position(node: Node) -> str | None:
+    if node.params.get("num_streams", 1) != 1:
+        return "it draws several streams at once"
     return None if node.eqn.ctx.threefry_partitionable else "jax_threefry_partitionable is off"
 
 
@@ -33,7 +35,10 @@ def _split(values: Values, node: Node, out: Var, position: Position) -> Asking[V
     return values.apply("threefry", (yield keys, position[:rank]), counter)
 
 
-@rule("random_bits", Family.ARITHMETIC, "shape bit_width", _HASH_COST, _counts_by_position)
+_BITS_PARAMS = "shape bit_width num_streams out_sharding"
+
+
+@rule("random_bits", Family.ARITHMETIC, _BITS_PARAMS, _HASH_COST, _counts_by_position)
 def _bits(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     first, second = _words(values, (yield from _split(values, node, out, position)))
     if out.dtype == U64:

@@ -64,13 +64,11 @@ class Reduction:
     def accumulator(self) -> np.dtype:
         if self.finds_index:
             return U64
-        narrow = dtypes.kind(self.operand.dtype) == "float" and self.operand.dtype.itemsize < 4
-        return F32 if narrow else self.operand.dtype
+        return F32 if dtypes.is_narrow(self.operand.dtype) else self.operand.dtype
 
     def monoid(self, values: Values) -> Monoid:
-        return _monoid(
-            values, "max" if self.finds_index else _OPS[self.node.kind], self.accumulator
-        )
+        name = "max" if self.finds_index else _OPS[self.node.kind]
+        return _monoid(values, name, self.accumulator)
 
     def term(self, values: Values, x: Value, position: Position) -> Value:
         if not self.finds_index:
@@ -155,9 +153,8 @@ def _reduce_in_loop(values: Values, node: Node, out: Var, position: Position) ->
     reduction = Reduction(node)
     spread_dim, row = node.params.get("row", (None, None))
     local = [d for d in reduction.dims if d != spread_dim]
-    choices = dict(
-        zip(local, _written_out([reduction.operand.shape[d] for d in local]), strict=True)
-    )
+    extents = [reduction.operand.shape[d] for d in local]
+    choices = dict(zip(local, _written_out(extents), strict=True))
     if row:
         if row in axes_of(position):
             raise Refusal("it mixes the values of a lane in more ways than a sum")
@@ -189,8 +186,7 @@ def _plain_product(node: Node) -> str | None:
 )
 def _dot_in_loop(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     contracted, batch = node.params["dimension_numbers"]
-    narrow = dtypes.kind(out.dtype) == "float" and out.dtype.itemsize < 4
-    dtype, total = F32 if narrow else out.dtype, None
+    dtype, total = F32 if dtypes.is_narrow(out.dtype) else out.dtype, None
     for term in itertools.product(*_written_out([node.inputs[0].shape[d] for d in contracted[0]])):
         free, factors = iter(position[len(batch[0]) :]), []
         for var, summed, shared in zip(node.inputs, contracted, batch, strict=True):

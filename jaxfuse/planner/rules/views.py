@@ -51,9 +51,8 @@ def _broadcast(values: Values, node: Node, out: Var, position: Position) -> Aski
 @rule("tile", Family.VIEW, "reps", cost=2)
 def _tile(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source = node.inputs[0]
-    return (
-        yield source, tuple(divmod(c, n)[1] for c, n in zip(position, source.shape, strict=True))
-    )
+    wrapped = tuple(divmod(c, n)[1] for c, n in zip(position, source.shape, strict=True))
+    return (yield source, wrapped)
 
 
 @rule("transpose", Family.VIEW, "permutation")
@@ -83,14 +82,14 @@ def _slice(values: Values, node: Node, out: Var, position: Position) -> Asking[V
 @rule("split", Family.VIEW, "sizes axis")
 def _split(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     d = node.params["axis"]
-    start = sum(node.params["sizes"][: node.outputs.index(out)])
+    start = node.elements_before[node.number_of[out]] // (out.size // out.shape[d])
     return (yield node.inputs[0], _with(position, d, position[d] + start))
 
 
 @rule("unstack", Family.VIEW, "axis")
 def _unstack(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     d = node.params["axis"]
-    return (yield node.inputs[0], (*position[:d], Affine(node.outputs.index(out)), *position[d:]))
+    return (yield node.inputs[0], (*position[:d], Affine(node.number_of[out]), *position[d:]))
 
 
 def _few_pieces(node: Node) -> str | None:
