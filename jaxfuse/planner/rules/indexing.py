@@ -87,7 +87,9 @@ def _known_mode(node: Node) -> str | None:
     return None if mode in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS") else f"its mode is {mode}"
 
 
-@rule("gather", Family.VIEW, f"{_INDEXING_PARAMS} slice_sizes fill_value out_sharding", 4, _known_mode)
+@rule(
+    "gather", Family.VIEW, f"{_INDEXING_PARAMS} slice_sizes fill_value out_sharding", 4, _known_mode
+)
 def _gather(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source, indices = node.inputs
     dims = node.params["dimension_numbers"]

@@ -1,5 +1,7 @@
 """jax.random with threefry keys. A key is one uint64, with its first word in the low half."""
 
+import jax
+
 from jaxfuse.ir.affine import Affine, Position, flatten
 from jaxfuse.ir.dtypes import U32, U64
 from jaxfuse.ir.ops import OPS
@@ -24,7 +26,9 @@ def _pair(values: Values, low: Value, high: Value) -> Value:
 def _counts_by_position(node: Node) -> str | None:
     if node.params.get("num_streams", 1) != 1:
         return "it draws several streams at once"
-    return None if node.eqn.ctx.threefry_partitionable else "jax_threefry_partitionable is off"
+    with node.eqn.ctx.manager:
+        partitionable = jax.config.jax_threefry_partitionable
+    return None if partitionable else "jax_threefry_partitionable is off"
 
 
 @rule("random_split", Family.ARITHMETIC, "shape", _HASH_COST, _counts_by_position)
