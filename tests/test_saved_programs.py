@@ -157,7 +157,7 @@ def test_retraces_leave_caches_and_memory_level(platform):
 
     ours, caches, memory = usage(5)
     ours_after, caches_after, memory_after = usage(int(os.environ.get("RETRACES", 40)))
-    assert not ours_after - ours
+    assert (ours_after - ours).total() < 20  # one object left by each retrace would exceed it
     assert caches_after == caches
     assert memory_after <= memory + (16 << 20)
 

@@ -96,6 +96,15 @@ def test_the_gradient_of_a_norm_sums_its_columns_on_each_device(kernels, mesh):
     assert collectives(compiled) == {"all-reduce": 1}
 
 
+def test_a_weight_that_is_sharded_like_the_batch_is_gathered_as_xla_gathers_it(kernels):
+    mesh = make_mesh("Auto")
+    x, scale = place(mesh, normal(2048, 128), "x"), place(mesh, normal(128), "x")
+    layouts = (x.sharding, scale.sharding)
+    compiled = compare(pulled_back(norm), x + 1, x, scale, out_shardings=layouts)
+    assert shapes(kernels) == {((128,), (512, 128), (512, 128)): 4}
+    assert collectives(compiled) == {"all-gather": 1, "all-reduce": 1}
+
+
 @pytest.mark.parametrize("kind", ["Explicit", "Auto"])
 @pytest.mark.parametrize("reduce", [jnp.sum, jnp.max])
 def test_a_total_counts_no_replica_twice(kernels, kind, reduce):

@@ -122,7 +122,7 @@ def _like(var: Var, shape: tuple[int, ...]) -> Any:
 
 def _whole_lanes(step: ShardedStep) -> dict[tuple[Var, int], str]:
     """A name for each dimension of an array that is nothing but a lane, shared by its like."""
-    names = {}
+    names: dict[tuple[Var, int], str] = {}
     for number, plan in enumerate(step.plans):
         for n, lane in enumerate(divisible_axes(plan)):
             dimensions = {

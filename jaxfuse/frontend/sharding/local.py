@@ -14,7 +14,7 @@ from jaxfuse.frontend.sharding.layouts import Cut, Layout, are_independent, grou
 from jaxfuse.frontend.sharding.twins import has_twin
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.dtypes import I32
-from jaxfuse.ir.plan import Buffer, Kernel, Plan
+from jaxfuse.ir.plan import Buffer, Kernel, Plan, Store
 from jaxfuse.ir.shards import CutBy, Rewriter, Split, divisible_axes
 from jaxfuse.ir.verifier import verify
 from jaxfuse.planner.graph import Var
@@ -58,9 +58,9 @@ class ShardedStep:
 
 
 class LocalKernel:
-    """Takes the plans that suit the `given` layouts, so that no data has to move for them.
+    """Takes the plans that suit the `given` layouts, so that no more data moves than in XLA.
 
-    A plan with no twin is always taken. `layouts` then differs from `given` where data must move.
+    A plan with no twin is always taken. `layouts` differs from `given` where data must move.
     """
 
     def __init__(self, step: ShardedStep, given: Mapping[Var, Layout]) -> None:
@@ -121,23 +121,40 @@ class LocalKernel:
         for buffer in plan.inputs:  # what a device holds whole, it reads at the global position
             dimensions = zip(split.cut_by(buffer), self._layout(buffer), strict=True)
             cut_by[buffer] = tuple(a if a and cuts[a] == cut else None for a, cut in dimensions)
-        needed = {b: tuple(axis and cuts[axis] for axis in axes) for b, axes in cut_by.items()}
+        needed = {b: tuple(cuts[a] if a else None for a in axes) for b, axes in cut_by.items()}
         misfits = [buffer for buffer, layout in needed.items() if layout != self._layout(buffer)]
-        if misfits and self.step.has_twin:
+        costly = [b for b in misfits if not self._xla_moves_it_too(b, needed[b], plan, cuts)]
+        if costly and self.step.has_twin:
             logger.info(
                 "A plan of %s is left to XLA: with its array of shape %s sharded as it is, "
                 "a device needs elements that another one holds.",
                 self.step.kernel.name,
-                misfits[0].shape,
+                costly[0].shape,
             )
             return None
-        self.layouts.update((self.step.var_of[buffer], needed[buffer]) for buffer in misfits)
+        for buffer in misfits:
+            var = self.step.array_in(buffer)
+            self.layouts[var] = needed[buffer][len(buffer.shape) - len(var.shape) :]
         for buffer, axes in cut_by.items():
             self._pieces.setdefault(buffer, split.shard_of(buffer, axes))
             self._folded_across[buffer] = [cuts[axis] for axis in plan.folded if axis in cuts]
         local = {buffer: (self._pieces[buffer], axes) for buffer, axes in cut_by.items()}
         number_of = lambda axis: self._numbers.setdefault(cuts[axis], Buffer((), I32))
         return Rewriter(split, local, number_of).plan()
+
+    def _xla_moves_it_too(
+        self, buffer: Buffer, needed: Layout, plan: Plan, cuts: Mapping[Axis, Cut]
+    ) -> bool:
+        """True of a weight, or its gradient, that is sharded over the same devices as the batch.
+
+        Every device needs all of the weight and adds to all of the gradient, whoever computes it.
+        """
+        accesses = [access for access in plan.accesses if access.buffer is buffer]
+        if buffer in self._pieces or any(type(access) is Store for access in accesses):
+            return False
+        batch = [cut for axis, cut in cuts.items() if all(axis not in a.axes for a in accesses)]
+        changed = [pair for pair in zip(self._layout(buffer), needed) if pair[0] != pair[1]]
+        return all(new is None and old in batch for old, new in changed)
 
     def _deal_out(self, plan: Plan) -> dict[Axis, Cut]:
         """Cut the plan's axes as its arrays are cut. Where those disagree, the largest decides."""
