@@ -11,5 +11,6 @@ SCATTERED = 16  # places written by a scatter, in each lane
 LOOP_STATE = 96  # values that a lane keeps in registers
 LOOP_VALUES = 6000  # scalar operations in a loop's body
 LOOP_DEPTH = 8  # loops and branches inside each other
+SMALL_MATRIX = 8  # rows of a matrix that a loop's body factors, and elements that it sorts
 UNROLLED_TERMS = 64  # terms of a sum or a matrix product inside a loop
 UNROLLED_STEPS = 16  # steps of an inner scan whose stacked results the outer body goes on to use

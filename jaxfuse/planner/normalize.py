@@ -12,6 +12,7 @@ from jaxfuse.planner.contract import contract
 from jaxfuse.planner.graph import Graph, Node, Refusal, Var
 from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
+from jaxfuse.planner.loops.expansions import expand, without_loop
 
 Veto = Callable[[Plan], str | None]
 
@@ -45,6 +46,8 @@ class _TopLevel(Inliner):
         return not recomputes and super().looks_into(eqn)
 
     def add(self, node: Node) -> tuple[Var, ...]:
+        if function := without_loop(node):
+            return expand(self, node, function)
         if node.kind in ("scan", "while"):
             try:
                 nodes, results = fuse_loop(node, self.notes, self.veto)

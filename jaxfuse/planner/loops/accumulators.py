@@ -1,151 +1,224 @@
-"""Moves sums across lanes out of a scan.
+"""Moves sums across lanes out of a loop.
 
 The cotangent of a parameter that lanes share is carried as `total + f(v)`, where `f` sums over the
-lanes on every step. As `f` is linear and the same on every step, each lane can add up its own `v`
-instead, and `f` is applied once, after the loop.
+lanes on every step. As `f` is linear, each lane can add up its own `v` instead, and `f` is applied
+once, after the loop. What `f` does differently on each step, it does to each lane's term.
 """
 
 import math
 from collections import Counter
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 
-from jax import lax
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
+from jaxfuse.frontend import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import F32
-from jaxfuse.planner import support
 from jaxfuse.planner.graph import Node, Var, constant, producers
-from jaxfuse.planner.inline import Inliner, simplified
-from jaxfuse.planner.loops.body import Body, InLoop, State
+from jaxfuse.planner.inline import Inliner
+from jaxfuse.planner.loops.body import Body, State, like
 
-_ADDITIONS = ("add", "add_any")
-_LINEAR = frozenset(
-    ["add", "add_any", "sub", "neg", "reduce_sum", "identity", "reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "pad", "concatenate", "stack", "rev", "pvary", "convert_element_type"]
-)
-
-
-class _AfterLoop(Inliner):
-    def add(self, node: Node) -> tuple[Var, ...]:
-        node.reason = support.objection(node, in_loop=False)
-        self.nodes.append(simplified(node))
-        return node.outputs
+_ADDITIONS = frozenset(["add", "add_any", "sub", "identity"])  # the last adds nothing
+_VIEWS = frozenset(["reshape", "squeeze", "transpose", "broadcast_in_dim", "rev"])
+_CUTS = frozenset(["slice", "pad", "concatenate", "stack"])
+_LINEAR = _ADDITIONS | _VIEWS | _CUTS | {"neg", "reduce_sum", "pvary", "real", "imag", "conj"}
+_INEXACT = dtypes.of_kind("float", "complex")
+_NUMBERS = _INEXACT | dtypes.of_kind("signed", "unsigned")
 
 
-class Accumulators:
-    """Rewrites `body`, whose nodes `scope` collects. Sums of under `shortest` terms stay."""
+def move_sums(body: Body, scope: Inliner, after: Inliner, shortest: int) -> dict[Var, Var]:
+    """Rewrite `body`, whose nodes `scope` collects, unless its sums have under `shortest` terms.
 
-    def __init__(self, body: Body, scope: InLoop, shortest: int) -> None:
-        self.body, self.scope, self.shortest = body, scope, shortest
-        self.after = _AfterLoop(scope.notes)
-        self.inside = set(body.nodes)
+    Returns the final values that the loop has lost, each with the array of `after` to replace it.
+    """
+    if body.predicate and body.predicate.shape:  # lanes that stop apart have no sum in common
+        return {}
+    return _Accumulators(body, scope, after, shortest).move()
+
+
+class _Accumulators:
+    def __init__(self, body: Body, scope: Inliner, after: Inliner, shortest: int) -> None:
+        self.body, self.scope, self.after, self.shortest = body, scope, after, shortest
+        self.nodes = body.live_nodes()
+        self.inside = set(self.nodes)
+        self.uses = Counter([*body.results, *(var for node in self.nodes for var in node.inputs)])
         self.changing = {body.count, *(state.current for state in body.states)}
-        self.hides_sum: set[Var] = set()
-        self.outside: dict[Var, Var] = {}  # an invariant's copy, or the sum of what changes
-        for node in producers(body.results, lambda n: n.inputs, self._is_outer):
+        self.hides_sum: set[Var] = set()  # linear in a long sum, or in a total
+        self.totals: dict[Var, Var] = {}  # the sum of an array over all steps, after the loop
+        for node in self.nodes:
             if node.kind == "loop" or self.changing.intersection(node.inputs):
                 self.changing.update(node.outputs)
-                summed = self._linear_inputs(node)
-                if self._is_long_sum(node) or self.hides_sum.intersection(summed):
+                if self._is_long_sum(node) or self._hidden_inputs(node):
                     self.hides_sum.update(node.outputs)
 
-    def move_sums(self) -> list[Node]:
-        """Returns the nodes to run after the loop, which make the final values that it lost."""
-        uses = Counter([*self.body.results, *(v for node in self.inside for v in node.inputs)])
+    def move(self) -> dict[Var, Var]:
+        moved = {}
         for state in list(self.body.states):
-            if state.next in self.hides_sum and self._only_adds(state, uses):
+            if state.next in self.hides_sum and (partial_totals := self._only_adds(state)):
                 self.body.states.remove(state)
-                self.outside[state.current] = state.init
-                for node in producers([state.next], self._summed_first, self._stays_inside):
-                    self._sum_over_steps(node)
-                Node("duplicate", (self.outside[state.next],), (state.final,))
-                assert state.final.node is not None
-                self.after.nodes.append(state.final.node)
-        return self.after.nodes
+                self.hides_sum.update(partial_totals)
+                self.totals[state.current] = state.init
+                for node in list(producers([state.next], lambda n: n.inputs, self._stays_inside)):
+                    inputs = [self._outside(var, node) for var in node.inputs]
+                    self.totals.update(self._copy(node, inputs))
+                moved[state.final] = self.totals[state.next]
+        return moved
 
-    def _only_adds(self, state: State, uses: Counter[Var]) -> bool:
-        """Whether the carry is a total that nothing in the loop looks at."""
-        total = state.current
-        while total is not state.next and uses[total] == 1:
-            user = next((node for node in self.inside if total in node.inputs), None)
+    # ---- What is linear ----
+
+    def _only_adds(self, state: State) -> list[Var]:
+        """The values that a carry takes in a step, if it is a total that nothing looks at."""
+        totals = [state.current]
+        while self.uses[total := totals[-1]] == 1:
+            if total is state.next:
+                return totals
+            user = next((node for node in self.nodes if total in node.inputs), None)
             if user is None or user.kind not in _ADDITIONS or user.output.shape != total.shape:
-                return False
-            total = user.output
-            self.hides_sum.add(total)
-        return total is state.next and uses[total] == 1
-
-    def _is_outer(self, var: Var) -> bool:
-        return var.node not in self.inside
-
-    def _stays_inside(self, var: Var) -> bool:
-        return var not in self.hides_sum or var in self.outside
-
-    def _summed_first(self, node: Node) -> list[Var]:
-        return [] if node.kind == "dot_general" else self._linear_inputs(node)
-
-    def _linear_inputs(self, node: Node) -> list[Var]:
-        """The inputs that a node is linear in, all others being the same on every step."""
-        if node.eqn is None or any(
-            dtypes.kind(v.dtype) != "float" for v in (*node.inputs, *node.outputs)
-        ):
-            return []
-        if node.kind in _LINEAR:
-            return (
-                list(node.inputs) if node.kind == node.primitive or node.kind == "identity" else []
-            )
-        changing = [var for var in node.inputs if var in self.changing]
-        scales = node.kind == "mul" or (node.kind == "div" and changing == [node.inputs[0]])
-        return changing if scales and len(changing) == 1 and self._can_copy(node) else []
-
-    def _can_copy(self, node: Node) -> bool:
-        invariants = [var for var in node.inputs if var not in self.changing]
-        copied = producers(invariants, lambda n: n.inputs, self._is_outer)
-        return all(n.eqn is not None and n.primitive not in ("cond", "scan") for n in copied)
+                break
+            if user.eqn is None or (user.kind == "sub" and user.inputs[1] is total):
+                break
+            totals.append(user.output)
+        return []
 
     def _is_long_sum(self, node: Node) -> bool:
-        if node.kind not in ("reduce_sum", "dot_general"):
+        if node.kind not in ("reduce_sum", "dot_general") or node.output.dtype not in _NUMBERS:
             return False
-        dims = node.params.get("axes") or node.params["dimension_numbers"][0][0]
-        length = math.prod(node.inputs[0].shape[d] for d in dims)
-        return length >= self.shortest and dtypes.kind(node.output.dtype) == "float"
+        return math.prod(node.inputs[0].shape[d] for d in _summed_dims(node)) >= self.shortest
 
-    def _sum_over_steps(self, node: Node) -> None:
-        if node.kind == "dot_general":
-            (left, right), (left_batch, right_batch) = node.params["dimension_numbers"]
-            unsummed = partial(
-                lax.dot_general,
-                dimension_numbers=(((), ()), ((*left, *left_batch), (*right, *right_batch))),
-                preferred_element_type=node.output.dtype,
-            )
-            total = self._accumulated(self.scope.call(unsummed, *node.inputs))
-            leading = partial(lax.reduce_sum, axes=tuple(range(len(left))))
-            self.outside[node.output] = self.after.call(leading, total)
-            return
+    def _linear_inputs(self, node: Node) -> Sequence[Var]:
+        """The inputs that a node is linear in, all together, while the others stay as they are."""
+        if node.kind == "select_n" and node.eqn:
+            return node.inputs[1:]
+        if not _is_as_written(node) or any(var.dtype not in _NUMBERS for var in node.inputs):
+            return ()
+        if node.kind in _LINEAR:
+            return node.inputs
+        if node.kind == "mul":
+            hidden = [var for var in node.inputs if var in self.hides_sum]
+            return hidden if len(hidden) == 1 else ()
+        exact = any(var.dtype not in _INEXACT for var in (*node.inputs, *node.outputs))
+        if node.kind in ("div", "convert_element_type") and not exact:
+            return () if self.hides_sum.intersection(node.inputs[1:]) else node.inputs[:1]
+        return ()
+
+    def _hidden_inputs(self, node: Node) -> list[Var]:
+        return [var for var in self._linear_inputs(node) if var in self.hides_sum]
+
+    def _commutes(self, node: Node) -> bool:
+        """Whether a node can wait until after the loop. A 16-bit total might overflow by then."""
+        if node.kind in _ADDITIONS:
+            return True
+        if node.kind in ("dot_general", "select_n"):
+            return False
         linear = self._linear_inputs(node)
-        for var in node.inputs:
-            if var in linear and var not in self.outside:
-                self.outside[var] = self._accumulated(var)
-        self._copy(
-            node,
-            [self.outside[v] if v in linear else self._invariant(v) for v in node.inputs],
-            self.outside,
+        factors = [var for var in node.inputs if var not in linear]
+        return (
+            not any(dtypes.is_narrow(var.dtype) for var in (*node.inputs, *node.outputs))
+            and self.changing.isdisjoint(factors)
+            and all(map(_is_as_written, self._makers(factors)))
         )
 
-    def _invariant(self, var: Var) -> Var:
-        copies: dict[Var, Var] = {}
-        for node in producers([var], lambda n: n.inputs, self._is_outer):
-            self._copy(node, [copies.get(v, v) for v in node.inputs], copies)
-        return copies.get(var, var)
+    def _stays_inside(self, var: Var) -> bool:
+        return var in self.totals or var not in self.hides_sum or not self._commutes(_maker(var))
 
-    def _copy(self, node: Node, inputs: list[Var], copies: dict[Var, Var]) -> None:
-        outputs = tuple(Var(var.shape, var.dtype, var.aval) for var in node.outputs)
-        self.after.add(Node(node.primitive, tuple(inputs), outputs, node.eqn.params, node.eqn))
-        copies.update(zip(node.outputs, outputs, strict=True))
+    # ---- After the loop ----
 
-    def _accumulated(self, term: Var) -> Var:
-        """Carry the sum of `term` over the steps, in at least 32 bits."""
-        dtype = F32 if term.dtype.itemsize < 4 else term.dtype
-        wide = self.scope.call(lambda x: x.astype(dtype), term)
-        current, following, final = (Var(term.shape, dtype, wide.aval) for _ in range(3))
+    def _outside(self, var: Var, user: Node) -> Var:
+        """What a node takes for an input once it has moved: a total, or a factor as it was."""
+        if var not in self._linear_inputs(user):
+            copies: dict[Var, Var] = {}
+            for node in self._makers([var]):
+                copies |= self._copy(node, [copies.get(v, v) for v in node.inputs])
+            return copies.get(var, var)
+        if var not in self.totals:
+            sums = [self._accumulated(terms) for terms in self._terms(var)]
+            self.totals[var] = self.after.call(partial(_add_up, var), *sums)
+        return self.totals[var]
+
+    def _makers(self, arrays: Sequence[Var]) -> Iterator[Node]:
+        return producers(arrays, lambda node: node.inputs, lambda var: var.node not in self.inside)
+
+    def _copy(self, node: Node, inputs: Sequence[Var]) -> dict[Var, Var]:
+        outputs = tuple(map(like, node.outputs))
+        copy = Node(node.primitive, tuple(inputs), outputs, node.eqn.params, node.eqn)
+        return dict(zip(node.outputs, self.after.add(copy), strict=True))
+
+    # ---- In the loop ----
+
+    def _terms(self, var: Var) -> list[Var]:
+        """Arrays with more leading dimensions than `var`, which it is the sum of, and over."""
+        if var not in self.hides_sum:
+            return [var]
+        node = _maker(var)
+        if node.kind == "dot_general":
+            return [self.scope.call(partial(_products, node), *node.inputs)]
+        linear = self._linear_inputs(node)
+        factors = [source for source in node.inputs if source not in linear]
+        return [
+            self.scope.call(partial(_on_each_term, node, source, linear), terms, *factors)
+            for source in dict.fromkeys(linear)
+            if source.constant != 0
+            for terms in self._terms(source)
+        ]
+
+    def _accumulated(self, terms: Var) -> Var:
+        """Carry the sum of `terms` over the steps, as floats of at least 32 bits."""
+        dtype = F32 if dtypes.is_narrow(terms.dtype) else terms.dtype
+        wide = self.scope.call(lambda x: x.astype(dtype), terms)
+        current, following, final = like(wide), like(wide), like(wide)
         self.scope.nodes.append(Node("add", (current, wide), (following,)))
-        self.body.states.append(State(current, constant(0, dtype, term.shape), following, final))
-        return self.after.call(lambda x: x.astype(term.dtype), final)
+        self.body.states.append(State(current, constant(0, dtype, wide.shape), following, final))
+        return final
+
+
+def _maker(var: Var) -> Node:
+    assert var.node is not None
+    return var.node
+
+
+def _is_as_written(node: Node) -> bool:
+    """Whether its equation computes it, as the one that a branch or a step came from does not."""
+    return node.eqn is not None and node.kind in (node.primitive, "identity")
+
+
+def _summed_dims(node: Node) -> tuple[int, ...]:
+    is_sum = node.kind == "reduce_sum"
+    return tuple(node.params["axes"] if is_sum else node.params["dimension_numbers"][0][0])
+
+
+def _products(dot: Node, left: Array, right: Array) -> Array:
+    """The terms of a matrix product."""
+    summed, batch = dot.params["dimension_numbers"]
+    kept = (*summed[0], *batch[0]), (*summed[1], *batch[1])
+    return lax.dot_general(left, right, (((), ()), kept), preferred_element_type=dot.output.dtype)
+
+
+def _on_each_term(
+    node: Node, source: Var, linear: Sequence[Var], terms: Array, *factors: Array
+) -> Array:
+    """A linear node of the terms of one input, with zeros for the other linear inputs."""
+
+    def on_one(term: Array) -> Array:
+        if node.kind == "reduce_sum":
+            return jnp.moveaxis(term, _summed_dims(node), range(len(_summed_dims(node))))
+        given = iter(factors)
+        operands = [
+            term if var is source else jnp.zeros_like(var.aval) if var in linear else next(given)
+            for var in node.inputs
+        ]
+        if node.kind == "select_n":
+            return lax.select_n(*operands)
+        return compat.rebind(node.eqn, operands)[0]
+
+    on_all: Callable[[Array], Array] = on_one
+    for _ in range(terms.ndim - len(source.shape)):
+        on_all = jax.vmap(on_all)
+    return on_all(terms)
+
+
+def _add_up(result: Var, *sums: Array) -> Array:
+    totals = [lax.reduce_sum(x, range(x.ndim - len(result.shape))) for x in sums]
+    return reduce(lax.add, totals).astype(result.dtype)

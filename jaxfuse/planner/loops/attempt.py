@@ -1,23 +1,39 @@
 """Tries the ways to run a loop as one kernel, and says what stood in the way if none works."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from jaxfuse.ir.plan import Plan
-from jaxfuse.planner import limits
+from jaxfuse.planner import limits, support
 from jaxfuse.planner.assembly import Assembly
 from jaxfuse.planner.graph import Node, Refusal, Var
-from jaxfuse.planner.inline import Notes
-from jaxfuse.planner.loops.accumulators import Accumulators
-from jaxfuse.planner.loops.body import InLoop
+from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.lanes import find_layout
+from jaxfuse.planner.loops.profit import check_profit
+from jaxfuse.planner.loops.reading import InLoop, read_loop
+from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.tasks import Kind, Task
 
-# (the shortest sum to move out of the loop, whether a sum may be spread over threads)
-_WAYS = ((8, True), (8, False), (2, False), (None, False))
 
+class _Way(NamedTuple):
+    """What to do about sums. Whether one is over lanes or within a lane shows only by trying."""
+
+    shortest_moved: int | None  # out of the loop
+    spread: bool  # over neighbouring threads
+
+
+_WAYS = (
+    _Way(8, spread=True),
+    _Way(8, spread=False),
+    _Way(limits.UNROLLED_TERMS + 1, spread=False),
+    _Way(2, spread=False),
+    _Way(None, spread=False),
+)
+
+_STOP_APART = "vmap a loop over one lane, so that each lane stops by itself"
 _REWRITES = {
-    "reduce_or": "vmap a loop over one lane, so that each lane stops by itself",
-    "reduce_and": "vmap a loop over one lane, so that each lane stops by itself",
+    "reduce_or": _STOP_APART,
+    "reduce_and": _STOP_APART,
     "reduce_sum": "return the summands from the loop, and sum them after it",
     "dot_general": "if a factor does not depend on the carry, multiply before the loop",
     "debug_callback": "return the values from the loop, and look at them after it",
@@ -26,35 +42,38 @@ _REWRITES = {
 }
 
 
+class _AroundLoop(Inliner):
+    def add(self, node: Node) -> tuple[Var, ...]:
+        node.reason = support.objection(node, in_loop=False)
+        self.nodes.append(simplified(node))
+        return node.outputs
+
+
 def fuse_loop(
     loop: Node, notes: Notes, veto: Callable[[Plan], str | None]
 ) -> tuple[list[Node], tuple[Var, ...]]:
     """The nodes that replace a scan or while loop, and the arrays that replace its results."""
+    written, _ = read_loop(loop, _AroundLoop(notes), InLoop(notes, None))
+    nodes = [node for body in written.params["body"].nested() for node in body.nodes]
+    has_sums = any(family_of(node) is Family.REDUCTION for node in nodes)
     refusals = []
-    for shortest_sum, spread_sums in _WAYS:
-        scope = InLoop(notes)
-        body = scope.read(loop)
-        results = (*(state.final for state in body.states), *body.stacked)
-        moves = shortest_sum is not None and body.length is not None
-        after = Accumulators(body, scope, shortest_sum or 0).move_sums() if moves else []
-        node = body.close(loop.eqn, notes)
+    for way in _WAYS if has_sums else _WAYS[-1:]:
+        around = _AroundLoop(notes)
+        node, results = read_loop(loop, around, InLoop(notes, way.shortest_moved))
+        body = node.params["body"]
         try:
-            node.params = {"body": body, "layout": find_layout(body, spread_sums)}
+            node.params = {"body": body, "layout": find_layout(body, way.spread)}
             plan = _trial_plan(node)
+            check_profit(plan, written.params["body"])
         except Refusal as refusal:
             refusals.append(refusal)
-            if not any(
-                n.kind.startswith(("reduce_", "arg", "dot_"))
-                for b in body.nested()
-                for n in b.nodes
-            ):
-                break
             continue
         if reason := veto(plan):
             raise Refusal(reason)
         # On several devices XLA may yet have to run the loop as it was written.
-        node.operands, node.params = loop.operands, {**node.params, "moved_sums": bool(after)}
-        return [node, *after], results
+        node.operands = loop.operands
+        node.params = {**node.params, "moved_sums": node.outputs != results}
+        return around.nodes, results
     raise refusals[0]
 
 

@@ -1,22 +1,21 @@
 """Builds a loop into a plan: its state becomes scalars, which each lane carries for itself."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial, reduce
 
-from jaxfuse.ir.affine import ZERO, Affine, Position, Step, along, unflatten
+from jaxfuse.ir.affine import Affine, Position, Step, along
 from jaxfuse.ir.dtypes import I32
-from jaxfuse.ir.plan import Carry, Final, Load, Loop, Store, Value, axes_of, postorder
-from jaxfuse.planner import limits
+from jaxfuse.ir.plan import Carry, Final, Loop, Store, Value, axes_of
 from jaxfuse.planner.evaluator import Evaluator
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body, State
-from jaxfuse.planner.loops.lanes import Layout, time_of, updates_of
-from jaxfuse.planner.rules.indexing import windows
+from jaxfuse.planner.loops.lanes import USES_INNER_RESULTS, Coordinates, Layout, time_of
+from jaxfuse.planner.loops.memory import InMemory
 
-Coordinates = Sequence[Affine | None]
 _ANOTHER_LANE = "it reads the state of another lane or step"
+
+Carries = dict[State, dict[Position, Carry]]
 
 
 class LoopBuilder:
@@ -45,12 +44,8 @@ class LoopBuilder:
         count = self.values.index(along(step), I32)
         evaluator.held[body.count] = lambda _: count
         # Inside a map, a loop's state differs from step to step of the map, which are lanes.
-        when = step.axes | (
-            self.layout.steps[self.body].axes
-            if self.layout.steps[self.body].extent > 1
-            else frozenset()
-        )
-        carries: dict[State, dict[Position, Carry]] = {}
+        when = step.axes | self.layout.steps[self.body].axes
+        carries: Carries = {}
         for state in body.states:
             coordinates = self.layout.coordinates[state.current]
             if state in self.layout.in_memory:
@@ -62,34 +57,34 @@ class LoopBuilder:
             evaluator.held[state.current] = partial(self._pick, coordinates, carries[state])
         for stacked, element in body.stacked.items():
             evaluator.held[stacked] = partial(self._at_this_step, body, element)
-        for node in body.nodes:
-            if node.kind == "loop":
-                self._build(node.params["body"])
+        for inner in body.inner():
+            self._build(inner)
         if isinstance(step, Step):
             self._close(body, step, carries)
 
-    def _close(self, body: Body, step: Step, carries: dict[State, dict[Position, Carry]]) -> None:
+    def _close(self, body: Body, step: Step, carries: Carries) -> None:
         value = self.evaluator.value
-        scalars = [(s, at, carry) for s, held in carries.items() for at, carry in held.items()]
-        nexts = [value(state.next, at) for state, at, _ in scalars]
+        scalars = {carry: (s, at) for s, held in carries.items() for at, carry in held.items()}
+        inits = tuple(value(state.init, at) for state, at in scalars.values())
+        nexts = {carry: value(state.next, at) for carry, (state, at) in scalars.items()}
         condition = None
         if body.predicate:
             rank = len(body.predicate.shape)
-            owned = [at for state in body.states for at in self._owned(state.current)]
-            tests = {at[:rank]: value(body.predicate, at[:rank]) for at in owned or [()]}
+            lanes = [at[:rank] for state in body.states for at in self._owned(state.current)]
+            tests = {lane: value(body.predicate, lane) for lane in lanes or [()]}
             condition = reduce(partial(self.values.apply, "or"), tests.values())
             if len(tests) > 1:  # one thread holds several lanes, which stop at different times
-                if self.layout.in_memory:
+                if len(carries) < len(body.states):
                     raise Refusal("lanes that stop at different steps share an array")
-                nexts = [
-                    self.values.select(tests[at[:rank]], new, carry)
-                    for new, (_, at, carry) in zip(nexts, scalars, strict=True)
-                ]
+                for carry, (_, at) in scalars.items():
+                    nexts[carry] = self.values.select(tests[at[:rank]], nexts[carry], carry)
             if body.enabled:
                 condition = self.values.all([condition, value(body.enabled, ())])
-        inits = tuple(value(state.init, at) for state, at, _ in scalars)
-        loop = Loop(step, tuple(carry for _, _, carry in scalars), inits, tuple(nexts), condition)
-        self._update_in_memory([s for s in body.states if s in self.layout.in_memory], loop)
+        loop = Loop(step, tuple(scalars), inits, tuple(nexts.values()), condition)
+        if body is self.body and self.layout.in_memory:
+            stacked = [value(var, at) for var in body.stacked for at in self._owned(var)]
+            copies, self.updates = InMemory(self.layout, self.evaluator).write(loop, stacked)
+            self.loops[:0] = copies
         self.loops.append(loop)
         for state, held in carries.items():
             finals = {at: Final(c.dtype, c.axes - {step}, loop, c) for at, c in held.items()}
@@ -97,10 +92,7 @@ class LoopBuilder:
             self.evaluator.held[state.final] = partial(self._pick, coordinates, finals)
 
     def _pick(
-        self,
-        coordinates: Coordinates,
-        held: dict[Position, Carry] | dict[Position, Final],
-        position: Position,
+        self, coordinates: Coordinates, held: Mapping[Position, Value], position: Position
     ) -> Value:
         """An element of state in registers. A computed index becomes a chain of selects."""
         if position in held:
@@ -116,89 +108,16 @@ class LoopBuilder:
 
     def _at_this_step(self, body: Body, element: Var, position: Position) -> Value:
         if position[0] != time_of(body, self.layout.steps[body]):
-            raise Refusal(_ANOTHER_LANE)
+            raise Refusal(_ANOTHER_LANE if body is self.body else USES_INNER_RESULTS)
         return self.evaluator.value(element, position[1:])
 
     def _from_memory(self, state: State, position: Position) -> Value:
         _check_own(self.layout.coordinates[state.current], position)
         return self.values.load(state.final.buffer, position, self.layout.steps[self.body].axes)
 
-    def _update_in_memory(self, states: Sequence[State], loop: Loop) -> None:
-        """Write only the windows that a step changes, after a first copy of all the rest."""
-        stores = {state: self._window_stores(state, loop.step) for state in states}
-        written = [store for some in stores.values() for store in some]
-        roots = [*loop.body, *(value for store in written for value in store.operands)]
-        if states:
-            roots += [
-                self.evaluator.value(v, at) for v in self.body.stacked for at in self._owned(v)
-            ]
-        read = {value.buffer for value in postorder(roots) if isinstance(value, Load)}
-        for state in states:
-            fills = not loop.condition and _fills(stores[state], loop.step, state.final)
-            if state.final.buffer in read or not fills:
-                self._copy_init(state)
-        self.updates += written
-
-    def _window_stores(self, state: State, step: Step) -> list[Store]:
-        coordinates, positions = self.layout.coordinates[state.current], []
-        corner = tuple(c or ZERO for c in coordinates)
-        for update in updates_of(state):
-            for window, _ in self.evaluator.run(windows(self.values, update, corner)):
-                spans = zip(coordinates, window.corner, window.sizes, strict=True)
-                choices = [[c] if c else [start + k for k in range(n)] for c, start, n in spans]
-                if len(positions) + math.prod(map(len, choices)) > limits.LOOP_STATE:
-                    raise Refusal(f"it writes over {limits.LOOP_STATE} values a step", update)
-                positions += itertools.product(*choices)
-        return [
-            Store(
-                state.final.buffer,
-                at,
-                self.evaluator.value(state.next, at),
-                axes_of(at) | step.axes,
-            )
-            for at in dict.fromkeys(positions)
-        ]
-
-    def _copy_init(self, state: State) -> None:
-        coordinates = self.layout.coordinates[state.current]
-        shape = [n for c, n in zip(coordinates, state.init.shape, strict=True) if c is None]
-        step = Step(math.prod(shape))
-        local = iter(unflatten(along(step), shape))
-        at = tuple(c or next(local) for c in coordinates)
-        self.loops.insert(0, Loop(step))
-        self.updates.append(
-            Store(state.final.buffer, at, self.evaluator.value(state.init, at), axes_of(at))
-        )
-
-
-def _fills(stores: Sequence[Store], step: Step, array: Var) -> bool:
-    """Whether the steps write every element: each its own slice, and as many as there are."""
-    times = (along(step), step.extent - 1 - along(step))
-    plain = all(
-        sum(c in times for c in store.position) == 1
-        and all(c in times or c.is_constant or c.atom in c.axes - {step} for c in store.position)
-        for store in stores
-    )
-    same_dim = (
-        len(
-            {
-                tuple(c for c in s.position if c in times) + tuple(c in times for c in s.position)
-                for s in stores
-            }
-        )
-        == 1
-    )
-    return (
-        plain
-        and same_dim
-        and array.size == sum(math.prod(a.extent for a in s.axes) for s in stores)
-    )
-
 
 def _check_own(coordinates: Coordinates, position: Position) -> None:
-    if any(
-        own is not None and own != asked for own, asked in zip(coordinates, position, strict=True)
-    ):
+    if any(own not in (None, asked) for own, asked in zip(coordinates, position, strict=True)):
         raise Refusal(_ANOTHER_LANE)
 
 

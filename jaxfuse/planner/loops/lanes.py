@@ -12,17 +12,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step, along
-from jaxfuse.ir.plan import Carry, NonNegative, Value, postorder
+from jaxfuse.ir.plan import Carry, NonNegative, Value, axes_of, innermost_step, postorder
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body, State
 from jaxfuse.planner.rules import RULES, Family
-from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.values import Values
 
 ROW_EXTENTS = range(8, 129)  # of a summed dimension that neighbouring threads can share
 SMALL = 16  # a dimension that a thread rather keeps whole than repeats the loop for
 UNBOUNDED = (1 << 31) - 1
+USES_INNER_RESULTS = (
+    f"it goes on to use what an inner scan of more than {limits.UNROLLED_STEPS} steps has stacked"
+)
+
+Coordinates = tuple[Affine | None, ...]
 
 
 @dataclass(eq=False)
@@ -32,8 +36,8 @@ class Layout:
     lanes: tuple[Axis, ...]
     row: tuple[Axis, ...]
     steps: dict[Body, Axis]  # a scan that carries nothing has a lane for its step
-    coordinates: dict[Var, tuple[Affine | None, ...]]
-    in_memory: set[State]  # arrays filled a slice at a time, too large for registers
+    coordinates: dict[Var, Coordinates]
+    in_memory: dict[State, list[Node]]  # large arrays, and the updates that write slices of them
 
 
 @dataclass(eq=False)
@@ -58,6 +62,9 @@ class _Class:
             keep.summed_by += drop.summed_by
             keep.coordinate = keep.coordinate or drop.coordinate
 
+    def mix(self, node: Node | None) -> None:
+        self.root.mixed_by = self.root.mixed_by or node
+
     @property
     def culprit(self) -> Node | None:
         return self.mixed_by or (self.summed_by[0][0] if self.summed_by else None)
@@ -77,13 +84,17 @@ class _Analysis:
         self.body = body
         self.classes: dict[Var, dict[int, _Class]] = {}  # only where state flows
         self.steps: dict[Body, Axis] = {}
+        self.updates = {state: body.updates_of(state) for state in body.states}
         is_map = not body.states and body.length is not None
-        self.visit(body, Axis(body.length or 1) if is_map else Step(body.length or UNBOUNDED))
+        self.visit(body, (Axis if is_map else Step)(body.length or UNBOUNDED))
+        for state, updates in self.updates.items():
+            for update in updates:
+                self.keep_whole(state, update)
         for var, dims in self.classes.items():
             roots = [found.root for found in dims.values()]
             for root in roots:
                 if roots.count(root) > 1:  # as in an outer product of the state with itself
-                    root.mixed_by = root.mixed_by or var.node
+                    root.mix(var.node)
 
     # ---- Uniting dimensions ----
 
@@ -101,15 +112,20 @@ class _Analysis:
                 self.follow(node)
         for state in body.states:
             self.unite(state.next, self.classes[state.current])
-            if body.predicate:
-                self.unite(body.predicate, self.classes[state.current])
-                for d in range(len(body.predicate.shape)):
-                    if d in self.classes[state.current]:
-                        self.flow(self.classes[state.current][d], body.predicate, d)
+            for d, found in self.classes[state.current].items():
+                if body.predicate and d < len(body.predicate.shape):
+                    self.flow(found, body.predicate, d)
         for stacked, element in body.stacked.items():
             self.classes[stacked] = {d + 1: c for d, c in self.classes.get(element, {}).items()}
-            if step.extent > 1:
-                self.classes[stacked][0] = _Class(step.extent, coordinate=time_of(body, step))
+            self.classes[stacked][0] = _Class(step.extent, coordinate=time_of(body, step))
+
+    def keep_whole(self, state: State, update: Node) -> None:
+        """A dimension that is written a slice at a time is no lane, or each would run all steps."""
+        axes = [Axis(n) for n in update.output.shape]
+        _, tested = _probe(update, update.output, tuple(map(along, axes)))
+        for d, found in self.classes[state.current].items():
+            if axes[d] in tested:
+                found.mix(update)
 
     def unite(self, var: Var, dims: dict[int, _Class]) -> None:
         for d, found in self.classes.get(var, {}).items():
@@ -135,12 +151,11 @@ class _Analysis:
                     axis = position[d].atom
                     whole = isinstance(axis, Axis) and axis.extent == found.extent
                     if not whole or axis in tested:
-                        found.root.mixed_by = found.root.mixed_by or node
+                        found.mix(node)
                     for out_d, out_axis in enumerate(axes):
                         if out_axis in position[d].axes:
-                            self.flow(
-                                found if whole else _Class(out_axis.extent, None, node), out, out_d
-                            )
+                            source = found if whole else _Class(out_axis.extent, mixed_by=node)
+                            self.flow(source, out, out_d)
 
     # ---- Choosing lanes ----
 
@@ -156,24 +171,43 @@ class _Analysis:
         in_step = spread_sums and all(body.predicate is None for body in bodies)
         row = self.choose_row(placed) if in_step else ()
         lanes = self.choose_lanes(placed, from_state)
-        coordinates = {
-            var: tuple(
-                self.classes[var][d].root.coordinate if n > 1 else ZERO
-                for d, n in enumerate(var.shape)
-            )
-            for var in placed
-        }
         step = self.steps[self.body]
-        if not isinstance(step, Step) and step.extent > 1:
+        if not isinstance(step, Step):
             lanes = (step, *lanes)
-        large = [s for s in self.body.states if self.held(s.current) > SMALL and updates_of(s)]
-        whole = [
-            s for s in large if not row and all(along(a) in coordinates[s.current] for a in lanes)
-        ]
-        self.check_size([s.current for s in states if s not in whole], "state")
+        coordinates = {var: self.coordinates(var) for var in placed}
+        self.check_steps(states, coordinates)
+        in_memory = {} if row else self.choose_memory(lanes, coordinates)
+        self.check_size([state.current for state in states if state not in in_memory], "state")
         for stacked in self.body.stacked:
             self.check_size([stacked], "results of a step")
-        return Layout(lanes, row, self.steps, coordinates, set(whole))
+        return Layout(lanes, row, self.steps, coordinates, in_memory)
+
+    def coordinates(self, var: Var) -> Coordinates:
+        classes = self.classes[var]
+        return tuple(classes[d].root.coordinate if n > 1 else ZERO for d, n in enumerate(var.shape))
+
+    def choose_memory(
+        self, lanes: Sequence[Axis], coordinates: dict[Var, Coordinates]
+    ) -> dict[State, list[Node]]:
+        """An array that lanes share cannot be read back, so it is there only as a last resort."""
+        chosen = {}
+        for state, updates in self.updates.items():
+            private = all(along(axis) in coordinates[state.current] for axis in lanes)
+            if updates and self.held(state.current) > (
+                SMALL if private else limits.LOOP_STATE // 2
+            ):
+                chosen[state] = updates
+        return chosen
+
+    def check_steps(self, states: Sequence[State], coordinates: dict[Var, Coordinates]) -> None:
+        """What an inner scan stacks exists one step at a time, so it can only be passed on."""
+        carried = {state.current for state in states}
+        for var, some in coordinates.items():
+            spread = [c for c in some if c is not None and not c.is_constant]
+            steps = {axis for axis in axes_of(spread) if isinstance(axis, Step)}
+            innermost, repeats = innermost_step(frozenset(steps)), len(set(spread)) < len(spread)
+            if innermost and (var in carried or steps - innermost.axes or repeats):
+                raise Refusal(USES_INNER_RESULTS)
 
     def roots(self, var: Var) -> list[_Class]:
         return [self.classes[var][d].root for d in sorted(self.classes[var])]
@@ -204,9 +238,8 @@ class _Analysis:
         for found, axis in zip(widest, axes, strict=True):
             found.coordinate = along(axis)
         for found in dict.fromkeys(c for var in placed for c in free(var)):
-            beside = [
-                c.coordinate for var in placed if found in self.roots(var) for c in self.roots(var)
-            ]
+            holders = [roots for roots in map(self.roots, placed) if found in roots]
+            beside = [other.coordinate for roots in holders for other in roots]
             matches = (along(axis) for axis in axes if axis.extent == found.extent)
             found.coordinate = next((match for match in matches if match not in beside), None)
         return axes
@@ -226,15 +259,6 @@ class _Analysis:
         if widest and widest.culprit:
             raise Refusal(f"it mixes {widest.extent} lanes, which puts {limit}", widest.culprit)
         raise Refusal(f"it needs {limit}")
-
-
-def updates_of(state: State) -> list[Node]:
-    """The updates that turn a carry into its next value, if nothing else does."""
-    updates, var = [], state.next
-    while var.node and var.node.kind in UPDATES:
-        updates.append(var.node)
-        var = var.node.inputs[0]
-    return updates if var is state.current else []
 
 
 def _extent(classes: Sequence[_Class]) -> int:

@@ -1,0 +1,128 @@
+"""A gradient is a forward and a reverse kernel, and sums across lanes wait until after them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, vmap
+
+import jaxfuse
+from loops.loop_checks import LANES, STEPS, assert_fuses, normal, uniform
+
+pytestmark = pytest.mark.jax_facing
+
+XS = normal(STEPS, LANES)
+
+
+def recurrence(update):
+    def run(parameter, xs):
+        def step(h, x):
+            h = update(parameter, h, x)
+            return h, h
+
+        return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+
+    return run
+
+
+@jax.custom_jvp
+def spike(v):
+    return (v > 0).astype(v.dtype)
+
+
+spike.defjvp(lambda v, dv: (spike(v[0]), dv[0] / (1 + jnp.abs(v[0])) ** 2))
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+def uneven_steps(rate, xs):
+    def step(h, inputs):
+        x, dt = inputs
+        h = lax.cond(dt > 0.3, lambda: jnp.exp(-rate * dt) * h + x, lambda: h - x)
+        return h, h
+
+    return lax.scan(step, xs[0], (xs, jnp.linspace(0.1, 1, len(xs))))[1]
+
+
+def substeps(rate, xs):
+    def update(rate, h, x):
+        return lax.fori_loop(0, STEPS, lambda _, h: h - 0.1 * rate * jnp.sin(h), h + x)
+
+    return recurrence(update)(rate, xs)
+
+
+def indexed(decay, x):
+    def step(i, state):
+        h = jnp.tanh(decay * state[0] + x[i])
+        return h, state[1].at[i].set(h)
+
+    return lax.fori_loop(0, len(x), step, (jnp.zeros_like(x[0]), jnp.zeros_like(x)))[1]
+
+
+def rotating(angle, xs):
+    return jnp.real(recurrence(lambda a, h, x: 0.9 * jnp.exp(1j * a) * h + x)(angle, xs + 0j))
+
+
+leaky = recurrence(lambda a, h, x: jnp.tanh(a * h + x))
+CASES = {
+    "scalar": (leaky, 0.7, XS),
+    "vector": (leaky, uniform(0, 1, 20), normal(STEPS, 12, 20)),
+    "entries": (recurrence(lambda p, h, x: p[0] * jnp.sin(h) + x / p[1]), uniform(1, 2, 2), XS),
+    "matrix": (
+        vmap(recurrence(lambda w, h, x: jnp.tanh(w @ h + x)), (None, 0)),
+        normal(3, 3) / 2,
+        normal(LANES, 5, 3),
+    ),
+    "factor_that_changes": (uneven_steps, 0.7, XS),
+    "nested": (substeps, 0.7, XS[:3]),
+    "complex": (rotating, 0.7, XS),
+    "indexed": (indexed, 0.7, normal(101, LANES)),
+    "indexed_under_vmap": (vmap(indexed, (None, 0)), 0.7, normal(LANES, 101)),
+    "custom_jvp": (recurrence(lambda a, h, x: a * h + x - spike(h - 1)), 0.7, XS),
+    "custom_vjp": (recurrence(lambda a, h, x: a * clip_gradient(h) + x), 0.7, XS),
+}
+
+
+def pulled_back(function):
+    def both(*args):
+        y, pullback = jax.vjp(function, *args)
+        return y, pullback(jnp.cos(y))
+
+    return both
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_forward_and_a_reverse_kernel(name, backend, launches):
+    function, *args = CASES[name]
+    fused = pulled_back(jaxfuse.fuse(function))
+    assert_fuses(launches, pulled_back(function), *args, loops=2, others=3, fused=fused)
+    loops = [plan for kernel in launches for plan in kernel.plans if plan.loops]
+    assert all(LANES <= plan.size <= 2 * LANES for plan in loops), "lanes repeat each other's work"
+
+
+def test_totals_that_a_user_carries(backend, launches):
+    def function(xs, steps):
+        def step(i, state):
+            h, fired, balance = state
+            h = 0.5 * h + xs[i]
+            return h, fired + jnp.sum(h > 1), balance - jnp.mean(h * h)
+
+        return lax.fori_loop(0, steps, step, (xs[0], 3, 1.0))
+
+    assert_fuses(launches, function, XS, np.int32(STEPS), others=2)
+
+
+def test_a_moved_sum_does_not_overflow_where_each_step_fits(backend, launches):
+    def function(xs):
+        def step(total, x):
+            return total + lax.reduce_sum(x, [0]).astype(jnp.float32), None
+
+        return lax.scan(step, 0.0, xs)[0]
+
+    assert_fuses(launches, function, np.full((STEPS, 256), 64, np.float16), others=1)

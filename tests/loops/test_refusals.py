@@ -1,0 +1,81 @@
+"""Loops that stay with XLA: the reason names the cause, and the results are still right."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxfuse
+from loops.loop_checks import LANES, STEPS, assert_same, loops_left, normal
+
+pytestmark = pytest.mark.jax_facing
+
+
+def repeated(step):
+    return lambda x, *rest: lax.fori_loop(0, STEPS, lambda _, x: step(x, *rest), x)
+
+
+def until_all_are_small(x):
+    return lax.while_loop(lambda x: jnp.any(x > 0.1), lambda x: x / 2, x)
+
+
+def watched(x):
+    jax.debug.callback(lambda _: None, x)
+    return x / 2
+
+
+def sweep(row):
+    return lax.scan(lambda left, x: ((left + x) / 2,) * 2, 0.0, row)[1]
+
+
+def looks_at_its_total(x):
+    return lax.fori_loop(0, STEPS, lambda _, s: (s[0] / s[1], s[1] + jnp.sum(s[0] ** 2)), (x, 1.0))
+
+
+def outer_product_of_a_sweep(rows):
+    return lax.map(lambda row: jnp.outer(*[sweep(row)] * 2), rows)
+
+
+dense = repeated(lambda h, w: jnp.tanh(h @ w))
+REFUSED = {
+    "large_product": (dense, [(4, LANES), (LANES, LANES)], "dot_general at .*multiply before"),
+    "any_predicate": (until_all_are_small, [(LANES,)], "reduce_or at .*test_refusals.py.*vmap"),
+    "effects": (repeated(watched), [(LANES,)], "debug_callback .*effects"),
+    "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), [(LANES,)], "mixes 200 lanes"),
+    "total_in_use": (looks_at_its_total, [(LANES,)], "reduce_sum at .*mixes 200 lanes"),
+    "too_much_state": (repeated(lambda a: a - a.mT / 9), [(5, 12, 12)], "144 values of state"),
+    "carried_sweep": (repeated(sweep), [(32,)], "inner scan"),
+    "sweep_used_twice": (outer_product_of_a_sweep, [(3, 32)], "inner scan"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_reason_and_the_results(name):
+    function, shapes, pattern = REFUSED[name]
+    args = [normal(*shape) / shape[0] ** (len(shape) > 1) for shape in shapes]
+    assert re.search(pattern, loops_left(jaxfuse.explain(function, *args))[0])
+    assert_same(jaxfuse.fuse(function), function, *args)
+
+
+@pytest.mark.parametrize(("lanes", "fuses"), [(LANES, True), (1 << 20, False)])
+def test_a_matrix_that_outgrows_the_registers_only_pays_with_few_lanes(lanes, fuses):
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(lanes, 24), (24, 24)]]
+    reasons = loops_left(jaxfuse.explain(dense, *args))
+    assert not reasons if fuses else "more than fit in registers" in reasons[0]
+
+
+def test_one_thread_does_not_copy_a_huge_array_to_change_a_few_elements():
+    def function(y):
+        return lax.fori_loop(0, STEPS, lambda i, y: y.at[i].set(i), y)
+
+    (reason,) = loops_left(jaxfuse.explain(function, jax.ShapeDtypeStruct((1 << 24,), "int32")))
+    assert "one thread would do" in reason
+
+
+def test_chains_in_the_body_are_still_fused(backend, launches):
+    function = repeated(lambda h, w: jax.nn.gelu(h @ w) + jnp.sin(h))
+    assert_same(jaxfuse.fuse(function), function, normal(4, LANES), normal(LANES, LANES) / LANES)
+    assert launches
+    assert not any(plan.loops for kernel in launches for plan in kernel.plans)
