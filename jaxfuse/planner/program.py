@@ -51,10 +51,16 @@ class _Sequencer:
                 elif unit in reasons:
                     self._run_in_xla(self._needed_of(unit), reasons[unit])
                 else:
-                    groups.append((unit, partition.assembly(unit).plan(self.stored)))
-            for launch in _packed([(unit, plan) for unit, plan in groups if plan.stores]):
+                    groups.append(unit)
+            plans = [(group, self._plan(group)) for group in groups]
+            for launch in _packed([(group, plan) for group, plan in plans if plan.stores]):
                 self._add(self._kernel_step(launch))
         self._run_in_xla(graph.outputs, FREE_VIEW)
+
+    def _plan(self, group: Unit) -> Plan:
+        """It stores nothing that XLA has already computed on the way to something else."""
+        missing = self.stored.intersection(group.results).difference(self.ready)
+        return self.partition.assembly(group).plan(missing)
 
     def _needed_of(self, group: Unit) -> Iterator[Var]:
         """XLA leaves no parts of a reduction: it computes the whole."""
@@ -89,7 +95,8 @@ class _Sequencer:
 def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[ProgramStep]:
     """As near to the user's order as they can be, since XLA schedules its memory from there."""
     position = {node: n for n, node in enumerate(graph.nodes)}
-    maker = {var: n for n, step in enumerate(steps) for var in step.results}
+    # If XLA repeats a split, one piece can be made twice. Only the first is sure to be in time.
+    maker = {var: n for n in reversed(range(len(steps))) for var in steps[n].results}
     needs = [{maker[var] for var in step.operands if var in maker} for step in steps]
     effects = [n for n, step in enumerate(steps) if _has_effects(step)]
     for earlier, later in itertools.pairwise(effects):
@@ -107,6 +114,7 @@ def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[Progra
             needs[user].remove(n)
             if not needs[user]:
                 heapq.heappush(ready, (rank[user], user))
+    assert len(ordered) == len(steps), "steps wait for each other"
     return ordered
 
 

@@ -43,7 +43,10 @@ def binary(scope, x, y=None):
     if x.kind == "bool":
         return scope.let(f"lax.bitwise_{scope.rng.choice(['and', 'or', 'xor'])}({x}, {y})")
     if x.is_integer:
-        return scope.let(f"lax.{scope.rng.choice(['add', *_INTEGER_OPS.split()])}({x}, {y})")
+        op = scope.rng.choice(["add", *_INTEGER_OPS.split()])
+        if op in ("div", "rem"):  # XLA has two answers for 0 / 0, as it turns x / x into 1
+            y = f"lax.select({y} == 0, lax.full_like({y}, 3), {y})"
+        return scope.let(f"lax.{op}({x}, {y})")
     op = scope.rng.choice(["add", "add", "sub", "mul", "mul", *["max", "min"] * _is_real(x)])
     room = capacity(x.dtype)
     if op == "mul":

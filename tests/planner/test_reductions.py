@@ -1,0 +1,155 @@
+"""Reductions: their edge values, and what stays out of memory around them."""
+
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import jaxfuse
+from jaxfuse.planner import cuts
+from jaxfuse.reference.interpreter import run_kernel
+from planner.helpers import array, assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+
+inf, nan = np.inf, np.nan
+EDGES = np.array(
+    [
+        [1, 3, 3, -2, -2],
+        [-inf] * 5,
+        [inf] * 5,
+        [0, nan, inf, nan, -inf],
+        [-0.0, 0.0, -0.0, 0.0, -0.0],
+        [inf, 1, -inf, 1, 1],
+    ],
+    np.float32,
+)
+
+
+@pytest.fixture(params=[1, 3], ids=["whole", "in parts"])
+def parts(request, monkeypatch):
+    monkeypatch.setattr(cuts, "parts_for", lambda r: request.param if r.has_one_pass else 1)
+
+
+def every_reduction(x):
+    return [f(x, -1) for f in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.argmax, jnp.argmin)]
+
+
+@pytest.mark.filterwarnings("error")  # JAX warns where it would narrow the parts of an argmax
+def test_nan_infinities_and_ties(backend, launches, parts):
+    arrays = EDGES, EDGES.astype(jnp.bfloat16), EDGES.T.copy()
+    assert_as_in_jax(lambda xs: [every_reduction(x) for x in xs], arrays)
+    assert launches
+
+
+def test_ties_among_wide_values_and_integers(backend, launches):
+    extremes = np.array([[-(2**31), 2**31 - 1, 2**31 - 1, -(2**31)]], np.int32)
+    arrays = EDGES.astype(np.float64), extremes, extremes.view(np.uint32), extremes > 0
+    with jax.enable_x64():
+        assert_as_in_jax(lambda xs: [(x.argmax(-1), x.argmin(-1), x.max(-1)) for x in xs], arrays)
+    assert launches
+
+
+def test_softmax_of_masked_rows(backend, launches):
+    assert_as_in_jax(lambda x: (jax.nn.softmax(x), jax.nn.logsumexp(x, -1)), EDGES, rtol=1e-6)
+    assert len(launches) == 1
+
+
+def test_a_sum_of_negative_zeros_is_positive(backend, launches, parts):
+    total = jaxfuse.fuse(lambda x: (-x).sum(-1))(np.zeros((2, 4), np.float32))
+    assert launches and not np.signbit(total).any()
+
+
+def test_empty_rows_give_the_identity(backend):
+    def f(x, y):
+        return x.sum(-1) + y, x.prod(-1) * y, jnp.max(x, -1, initial=-inf), (x > 0).all(-1)
+
+    assert_as_in_jax(f, np.zeros((3, 0), np.float32), whole_numbers(3))
+    assert "empty" in reasons_of(f, array(3, 0), array(3))["reduce_sum"]
+
+
+def test_narrow_floats_accumulate_in_float32(backend, launches, parts):
+    total = jaxfuse.fuse(lambda x: lax.reduce_sum(x, (0,)))(np.ones(2048, jnp.bfloat16))
+    assert launches and total == 2048
+
+
+def test_dependent_reductions_are_one_kernel():
+    def normalized_softmax(x):
+        centred = x - x.mean(-1, keepdims=True)
+        return jax.nn.softmax(centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True)))
+
+    (kernel,) = kernels_of(normalized_softmax, array(4096, 1024))
+    assert kernel.operands == kernel.results == ("float32[4096,1024]",)
+
+
+def _by_one_hot(logits, labels):
+    return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[-1])).sum(-1)
+
+
+def _by_gather(logits, labels):
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+
+
+def _by_gather_of_log_softmax(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], -1)[:, 0]
+
+
+@pytest.mark.parametrize("loss", [_by_one_hot, _by_gather, _by_gather_of_log_softmax])
+def test_labels_never_reach_memory_as_a_matrix(loss):
+    def with_gradient(logits, labels):
+        return jax.value_and_grad(lambda x: loss(x, labels).sum())(logits)
+
+    args, matrix = (array(4096, 1000), array(4096, dtype=np.int32)), "[4096,1000]"
+    for function, written in ((loss, 0), (with_gradient, 1)):
+        kernels = kernels_of(function, *args)
+        assert sum(matrix in result for kernel in kernels for result in kernel.results) == written
+    assert len(kernels_of(loss, *args)) == 1
+    assert_as_in_jax(with_gradient, whole_numbers(5, 7), np.arange(5), rtol=1e-5)
+
+
+def test_a_causal_mask_never_reaches_memory():
+    def attention_weights(scores):
+        return jax.nn.softmax(jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -inf))
+
+    (kernel,) = kernels_of(attention_weights, array(8, 512, 512))
+    assert kernel.operands == kernel.results == ("float32[8,512,512]",)
+
+
+def test_a_norm_s_backward_pass_reads_its_data_once():
+    def rms_norm(x, weight):
+        return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1) * weight
+
+    def backward(x, weight, cotangent):
+        return jax.vjp(rms_norm, x, weight)[1](cotangent)
+
+    x = array(8192, 1024)
+    sweep, finish = kernels_of(backward, x, array(1024), x)
+    assert "float32[8192,1024]" in sweep.results
+    assert "float32[8192,1024]" not in finish.operands
+
+
+def test_a_global_norm_takes_a_few_launches_for_any_number_of_leaves(backend):
+    def clipped(gradients):
+        return optax.clip_by_global_norm(1.0).update(gradients, optax.EmptyState())[0]
+
+    counts = [len(kernels_of(clipped, [array(256, 256 + n) for n in range(k)])) for k in (3, 20)]
+    assert counts[0] == counts[1] <= 4
+    assert_as_in_jax(clipped, [whole_numbers(3, 4), whole_numbers(50), whole_numbers()], rtol=1e-6)
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.sum(-1), lambda y: y.sum()])
+def test_the_numpy_path_needs_little_memory_beyond_its_results(launches, finish):
+    def f(x):
+        for _ in range(20):
+            x = abs(x) - 1
+        return finish(x)
+
+    x = np.ones((2048, 2048), np.float32)
+    jax.jit(jaxfuse.fuse(f)).trace(x).lower(lowering_platforms=("cpu",))
+    tracemalloc.start()
+    results = run_kernel(launches[0], [x])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - sum(result.nbytes for result in results) < 2 * x.nbytes  # not 40 times

@@ -1,0 +1,120 @@
+"""Views, gathers and random numbers fold into one kernel and give JAX's values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxfuse
+from planner.helpers import array, assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+
+X = whole_numbers(6, 8)
+WILD = np.array([-9, -6, -1, 0, 5, 6, 7, 2**31 - 1, -(2**31)], np.int32)
+
+VIEWS = {
+    "transpose": lambda x: x.T,
+    "reshape of a transpose": lambda x: x.T.reshape(3, 16),
+    "reverse and stride": lambda x: x[::-1, 1::3],
+    "split": lambda x: jnp.subtract(*jnp.split(x, 2, 1)),
+    "uneven split": lambda x: jnp.split(x, [1, 4], 1)[2],
+    "unstack": lambda x: jnp.unstack(x)[4],
+    "tile": lambda x: jnp.tile(x, (2, 3)),
+    "roll": lambda x: jnp.roll(x, 3, 1),
+    "rotate halves": lambda x: jnp.concatenate([-x[:, 4:], x[:, :4]], 1),
+    "interleave": lambda x: jnp.stack([x, x * x], -1).reshape(6, 16),
+    "empty piece": lambda x: lax.concatenate([x, np.zeros((0, 8), np.float32), x[:1]], 0),
+    "pad": lambda x: lax.pad(x * x, np.float32(7), [(2, -1, 0), (-2, 3, 2)]),
+    "pad of a reshape": lambda x: jnp.pad(x.reshape(8, 1, 6), 1, constant_values=5),
+}
+
+
+def test_views_fold_into_the_loads(backend, launches):
+    assert_as_in_jax(lambda x: {name: view(x) + 1 for name, view in VIEWS.items()}, X)
+    (kernel,) = launches
+    assert [buffer.shape for buffer in kernel.inputs] == [X.shape]
+    assert len(kernel.outputs) == len(VIEWS)
+
+
+def test_a_thread_computes_both_halves_of_a_rotation():
+    (kernel,) = kernels_of(lambda x: VIEWS["rotate halves"](x) * x, array(64, 8))
+    assert "select" not in kernel.ops
+
+
+def test_gathers_follow_jax_s_rules_out_of_range(backend, launches):
+    def f(x, ids):
+        rows = [x.at[ids].get(mode=mode) for mode in ("clip", "fill")]
+        picked = jnp.take_along_axis(x, ids[:6, None], 1)
+        counts = x.astype(jnp.int32).at[ids, ids[::-1]].get(mode="fill", fill_value=-7)
+        return [y * 2 for y in (*rows, picked, counts)]
+
+    assert_as_in_jax(f, X, WILD)
+    assert [len(kernel.outputs) for kernel in launches] == [4]
+
+
+def test_windows_are_clamped_and_scatters_dropped(backend, launches):
+    def f(x, i):
+        window = lax.dynamic_slice(x, (i, i), (2, 3))
+        written = lax.dynamic_update_slice(jnp.zeros((6, 8)), window, (i, i))
+        return window + 1, written + x, jnp.zeros((6, 8)).at[i].add(x[0]) - x
+
+    assert_as_in_jax(jax.vmap(f, (None, 0)), X, WILD)
+    assert launches
+
+
+def test_an_index_narrower_than_its_table(backend, launches):
+    ids = np.array([-128, -1, 0, 127], np.int8)
+    dims = lax.GatherDimensionNumbers((), (0,), (0,))
+
+    def f(table, ids):
+        return lax.gather(table, ids[:, None], dims, (1,), mode="clip") + 1
+
+    got = jaxfuse.fuse(f)(np.arange(300, dtype=np.float32), ids)
+    np.testing.assert_array_equal(got, [1, 1, 1, 128])
+    assert launches
+
+
+def test_index_arithmetic_wraps_as_its_dtype_does(backend, launches):
+    def f(x):
+        counted = lax.iota(jnp.int8, 300)
+        return (
+            x + (counted * 3 > 0) + lax.div(counted, jnp.int8(7)) + (lax.iota(jnp.uint8, 300) - 5)
+        )
+
+    assert_as_in_jax(f, whole_numbers(300))
+    assert len(launches) == 1
+
+
+def test_random_bits_are_jax_s(backend, launches):
+    def f(key, seed):
+        a, b = jax.random.split(jax.random.fold_in(key, seed))
+        bits = [jax.random.bits(a, (3, 5), dtype) for dtype in (jnp.uint8, jnp.uint16, jnp.uint32)]
+        raw = jax.random.split(jax.random.PRNGKey(seed), 3)
+        draws = jax.random.uniform(b, (7,)), jax.random.bernoulli(raw[2], 0.3, (4, 4))
+        return bits, draws, raw
+
+    assert_as_in_jax(f, jax.random.key(3), -5)
+    assert "threefry" in {op.name for kernel in launches for op in kernel.ops}
+
+
+def test_wide_random_bits_and_normals(backend, launches):
+    def f(key):
+        return jax.random.bits(key, (9,), jnp.uint64) >> 20, jax.random.normal(key, (9,), "float32")
+
+    with jax.enable_x64():
+        assert_as_in_jax(f, jax.random.key(2**40 + 1), rtol=1e-6)
+    assert len(launches) == 1
+
+
+def test_a_dropout_mask_never_reaches_memory():
+    def dropout(key, x):
+        return jnp.where(jax.random.bernoulli(key, 0.9, x.shape), x / 0.9, 0)
+
+    (kernel,) = kernels_of(dropout, jax.random.key(0), array(512, 1024))
+    assert kernel.results == ("float32[512,1024]",)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_other_generators_stay_with_xla(impl):
+    reasons = reasons_of(lambda key: jax.random.bits(key, (64,)), jax.random.key(0, impl=impl))
+    assert "kernels do not handle" in reasons["random_bits"]
