@@ -349,7 +349,7 @@ def define_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
 
     def lower(ctx: Any, *args: Any, **params: Any) -> Any:
         # JAX's own dispatch by platform fails on the tuple that it gives a rule with no cache.
-        ctx = ctx.replace(avals_out=list(ctx.avals_out))
+        ctx.avals_out = list(ctx.avals_out)  # not in a copy, which would keep the effects' tokens
         platforms = ctx.platforms or ctx.module_context.platforms
         rules: Any = {platform: partial(rule, platform) for platform in platforms}
         found = params["call_jaxpr"].effects
