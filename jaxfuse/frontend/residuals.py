@@ -6,15 +6,17 @@ cut of the forward pass, in bytes moved.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse.frontend import compat
 from jaxfuse.frontend.jaxprs import Atom
 from jaxfuse.frontend.min_cut import cheapest_cut
 from jaxfuse.frontend.work import Work, work_of
+from jaxfuse.planner.ties import COMPARISONS
 
 # What saving a byte costs, in eighths of one transfer. The first two are only read, as the third
 # is, but they come first in a tie because they take no new memory.
@@ -49,6 +51,10 @@ class Forward:
                 self._viewed[eqn.outvars[0]] = self._source(eqn.invars[0])
             if work <= heaviest:
                 self._recipes.update(dict.fromkeys(eqn.outvars, eqn))
+
+        if Work.WALL in self._work:
+            for var in self._ties():
+                self._recipes.pop(var, None)
 
         written, self._after_convolution = self._find_walls()
         self._rates = {} if self._in_loop else dict.fromkeys(written, _READ)
@@ -105,6 +111,20 @@ class Forward:
     def _sources(self, atoms: Iterable[Atom]) -> list[Var]:
         return [self._source(var) for var in _variables(atoms)]
 
+    def _ties(self) -> Iterator[Var]:
+        """Comparisons of two computed floats, such as `y == max(y)`, which must not be repeated.
+
+        Beside a wall, a kernel may run one pass and XLA the other, and they round differently.
+        """
+        computed: set[Var] = set()
+        for eqn, work in zip(self.eqns, self._work, strict=True):
+            sources = self._sources(eqn.invars)
+            compares = eqn.primitive.name in COMPARISONS and len(sources) == 2
+            if compares and computed.issuperset(sources) and _is_float(sources[0].aval):
+                yield from eqn.outvars
+            if sources and work is not Work.VIEW:
+                computed.update(eqn.outvars)
+
     def _find_walls(self) -> tuple[set[Var], set[Var]]:
         """The values that reach memory anyway, and those whose last product was a convolution.
 
@@ -135,6 +155,10 @@ class Forward:
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def _is_float(aval: Any) -> bool:
+    return bool(jnp.issubdtype(aval.dtype, jnp.floating))
 
 
 def _bytes(aval: Any) -> Any:

@@ -17,6 +17,7 @@ from jaxfuse.planner.normalize import Veto, normalize
 from jaxfuse.planner.partition import Partition, Unit
 from jaxfuse.planner.steps import KernelStep, Program, ProgramStep, XlaStep
 from jaxfuse.planner.tasks import Kind
+from jaxfuse.planner.ties import with_tied_groups
 
 SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than a tuned block
 FREE_VIEW = "it is a view that costs XLA nothing"
@@ -26,7 +27,7 @@ def plan_program(jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _:
     """`veto` gives a reason where the caller cannot run a plan, which is then left to XLA."""
     graph = normalize(jaxpr, veto)
     partition = Partition(Cuts(graph))
-    reasons = left_to_xla(graph, partition, setting, veto)
+    reasons = with_tied_groups(graph, partition, left_to_xla(graph, partition, setting, veto))
     steps = _in_program_order(_Sequencer(graph, partition, reasons, name).steps, graph)
     choose_aliases(graph, steps, setting)
     return Program(graph, tuple(steps))

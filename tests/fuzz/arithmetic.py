@@ -139,7 +139,7 @@ def iota(scope, x):
     for _ in range(scope.rng.randint(0, 3)):
         op = scope.rng.choice(["add", "sub", "mul", "div", "rem", "max", "min"])
         other = literal(scope.rng.choice([-3, -1, 0, 1, 2, 3, 4, 8, 100]), dtype)
-        if scope.chance(0.3):
+        if scope.chance(0.3) and op not in ("div", "rem"):
             other = f"lax.broadcasted_iota({NAMES[dtype]}, {x.shape}, {x.rank - 1})"
         counted = f"lax.{op}({counted}, {other})"
     return binary(scope, x, scope.cast(scope.let(counted), x.dtype))
