@@ -8,6 +8,8 @@ import jaxfuse
 LANES = 200  # more than one thread may hold, so a loop only fuses if its lanes are found
 STEPS = 19  # more than are written out, and a remainder after any number of steps a turn
 
+_expected = {}  # both back ends are compared with one run of JAX
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
@@ -25,25 +27,26 @@ def loops_left(report):
     return [entry.reason for entry in report.left_to_xla if "the loop stays" in entry.reason]
 
 
-def assert_same(fused, plain, *args, tolerance=1e-4):
+def assert_same(fused, plain, *args):
     """The reference runs on the CPU, where small matrix products keep all their digits."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(plain)(*args)
-    actual = jax.jit(fused)(*args)
+    if (key := (plain, *map(id, args))) not in _expected:
+        with jax.default_device(jax.devices("cpu")[0]):
+            _expected[key] = jax.jit(plain)(*args), args  # alive, the arguments keep their ids
+    expected, actual = _expected[key][0], jax.jit(fused)(*args)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if jax.numpy.issubdtype(want.dtype, np.inexact):
             got, want = np.asarray(got, np.complex128), np.asarray(want, np.complex128)
             scale = np.abs(want[np.isfinite(want)]).mean() if np.isfinite(want).any() else 0
-            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * scale)
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * scale)
         else:
             np.testing.assert_array_equal(got, want)
 
 
-def assert_fuses(launches, function, *args, loops=1, others=0, fused=None, tolerance=1e-4):
+def assert_fuses(launches, function, *args, loops=1, others=0, fused=None):
     """Each loop is a kernel, beside at most `others`. `fused` is `function` with `fuse` inside."""
-    assert_same(fused or jaxfuse.fuse(function), function, *args, tolerance=tolerance)
+    assert_same(fused or jaxfuse.fuse(function), function, *args)
     names = [kernel.name for kernel in launches]
     found = sum(any(plan.loops for plan in kernel.plans) for kernel in launches)
     assert found == loops, (names, loops_left(jaxfuse.explain(function, *args)))

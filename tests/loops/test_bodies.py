@@ -13,11 +13,11 @@ XS = normal(STEPS, LANES)
 LONG = 101  # steps whose results no thread could keep in registers
 
 
-def kalman(measurements):
+def kalman(measurements, noise):
     move, look = jnp.eye(3) + 0.1 * jnp.eye(3, k=1), jnp.eye(2, 3)
 
     def step(state, z):
-        mean, cov = move @ state[0], move @ state[1] @ move.T + 0.01 * jnp.eye(3)
+        mean, cov = move @ state[0], move @ state[1] @ move.T + noise * jnp.eye(3)
         gain = cov @ look.T @ jnp.linalg.inv(look @ cov @ look.T + jnp.diag(jnp.array([0.5, 0.2])))
         mean, cov = mean + gain @ (z - look @ mean), (jnp.eye(3) - gain @ look) @ cov
         return (mean, cov), (mean, jnp.trace(cov))
@@ -149,7 +149,7 @@ def seeded(function, make=random.key, lanes=None):
 
 
 BODIES = {
-    "kalman": (vmap(kalman), normal(LANES, 5, 2)),
+    "kalman": (vmap(kalman), normal(LANES, 3, 2), uniform(0, 0.1, LANES)),
     "least_squares": (vmap(least_squares), normal(LANES, 5, 3), normal(LANES, 5)),
     "rk4": (vmap(pendulum, (0, None)), normal(LANES, 2), 0.1),
     "factorizations": (vmap(factorizations), normal(LANES, 2, 3, 3)),

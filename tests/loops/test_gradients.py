@@ -1,5 +1,7 @@
 """A gradient is a forward and a reverse kernel, and sums across lanes wait until after them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +72,7 @@ def rotating(angle, xs):
 
 
 leaky = recurrence(lambda a, h, x: jnp.tanh(a * h + x))
+implicit_steps = recurrence(lambda a, h, x: jnp.linalg.solve(a + 2 * jnp.eye(2)[::-1], h + x))
 CASES = {
     "scalar": (leaky, 0.7, XS),
     "vector": (leaky, uniform(0, 1, 20), normal(STEPS, 12, 20)),
@@ -84,11 +87,13 @@ CASES = {
     "complex": (rotating, 0.7, XS),
     "indexed": (indexed, 0.7, normal(101, LANES)),
     "indexed_under_vmap": (vmap(indexed, (None, 0)), 0.7, normal(LANES, 101)),
+    "solve": (vmap(implicit_steps), normal(LANES, 2, 2) / 4, normal(LANES, 3, 2)),
     "custom_jvp": (recurrence(lambda a, h, x: a * h + x - spike(h - 1)), 0.7, XS),
     "custom_vjp": (recurrence(lambda a, h, x: a * clip_gradient(h) + x), 0.7, XS),
 }
 
 
+@functools.cache
 def pulled_back(function):
     def both(*args):
         y, pullback = jax.vjp(function, *args)
@@ -103,7 +108,7 @@ def test_a_forward_and_a_reverse_kernel(name, backend, launches):
     fused = pulled_back(jaxfuse.fuse(function))
     assert_fuses(launches, pulled_back(function), *args, loops=2, others=3, fused=fused)
     loops = [plan for kernel in launches for plan in kernel.plans if plan.loops]
-    assert all(LANES <= plan.size <= 2 * LANES for plan in loops), "lanes repeat each other's work"
+    assert all(plan.size in (LANES, 12 * 20) for plan in loops), "lanes repeat each other's work"
 
 
 def test_totals_that_a_user_carries(backend, launches):

@@ -1,5 +1,6 @@
 """Seeded random loops, on integers so that any difference from JAX is a fault."""
 
+import functools
 import random
 
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ MOVES = [
 ]
 
 
+@functools.cache
 def random_loop(seed):
     draw = random.Random(seed)
     program = [(draw.choice(MOVES), draw.randrange(3 + n)) for n in range(5)]

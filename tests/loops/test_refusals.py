@@ -34,6 +34,10 @@ def looks_at_its_total(x):
     return lax.fori_loop(0, STEPS, lambda _, s: (s[0] / s[1], s[1] + jnp.sum(s[0] ** 2)), (x, 1.0))
 
 
+def two_at_once(x, y):
+    return repeated(lambda pair: jax.tree.map(jnp.sin, pair))((x, y))
+
+
 def outer_product_of_a_sweep(rows):
     return lax.map(lambda row: jnp.outer(*[sweep(row)] * 2), rows)
 
@@ -46,6 +50,7 @@ REFUSED = {
     "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), [(LANES,)], "mixes 200 lanes"),
     "total_in_use": (looks_at_its_total, [(LANES,)], "reduce_sum at .*mixes 200 lanes"),
     "too_much_state": (repeated(lambda a: a - a.mT / 9), [(5, 12, 12)], "144 values of state"),
+    "unrelated_shapes": (two_at_once, [(LANES,), (300,)], "values of state"),
     "carried_sweep": (repeated(sweep), [(32,)], "inner scan"),
     "sweep_used_twice": (outer_product_of_a_sweep, [(3, 32)], "inner scan"),
 }

@@ -24,7 +24,8 @@ from jaxfuse.planner.loops.body import Body, State, like
 _ADDITIONS = frozenset(["add", "add_any", "sub", "identity"])  # the last adds nothing
 _VIEWS = frozenset(["reshape", "squeeze", "transpose", "broadcast_in_dim", "rev"])
 _CUTS = frozenset(["slice", "pad", "concatenate", "stack"])
-_LINEAR = _ADDITIONS | _VIEWS | _CUTS | {"neg", "reduce_sum", "pvary", "real", "imag", "conj"}
+_COMPLEX_PARTS = frozenset(["real", "imag", "conj", "complex"])
+_LINEAR = _ADDITIONS | _VIEWS | _CUTS | _COMPLEX_PARTS | {"neg", "reduce_sum", "pvary"}
 _INEXACT = dtypes.of_kind("float", "complex")
 _NUMBERS = _INEXACT | dtypes.of_kind("signed", "unsigned")
 

@@ -8,7 +8,7 @@ The result is only a proposal. A wrong one fails when a thread is asked for anot
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step, along
@@ -193,9 +193,7 @@ class _Analysis:
         chosen = {}
         for state, updates in self.updates.items():
             private = all(along(axis) in coordinates[state.current] for axis in lanes)
-            if updates and self.held(state.current) > (
-                SMALL if private else limits.LOOP_STATE // 2
-            ):
+            if updates and self.held(state.current) > (SMALL if private else limits.LOOP_STATE):
                 chosen[state] = updates
         return chosen
 
@@ -234,6 +232,11 @@ class _Analysis:
             return [c for c in free(var) if c in from_state or c.extent > SMALL]
 
         widest = max(map(worth_a_lane, placed), key=_extent, default=[])
+        states = [state.current for body in self.body.nested() for state in body.states]
+        for found in [c for c in widest if self.only_repeats(c, widest)]:
+            fewer = [c for c in widest if c is not found]
+            if sum(self.held(var, fewer) for var in states) <= 2 * SMALL:
+                widest = fewer
         axes = tuple(Axis(found.extent) for found in widest)
         for found, axis in zip(widest, axes, strict=True):
             found.coordinate = along(axis)
@@ -244,11 +247,17 @@ class _Analysis:
             found.coordinate = next((match for match in matches if match not in beside), None)
         return axes
 
+    def only_repeats(self, found: _Class, lanes: Sequence[_Class]) -> bool:
+        """Whether each thread along a dimension would compute some lane's state all over again."""
+        others = (set(self.roots(state.current)) for state in self.body.states)
+        return any(found not in roots and not roots.isdisjoint(lanes) for roots in others)
+
     def local(self, var: Var) -> Iterator[_Class]:
         return (found for found in self.roots(var) if found.coordinate is None)
 
-    def held(self, var: Var) -> int:
-        return _extent(list(self.local(var)))
+    def held(self, var: Var, lanes: Collection[_Class] = ()) -> int:
+        """How many of an array's values a thread has, if `lanes` get coordinates too."""
+        return _extent([found for found in self.local(var) if found not in lanes])
 
     def check_size(self, arrays: Sequence[Var], what: str) -> None:
         total = sum(map(self.held, arrays))
