@@ -27,6 +27,10 @@ class Atom:
     def axes(self) -> frozenset[Axis]:
         return frozenset()
 
+    @property
+    def weight(self) -> int:
+        return 1
+
 
 @dataclass(frozen=True, eq=False)
 class Axis(Atom):
@@ -61,9 +65,13 @@ class Division(Atom):
     operand: Affine
     divisor: int
 
-    @property
+    @cached_property
     def axes(self) -> frozenset[Axis]:
         return self.operand.axes
+
+    @cached_property
+    def weight(self) -> int:
+        return 1 + self.operand.weight
 
 
 @dataclass(frozen=True)
@@ -171,6 +179,11 @@ class Affine:
     @property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(atom.axes for atom in self.terms))
+
+    @property
+    def weight(self) -> int:
+        """Its atoms when written out in full. Each division by a reshape can double them."""
+        return sum(atom.weight for atom in self.terms)
 
     @property
     def alignment(self) -> int:

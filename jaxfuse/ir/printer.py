@@ -63,13 +63,13 @@ class _Printer:
             for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):
                 lines.append(f"    {names[carry]} = {names[init]}, then {names[following]}")
         for store in plan.stores:
-            value = names[store.value]
+            stored = names[store.value]
             if isinstance(store, Fold):
                 folded = " ".join(self.axes[axis] for axis in plan.folded)
-                value = f"fold {store.monoid.op.name} {value} over {folded}"
+                stored = f"fold {store.monoid.op.name} {stored} over {folded}"
             elif unseen := store.axes - axes_of(store.position):
-                value += f" at each {self.listed(unseen)}"
-            lines.append(f"  {self.element(store.buffer, store.position)} = {value}")
+                stored += f" at each {self.listed(unseen)}"
+            lines.append(f"  {self.element(store.buffer, store.position)} = {stored}")
         return lines
 
     def listed(self, axes: frozenset[Axis]) -> str:

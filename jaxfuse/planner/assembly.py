@@ -20,6 +20,7 @@ from jaxfuse.ir.plan import (
     needs_its_own_end,
     steps_in,
 )
+from jaxfuse.planner import limits
 from jaxfuse.planner.evaluator import Evaluator
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.loops.builder import LoopBuilder, refuse
@@ -59,6 +60,7 @@ class Assembly:
         self.stores: dict[Var, list[Store]] = {}
         self.reduced: frozenset[Axis] = frozenset()
         self.folded: frozenset[Axis] = frozenset()
+        self.parts: int | None = None  # that each fold leaves
         self.loop: LoopBuilder | None = None
         self.leader = next((task for task in tasks if task.kind is not Kind.MAP), tasks[0])
         if self.leader.kind is Kind.LOOP:
@@ -140,6 +142,8 @@ class Assembly:
         is_fold = task.kind is Kind.PARTS
         if over & axes_of(kept) or not self._allows(over, is_fold):
             raise Refusal("the reduction is over other axes")
+        if is_fold and self.parts not in (None, result.shape[0]):
+            raise Refusal("the reduction is split into another number of parts")
         element = self.evaluator.value(task.swept, position)
 
         def across(monoid: Monoid, terms: Sequence[Value]) -> Value:
@@ -151,7 +155,7 @@ class Assembly:
                 Fold(result.buffer, at, term, axes_of(at), reduction.monoid(values))
             ]
             self.evaluator.held[result] = refuse
-            self.folded = over
+            self.folded, self.parts = over, result.shape[0]
             return
         if task.kind is Kind.FINISH:
             total = reduction.finish(values, across(reduction.monoid(values), [element]))
@@ -182,6 +186,8 @@ class Assembly:
 
     def _place(self, var: Var) -> list[Position]:
         if (inherited := self._inherited(var)) is not None:
+            if any(c.weight > limits.PLACED_WEIGHT for at in inherited for c in at):
+                raise Refusal("its elements have been shuffled too often to follow")
             return inherited
         shape = [axis.extent * self.pieces.get(d, 1) for d, axis in enumerate(self.dims)]
         if var.size == extent_of(self.axes) * len(self._corners):

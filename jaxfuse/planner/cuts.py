@@ -24,6 +24,7 @@ class _Cone:
 
     cost: int
     leaves: frozenset[Var]
+    splits: int = 1  # how often an index can come to stand in the position of a load
 
 
 def wanted_from(var: Var, user: Node | None) -> Var:
@@ -100,7 +101,8 @@ class Cuts:
         elif family_of(node) is Family.REDUCTION:
             self._add_reduction(Reduction(node), leaves)
         else:
-            cone = _Cone(RULES[node.kind].cost(node) + sum(c.cost for c in inputs), leaves)
+            cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
+            cone = _Cone(cost, leaves, _splits(node) * max((c.splits for c in inputs), default=1))
             for var in node.outputs:
                 self._cones[var] = cone
                 self._decide(var, node, cone)
@@ -126,6 +128,7 @@ class Cuts:
     def _decide(self, var: Var, node: Node, cone: _Cone) -> None:
         wanted, broadcast = var in self.wanted, var in self._broadcast_later
         too_large = cone.cost > limits.CONE_COST or len(cone.leaves) > limits.CONE_LEAVES
+        too_large = too_large or cone.splits > limits.CONE_SPLITS
         firm = self._repeats_costly_work(var, cone)
         traffic = _traffic(cone.leaves, var)
         if wanted:
@@ -144,6 +147,17 @@ class Cuts:
         cost = cone.cost if var.shape and var.shape[-1] > 1 else cone.cost // 4
         spread = self._spread[var]
         return cost >= 16 and spread >= 4 * self._reads[var] and spread * cost >= LAUNCH
+
+
+def _splits(node: Node) -> int:
+    """Into how many coordinates a reshape cuts an index. Each holds a copy of it."""
+    if node.kind != "reshape":
+        return 1
+    before, after = ([n for n in var.shape if n > 1] for var in (node.inputs[0], node.output))
+    for end in (0, -1):
+        while before and before[end] == after[end]:
+            del before[end], after[end]
+    return max(len(before), 1)
 
 
 def _traffic(leaves: Iterable[Var], var: Var) -> int:

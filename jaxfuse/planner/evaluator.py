@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxfuse.ir.affine import Position
 from jaxfuse.ir.plan import Value
+from jaxfuse.planner import limits
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.table import Asking, T
@@ -63,6 +64,8 @@ class Evaluator:
         assert var.node is not None
         if self._limit and len(self.values) + len(self.known) // 8 > self._limit:
             raise Refusal(f"a step takes a lane more than {self._limit} operations")
+        if self._limit and any(c.weight > limits.INDEX_WEIGHT for c in position):
+            raise Refusal("it reshapes and reorders an array too many times over")
         if var.node.kind in ("concatenate", "stack"):
             self.joins.append((var.node, position))
         return RULES[var.node.kind].element(self.values, var.node, var, position)

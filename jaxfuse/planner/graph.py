@@ -102,7 +102,7 @@ class Graph:
 
 
 def constant(value: Any, dtype: np.dtype, shape: tuple[int, ...] = ()) -> Var:
-    return Var(shape, dtype, constant=np.asarray(value, dtype)[()])
+    return Var(shape, dtype, constant=np.asarray(value, dtype).flat[0])
 
 
 def users_of(nodes: Iterable[Node]) -> dict[Var, list[Node]]:

@@ -23,6 +23,7 @@ from jaxfuse.ir.plan import (
     Value,
     axes_of,
 )
+from jaxfuse.planner import limits
 
 _NOWHERE: frozenset[Axis] = frozenset()
 _SMALL = 1 << 30  # sums and products beyond it are arithmetic, not indexing
@@ -49,8 +50,8 @@ class Values:
         return self._made[key]
 
     def const(self, value: Any, dtype: np.dtype) -> Const:
-        scalar = np.asarray(value).astype(dtype)
-        made = self._once((dtype, scalar.tobytes()), lambda: Const(dtype, _NOWHERE, scalar[()]))
+        scalar = np.asarray(value).astype(dtype).flat[0]
+        made = self._once((dtype, scalar.tobytes()), lambda: Const(dtype, _NOWHERE, scalar))
         assert isinstance(made, Const)
         return made
 
@@ -137,6 +138,8 @@ class Values:
             return self.holds(checks) if decided else None
         result = _index_arithmetic(op.name, *affines)
         if result is None or dtypes.kind(dtype) not in ("signed", "unsigned"):
+            return None
+        if result.weight > limits.PLACED_WEIGHT:
             return None
         bounds = np.iinfo(dtype)
         fits = max(bounds.min, -_SMALL) <= result.lo and result.hi <= min(bounds.max, _SMALL)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fuzz.scope import LARGEST, NAMES, capacity, literal, move
+from fuzz.scope import NAMES, capacity, literal, move
 from jaxfuse.ir.dtypes import BOOL, F32, F64, I32, U32, of_kind
 from jaxfuse.ir.ops import OPS
 
@@ -207,7 +207,9 @@ def reduce(scope, x, axes=None):
 @move(3, lambda x: x.rank > 0 and x.dtype in (F32, I32))
 def product(scope, x):
     length, columns = x.shape[-1], scope.rng.choice([2, 3, scope.extent()])
-    if max(x.size // max(length, 1), length) * columns > LARGEST or 36 * length > capacity(F32):
+    if max(x.size // max(length, 1), length) * columns > scope.largest or 36 * length > capacity(
+        F32
+    ):
         return None
     x, y = scope.tame(x, 6), scope.tame(scope.operand((length, columns), x.dtype), 6)
     dims = ((x.rank - 1,), (0,)), ((), ())

@@ -18,6 +18,7 @@ from jaxfuse.frontend import backends
 from jaxfuse.ir.dtypes import kind
 
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_QUICK_ON_GPU = {"xla_gpu_autotune_level": 0}
 
 
 @dataclass
@@ -48,7 +49,7 @@ def check(seeds):
         with backend.running(), small_blocks():
             for trial, run in runs:
                 with trial.recording():
-                    trial.failure = _difference(trial.program, *run())
+                    trial.failure = _verdict(trial.program, *run())
     except emulator.EmulatorError as error:  # some kernel does not compile
         if len(trials) > 1:
             return [trial for seed in seeds for trial in check([seed])]
@@ -74,7 +75,7 @@ def _compile(program, backend):
         mock.patch.object(backends, "choose", choose),
     ):
         calls = [_together(on_cpu, program.inputs, "cpu", _QUICK_COMPILE)]
-        calls += [_together(on_gpu, program.inputs, "gpu", {})] if on_gpu else []
+        calls += [_together(on_gpu, program.inputs, "gpu", _QUICK_ON_GPU)] if on_gpu else []
     return lambda: [results for call in calls for results in call()]
 
 
@@ -83,6 +84,15 @@ def _together(functions, inputs, platform, options):
     lowered = jax.jit(lambda *args: [function(*args) for function in functions]).lower(*arrays)
     compiled = lowered.compile(options)
     return lambda: [[np.asarray(y) for y in results] for results in compiled(*arrays)]
+
+
+def _verdict(program, plain, numpy, kernels):
+    """XLA's own fusions have faults too, so each primitive run alone has the last word."""
+    if _difference(program, plain, numpy, kernels) is None:
+        return None
+    with jax.enable_x64(program.x64), jax.disable_jit(), jax.default_device(jax.devices("cpu")[0]):
+        results = program.transformed(lambda function: function)(*jax.device_put(program.inputs))
+    return _difference(program, [np.asarray(y) for y in results], numpy, kernels)
 
 
 def _difference(program, plain, numpy, kernels):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fuzz.arithmetic import binary
-from fuzz.scope import LARGEST, Scope, capacity, grow, move, tuple_of
+from fuzz.scope import Scope, capacity, grow, move, tuple_of
 from jaxfuse.ir.dtypes import BOOL, F32, I32
 
 DEEPEST = 3
@@ -101,7 +101,7 @@ def _start_loop(scope, x, length):
     first = _parameter(inner, _roomy(x))
     states = [(_roomy(x), first, lambda: _result_like(inner, first))]
     kinds = [_plain_state, _plain_state, _second_counter, _running_total]
-    kinds += [_history] * 2 * (x.size * (length + 1) <= LARGEST and x.rank < 4)
+    kinds += [_history] * 2 * (x.size * (length + 1) <= scope.largest and x.rank < 4)
     for add_state in scope.rng.sample(kinds, scope.rng.choice([0, 1, 1, 2])):
         states.append(add_state(scope, inner, x, length))
     return inner, counter, *zip(*states)
@@ -110,7 +110,7 @@ def _start_loop(scope, x, length):
 @move(3)
 def scan(scope, x):
     length = scope.rng.choice([1, 2, 3, 5, 9, min(scope.extent(), 12)])
-    if scope.depth >= DEEPEST or x.size * length > LARGEST:
+    if scope.depth >= DEEPEST or x.size * length > scope.largest:
         return None
     inner, counter, inits, state, finishers = _start_loop(scope, x, length)
     xs, steps = [f"lax.iota(i32, {length})"], [counter]
@@ -122,7 +122,7 @@ def scan(scope, x):
     grow(inner, scope.rng.randint(0, 3))
     nexts = [finish() for finish in finishers]
     ys = [inner.pick() for _ in range(scope.rng.randint(0, 2))]
-    ys = [y for y in ys if y.size * length <= LARGEST and y.rank < 5]
+    ys = [y for y in ys if y.size * length <= scope.largest and y.rank < 5]
     body = scope.define(inner, "body", ["state", "step"], f"{tuple_of(nexts)}, {tuple_of(ys)}")
     options = f"reverse={scope.chance(0.3)}, unroll={scope.rng.choice([1, 1, 1, 2])}"
     return _bind(
@@ -182,7 +182,7 @@ def vmap(scope, x):
     if inside is not vmap or parameters[0].rank:
         inner.arrays += inside(inner, parameters[0]) or []
     grow(inner, scope.rng.randint(0, 1))
-    fitting = [y for y in inner.arrays if y.size * lanes <= LARGEST and y.rank < 5]
+    fitting = [y for y in inner.arrays if y.size * lanes <= scope.largest and y.rank < 5]
     results = (fitting or parameters)[-2:]
     places = [scope.rng.randint(0, y.rank) for y in results]
     function = scope.define(inner, "lane", parameters, tuple_of(results))

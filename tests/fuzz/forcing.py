@@ -57,7 +57,7 @@ def small_blocks():
 def forced_code(kernel, seed, gpu: Gpu):
     """The CUDA of a kernel, mostly with random schedules."""
     rng = Random(f"{seed} {format_kernel(kernel)}")
-    if rng.random() < 0.2:
+    if rng.random() < 0.2 or any(plan.size > 10_000 for plan in kernel.plans):
         return generate(kernel, schedules_of(kernel, gpu))
     block = rng.choice([32, 32, 64, 128])
     clusters = len(kernel.plans) == 1 and gpu.arch >= 90

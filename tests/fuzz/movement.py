@@ -2,7 +2,7 @@
 
 import math
 
-from fuzz.scope import LARGEST, NAMES, literal, move, tuple_of
+from fuzz.scope import NAMES, literal, move, tuple_of
 
 
 def _has_axes(x):
@@ -19,7 +19,7 @@ def _with(shape, axis, *extents):
 
 @move(3)
 def another_input(scope, x):
-    shape = x.shape if scope.chance(0.4) else scope.shape(12 if scope.in_loop else LARGEST)
+    shape = x.shape if scope.chance(0.4) else scope.shape(12 if scope.in_loop else scope.largest)
     return scope.input(shape, scope.dtype())
 
 
@@ -47,7 +47,7 @@ def reverse(scope, x):
 @move(3, lambda x: x.rank < 4)
 def broadcast(scope, x):
     axis, extent = scope.rng.randint(0, x.rank), scope.extent()
-    if x.size * extent > LARGEST:
+    if x.size * extent > scope.largest:
         return None
     if x.rank and scope.chance(0.2):
         return scope.let(f"jnp.tile({x}, {_with((1,) * x.rank, axis % x.rank, extent)})", x.bound)
@@ -71,14 +71,16 @@ def slice_(scope, x):
     return scope.let(f"lax.slice_in_dim({x}, {start}, {limit}, {stride}, {axis})", x.bound)
 
 
-@move(5, lambda x: 3 * x.size <= LARGEST and x.rank < 5)
+@move(5, lambda x: x.rank < 5)
 def join(scope, x):
+    if 3 * x.size > scope.largest:
+        return None
     stacks = x.rank == 0 or scope.chance(0.3)
     axis, pieces = scope.rng.randrange(x.rank + stacks), [x]
     for _ in range(scope.rng.randint(1, 2)):
         equal = stacks or scope.chance(0.5)
         shape = x.shape if equal else _with(x.shape, axis, scope.rng.choice([0, 1, 1, 2, 5]))
-        pieces.append(scope.operand(shape, x.dtype) if math.prod(shape) <= LARGEST else x)
+        pieces.append(scope.operand(shape, x.dtype) if math.prod(shape) <= scope.largest else x)
     scope.rng.shuffle(pieces)
     function, bound = "jnp.stack" if stacks else "lax.concatenate", max(p.bound for p in pieces)
     return scope.let(f"{function}({tuple_of(pieces)}, {axis})", bound)
@@ -110,7 +112,7 @@ def pad(scope, x):
         low, high = (scope.rng.choice([0, 0, 0, 1, 2, 4, -1 if n > 1 else 0]) for _ in range(2))
         config.append((low, high, scope.rng.choice([0, 0, 0, 0, 1, 2])))
         size *= low + high + n * (config[-1][2] + 1)
-    if size > LARGEST:
+    if size > scope.largest:
         return None
     fill = scope.operand((), x.dtype) if scope.chance(0.3) else scope.let(literal(1, x.dtype), 1)
     return scope.let(f"lax.pad({x}, {fill}, {config})", max(x.bound, fill.bound))
@@ -132,7 +134,7 @@ def window(scope, x):
 @move(4, lambda x: _has_elements(x) and x.rank < 5)
 def gather(scope, x):
     axis, count = scope.rng.randrange(x.rank), scope.rng.choice([1, 2, scope.extent()])
-    if x.size // x.shape[axis] * count > LARGEST:
+    if x.size // x.shape[axis] * count > scope.largest:
         return None
     mode = scope.rng.choice(["mode='clip'", "mode='fill', fill_value=1"])
     bound = max(x.bound, 1)

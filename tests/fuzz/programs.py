@@ -12,6 +12,7 @@ from fuzz.scope import GLOBALS, NAMES, Draft, Scope, grow, tuple_of
 from jaxfuse.ir.dtypes import BF16, C64, C_TYPES, F32, F64, I32, kind
 
 EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 32, 33, 64, 70, 129)
+LONG_EXTENTS = (128, 256, 300, 512, 769, 1024, 2050, 4096, 8193, 20_000, 50_257, 140_000)
 DERIVATIVES = ("vjp", "jvp")
 
 
@@ -58,7 +59,10 @@ def generate(seed):
     dtypes = _dtypes(rng, x64, differentiated)
     finite = differentiated or any(kind(d) == "complex" for d in dtypes) or rng.random() < 0.7
     extents = [rng.choice(EXTENTS) for _ in range(3)] * 3 + [0] * (rng.random() < 0.1)
-    draft = Draft(rng, extents, dtypes, differentiated, finite)
+    largest = 2500
+    if rng.random() < 0.04 and not differentiated:  # for the schedules that jaxfuse itself chooses
+        extents, largest = [*rng.sample(LONG_EXTENTS, 2), extents[0]], 300_000
+    draft = Draft(rng, extents, dtypes, differentiated, finite, largest)
     lines = []
     with jax.enable_x64(x64):
         jax.eval_shape(lambda: lines.extend(_write(draft)))
@@ -78,7 +82,7 @@ def _dtypes(rng, x64, differentiated):
 
 def _write(draft):
     scope = Scope(draft)
-    scope.arrays.append(scope.input(scope.shape(), draft.dtypes[0]))
+    scope.arrays.append(scope.input(scope.shape(draft.largest), draft.dtypes[0]))
     grow(scope, draft.rng.randint(1, 4 if draft.differentiated else 9))
     loose = [x for x in scope.arrays[1:] if x not in scope.used or scope.chance(0.15)]
     return scope.source("program", draft.inputs, tuple_of(loose[-6:] or scope.arrays[-1:]))

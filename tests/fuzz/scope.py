@@ -19,7 +19,6 @@ from jax import lax
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, C64, F32, F64, I32, kind
 
-LARGEST = 2500  # elements of an array
 NAMES = {dtype: name.lower() for name, dtype in vars(dtypes).items() if isinstance(dtype, np.dtype)}
 NAMES[BOOL] = "bool_"
 GLOBALS = {"jax": jax, "jnp": jnp, "lax": lax, "np": np}
@@ -56,7 +55,7 @@ class Array:
 def capacity(dtype):
     """The largest bound that an array of this dtype may have."""
     if kind(dtype) in ("float", "complex"):
-        return 2 ** min(ml_dtypes.finfo(dtype).nmant + 1, 16)
+        return 2 ** min(ml_dtypes.finfo(dtype).nmant + 1, 22)
     return 1 if dtype == BOOL else 1 << 8 * dtype.itemsize
 
 
@@ -77,6 +76,7 @@ class Draft:
     dtypes: list[np.dtype]
     differentiated: bool
     finite: bool
+    largest: int  # elements of an array
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     stand_ins: dict[str, object] = field(default_factory=lambda: dict(GLOBALS))
     numbers: itertools.count = field(default_factory=itertools.count)
@@ -89,7 +89,7 @@ class Scope:
     """The body of one function. Must be used under a trace, which finds each line's type."""
 
     def __init__(self, draft, outer=None):
-        self.draft, self.rng = draft, draft.rng
+        self.draft, self.rng, self.largest = draft, draft.rng, draft.largest
         self.arrays = list(outer.arrays[-3:]) if outer else []
         self.depth = outer.depth + 1 if outer else 0
         self.in_loop = bool(outer and outer.in_loop)
@@ -171,7 +171,7 @@ class Scope:
     def dtype(self):
         return self.rng.choice(self.draft.dtypes)
 
-    def shape(self, largest=LARGEST):
+    def shape(self, largest):
         shape = [self.extent() for _ in range(self.rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]))]
         while math.prod(shape) > largest:
             shape.pop(0)

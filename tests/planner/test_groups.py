@@ -111,6 +111,38 @@ def test_no_plan_grows_with_the_program(shape_of_program):
     assert max(len(plan.inputs) for plan in plans) <= limits.PLAN_BUFFERS
 
 
+def _shuffled(x):
+    for _ in range(40):
+        x = x.reshape(6, -1).T.reshape(-1)
+    return x
+
+
+def _hashed_index(x):
+    index = jnp.arange(x.size)
+    for _ in range(40):
+        index = lax.rem(index * 5 + 3, 7) * 11 + lax.div(index, 3)
+    return x + index
+
+
+@pytest.mark.parametrize("function", [_shuffled, _hashed_index])
+def test_indices_do_not_double_with_every_division(launches, function):
+    x = whole_numbers(960)
+    with jax.disable_jit():  # XLA takes minutes to compile these
+        expected = function(jnp.asarray(x))
+    np.testing.assert_array_equal(jaxfuse.fuse(function)(x), expected)
+    plans = [plan for kernel in launches for plan in kernel.plans]
+    weights = [affine.weight for plan in plans for affine in plan.affines()]
+    assert 0 < max(weights) <= 4 * limits.INDEX_WEIGHT
+
+
+def test_nor_do_they_in_a_loop():
+    def f(x):
+        return lax.fori_loop(0, 2, lambda _, y: _shuffled(y) + 1, x)
+
+    kernels = kernels_of(jax.vmap(f), array(100, 60)) + kernels_of(f, array(960))
+    assert 0 < max(len(kernel.plan) for kernel in kernels) < 200_000
+
+
 def test_a_cheap_value_is_recomputed_rather_than_stored():
     def f(x):
         y = x.astype(jnp.float32) + 1

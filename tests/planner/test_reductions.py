@@ -75,6 +75,12 @@ def test_narrow_floats_accumulate_in_float32(backend, launches, parts):
     assert launches and total == 2048
 
 
+def test_reductions_in_different_numbers_of_parts(backend, launches, monkeypatch):
+    monkeypatch.setattr(cuts, "parts_for", lambda r: 2 if r.node.kind == "reduce_sum" else 3)
+    assert_as_in_jax(lambda x: (x.sum(0), x.max(0)), whole_numbers(40, 6))
+    assert [plan.parts for plan in launches[0].plans] == [2, 3]
+
+
 def test_dependent_reductions_are_one_kernel():
     def normalized_softmax(x):
         centred = x - x.mean(-1, keepdims=True)
