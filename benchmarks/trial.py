@@ -42,10 +42,12 @@ class Trial:
         self.workload = workload
         self.shapes = jax.eval_shape(lambda: workload.args(small))
         self.make_args = pool.submit(self._compile_args, small)
-        self.compiled = {
-            name: pool.submit(self._compile, variant)
-            for name, variant in (main_variants(workload) | rivals).items()
-        }
+        self.compiled = {}
+        for name, variant in (main_variants(workload) | rivals).items():
+            # XLA picks convolution algorithms by timing them, and they round differently. A model
+            # that is compiled after the baseline gets the same ones.
+            after = self.compiled.get("jit") if workload.family == "model" else None
+            self.compiled[name] = pool.submit(self._compile, variant, after)
 
     def measure(self, seconds, bandwidth, profile=False):
         """Checks and times each variant. A rival that fails is only noted."""
@@ -83,14 +85,16 @@ class Trial:
         return row
 
     def _compile_args(self, small):
-        if self.workload.family == "tree":
-            # Thousands of arrays of a few shapes: one jit for them all would take minutes.
+        if self.workload.family != "model" and len(jax.tree.leaves(self.shapes)) > 16:
+            # Many arrays of a few shapes: one jit for them all would take minutes.
             args = self.workload.args(small)
             return lambda: args
         make = jax.jit(functools.partial(self.workload.args, small)).lower(0).compile()
         return lambda: make(0)
 
-    def _compile(self, variant):
+    def _compile(self, variant, after):
+        if after:
+            after.result()
         compiled = variant.compile(self.workload, self.shapes)
         if variant.fn is self.workload.fn:
             for result in jax.tree.leaves(compiled.out_info):

@@ -140,11 +140,6 @@ def pairwise_distances(a, b):
     return jnp.sqrt(jnp.sum((a[:, None] - b[None]) ** 2, -1))
 
 
-@program((2048, 64), (2048, 64))
-def gaussian_kernel(a, b):
-    return jnp.exp(-jnp.sum((a[:, None] - b[None]) ** 2, -1) / 64)
-
-
 @program((16384, 3))
 def gravity(x):
     gap = x[None] - x[:, None]

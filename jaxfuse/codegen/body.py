@@ -86,7 +86,7 @@ class _Body:
         """Threads past the end may leave only if no shuffle or barrier will miss them."""
         if self.plan.row and self.row.spread.threads > 1:
             return
-        checks = self.lanes.inside(0) + ([] if self.plan.row else self.row.inside(0))
+        checks = self.lanes.inside(0) + ([] if self.plan.row else self.row.inside(0)[1:])
         if guards := self.writer.guards(checks):
             self.writer.line(f"if (!{self.writer.condition(guards)}) return;")
             self.writer.assume(guards)
@@ -151,8 +151,8 @@ class _Body:
         self.thread.load(self._streamed(loads)[: max(1, 2 * LOADS_AHEAD // len(points))], points)
 
     def _warm_later_rows(self) -> None:
-        """A block whose row fills the registers overlaps with no other, so it helps the next."""
-        if self.schedule.warm and not self.plan.loops:
+        """A block whose row fills the registers overlaps with no other, so it helps a later one."""
+        if self.schedule.warm and not self.plan.loops and not self.folds_lanes:
             later = f"{self.writer.index(self.lanes.block)} + {self.schedule.warm}"
             loads, chunks = self._streamed(self.plan.loads), self.lanes.spread.chunks
             self.thread.warm_cache(loads, self.thread.points(), self._enter_lanes, chunks, later)

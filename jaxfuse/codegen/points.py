@@ -57,7 +57,7 @@ class Share:
             self.coordinates.append(coordinates)
 
     def inside(self, slot: int) -> list[Affine]:
-        """What is at least zero for a point that exists."""
+        """What is at least zero for a point that exists: one past the start, one before the end."""
         return [self.flat[slot], self.extent - 1 - self.flat[slot]]
 
     def writes(self, slot: int, axes: frozenset[Axis]) -> list[Affine]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxfuse.ir.plan import Load, Plan, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.loops import schedule_loop
-from jaxfuse.launch.rows import schedule_columns, schedule_rows
+from jaxfuse.launch.rows import SHORT_LANE_RUN, SHORT_ROW_RUN, schedule_columns, schedule_rows
 from jaxfuse.launch.schedule import Gpu, Run, Schedule, Spread, ceil_div, power_above, power_below
 
 BLOCK = 256  # threads, and exactly those of every plan that shares a launch
@@ -19,7 +19,11 @@ def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedu
     if plan.loops:
         schedule = schedule_loop(plan, lanes, row, gpu)
     elif not row:
-        schedule = _tiles(plan, lanes) or _elementwise(plan, lanes, gpu, shares_launch)
+        schedule = (
+            _tiles(plan, lanes)
+            or _odd_rows(plan, lanes)
+            or _elementwise(plan, lanes, gpu, shares_launch)
+        )
     elif _lanes_are_innermost(plan, lanes, row):
         schedule = schedule_columns(plan, lanes, row, gpu, BLOCK)
     else:
@@ -43,10 +47,16 @@ def completed(plan: Plan, schedule: Schedule) -> Schedule:
 
 
 def _lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]) -> bool:
+    """Whether lanes are neighbours in memory, looking past a short run that a thread takes whole."""
     if not lanes or plan.folded == plan.lanes:
         return False
+    lane, along = lanes[-1], row[-1]
+    if len(row) > 1 and extent_of(along) <= SHORT_ROW_RUN:
+        along = row[-2]
+    elif extent_of(lane) <= SHORT_LANE_RUN and extent_of(along) > SHORT_ROW_RUN:
+        return False
     leader = traffic.heavy(plan)[0]
-    return 0 < traffic.stride(leader, lanes[-1][-1]) < traffic.stride(leader, row[-1][-1])
+    return 0 < traffic.stride(leader, lane[-1]) < traffic.stride(leader, along[-1])
 
 
 def _elementwise(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> Schedule:
@@ -71,6 +81,18 @@ def _elementwise(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: boo
     width = min(width, share) if plan.instructions > 32 and not shares_launch else width
     threads = BLOCK // 2 if unroll > 1 and not shares_launch else BLOCK
     return Schedule(Spread(runs, width, unroll, threads))
+
+
+def _odd_rows(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
+    """In a flat walk a group may straddle two odd rows, so each point would redo its row's work."""
+    if len(runs) < 2:
+        return None
+    length, inner = extent_of(runs[-1]), frozenset(runs[-1])
+    width = traffic.vector_width(traffic.heavy(plan), runs[-1][-1])
+    of_row = [value for value in plan.values if value.axes and not value.axes & inner]
+    if length % width == 0 or length < 4 * BLOCK * width or not of_row:
+        return None
+    return Schedule(Spread(runs[:-1]), Spread(runs[-1:], width, 1, BLOCK, realigned=True))
 
 
 def _tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:

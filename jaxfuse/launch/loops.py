@@ -23,12 +23,22 @@ def schedule_loop(
     crowd = threads / gpu.multiprocessors
     # Small blocks spread few lanes over all the multiprocessors. Shuffles need whole warps.
     block = 128 if crowd >= 512 else 32 if row.threads > 1 else min(max(power_above(crowd), 8), 32)
+    if _walks_along_memory(plan) and not row_runs:
+        # Each lane has cache lines of its own. They are moved whole only if few are open at once.
+        lanes = Spread(runs, threads=8 if plan.instructions <= 32 else 32)
+        return Schedule(lanes, steps=_steps(plan, lanes, row, crowd=1, turn_bytes=math.inf))
     lanes = Spread(runs, width, threads=block // row.threads)
     if all(loop.condition for loop in plan.loops):
         return Schedule(lanes, steps=min(power_below(128 / max(plan.instructions, 1)), 8))
     return Schedule(
         lanes, row, steps=_steps(plan, lanes, row, crowd), warm=WARM_TURNS * (crowd <= 256)
     )
+
+
+def _walks_along_memory(plan: Plan) -> bool:
+    leader = traffic.heavy(plan)[0]
+    step = innermost_step(leader.axes)
+    return step is not None and traffic.is_contiguous(leader, step) and extent_of(plan.lanes) > 4
 
 
 def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
@@ -63,7 +73,9 @@ def runs_in_turns(plan: Plan, loop: Loop) -> bool:
     return innermost and loop.condition is None and not rereads
 
 
-def _steps(plan: Plan, lanes: Spread, row: Spread, crowd: float) -> int:
+def _steps(
+    plan: Plan, lanes: Spread, row: Spread, crowd: float, turn_bytes: float = TURN_BYTES
+) -> int:
     """`crowd` is the number of threads for each multiprocessor, which share its registers."""
     steps: set[Step | None] = {loop.step for loop in plan.loops if runs_in_turns(plan, loop)}
     streams = [access for access in plan.accesses if innermost_step(access.axes) in steps]
@@ -78,5 +90,5 @@ def _steps(plan: Plan, lanes: Spread, row: Spread, crowd: float) -> int:
         loaded += extent_of(load.axes & (lanes.axes | row.axes)) * size
     budget = min(LOAD_REGISTERS, max(65536 / crowd - 48, 32))
     by_code = TURN_INSTRUCTIONS / max(plan.instructions * lanes.points * row.points, 1)
-    by_loads = min(budget / (2 * registers), max(TURN_BYTES / loaded, 8)) if loaded else 8
+    by_loads = min(budget / (2 * registers), max(turn_bytes / loaded, 8)) if loaded else 8
     return power_below(min(MOST_STEPS, by_code, by_loads))

@@ -7,10 +7,13 @@ from jaxfuse.ir.plan import Load, Plan, Reduce, Value, extent_of, postorder
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Gpu, Run, Schedule, Spread, ceil_div, power_above, power_below
 
+WARP = 32
 BATCH_POINTS = 32  # that a thread takes of a row at a time, with room for other blocks beside it
 HELD_POINTS = 104  # that it can keep in 128 registers, if it reads only one array
 LARGEST_CLUSTER = 8
-SHORTEST_REALIGNED = 16  # groups in an odd row, from which its two ragged ends cost little
+SHORT_LANE_RUN, SHORT_ROW_RUN = 4, 16  # innermost extents that one thread takes whole
+L1_SHARE = 110 << 10  # bytes, for each of two blocks
+SHORTEST_REALIGNED = 256  # groups in an odd row, from which its two ragged ends cost little
 
 
 def schedule_rows(
@@ -24,42 +27,88 @@ def schedule_rows(
     if plan.folded and plan.folded != plan.row:
         return _with_column_sums(lanes, row, loads, block)
     if row.width < width and len(runs) == 1:
-        if length <= 8:  # whole rows side by side are aligned again
+        if length <= 4 and not plan.folded:  # whole rows side by side are aligned again
             together = min(width // row.width, power_below(BATCH_POINTS / length))
             return Schedule(Spread(lanes, together, threads=block or 128), Spread(runs, length))
         if length >= SHORTEST_REALIGNED * width:
             row = Spread(runs, width, realigned=bool(lanes))
 
-    groups, rows = row.chunks, extent_of(plan.lanes)
-    batch = min(max(1, BATCH_POINTS // row.width // math.ceil(loads / 3)), 8)
-    usual = min(batch, 3 if row.width * loads >= 8 else 4)
-    most_threads = block or 512
-    threads = min(power_above(groups / usual), most_threads)
-    while threads < min(groups, most_threads) and rows * threads < gpu.multiprocessors * 512:
-        threads *= 2
-    row = replace(row, unroll=ceil_div(groups, threads), threads=threads)
-    if row.unroll > batch:
-        streamed = Schedule(Spread(lanes), replace(row, unroll=min(batch, 4)))
-        return streamed if block or plan.folded else _long_rows(plan, streamed, groups, loads, gpu)
-    plenty = rows * threads >= gpu.multiprocessors * 8192
-    lane_unroll = 2 if row.unroll * loads == 1 and plenty and not row.realigned else 1
+    if not row.realigned and (short := _short_lanes(plan, lanes, runs)):
+        threads = min(power_above(row.chunks / (plan.parts or 1)), block or 256)
+        beside = Spread(lanes, short, threads=max(1, (block or 128) // threads))
+        return Schedule(beside, replace(row, threads=threads))
+
+    rows = extent_of(plan.lanes)
+    most_unroll = min(max(1, BATCH_POINTS // row.width // math.ceil(loads / 3)), 16)
+    if plan.folded:  # each part needs a block, which must not have more threads than work
+        threads = min(power_above(row.chunks / plan.parts), block or 512)
+        unroll = min(most_unroll, 4, ceil_div(row.chunks, plan.parts * threads))
+        beside = Spread(lanes, threads=max(1, (block or 128) // threads))
+        return Schedule(beside, replace(row, unroll=unroll, threads=threads))
+    threads = _row_threads(row, most_unroll, gpu.multiprocessors * 512 // rows, block)
+    if threads is None:
+        if block:
+            return Schedule(Spread(lanes), replace(row, unroll=min(most_unroll, 4), threads=block))
+        return _long_rows(plan, Spread(lanes), row, loads, gpu)
+    row = replace(row, unroll=ceil_div(row.chunks, threads), threads=threads)
+    plenty = rows * threads >= gpu.multiprocessors * 8192 and not row.realigned
+    lane_unroll = power_below(6 / (row.points * loads)) if plenty else 1
     return Schedule(Spread(lanes, 1, lane_unroll, max(1, (block or 128) // threads)), row)
 
 
-def _long_rows(plan: Plan, streamed: Schedule, groups: int, loads: int, gpu: Gpu) -> Schedule:
+def _short_lanes(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]) -> int:
+    """How many lanes lie inside the row in memory, or share its loads, if they are few."""
+    if not lanes or extent_of(lanes[-1]) > SHORT_LANE_RUN:
+        return 0
+    leader = traffic.heavy(plan)[0]
+    inside = traffic.stride(leader, lanes[-1][-1]) < traffic.stride(leader, row[-1][-1])
+    return extent_of(lanes[-1]) if inside else 0
+
+
+def _row_threads(row: Spread, most_unroll: int, wanted: int, block: int | None) -> int | None:
+    """The threads that hold a row with the least waste. Few rows want about `wanted` each."""
+    groups = row.chunks
+    choices = [1 << n for n in range(10) if 1 << n <= (block or 512)]
+    choices += [] if block else range(3 * WARP, 512, WARP)
+    # A row's threads should move whole sectors together, and few rows should fill the GPU.
+    together = min(power_below(max(groups / 3, row.width / 2)), max(WARP // row.width, 4))
+    fewest = min(max(wanted, together), power_below(groups), block or 512)
+    fitting = [n for n in choices if n >= fewest and ceil_div(groups, n) <= most_unroll]
+
+    def work(threads: int) -> float:
+        """In points. Each round of shuffles costs a thread about half of one, and a barrier two."""
+        exchange = math.log2(threads) / 2 + 2 * (threads > WARP)
+        return threads * (ceil_div(groups, threads) * row.width + exchange)
+
+    return min(fitting, key=work, default=None)
+
+
+def _long_rows(plan: Plan, lanes: Spread, row: Spread, loads: int, gpu: Gpu) -> Schedule:
     """Rows that are read more than once stay in the registers of a cluster, if they fit."""
-    largest = LARGEST_CLUSTER if gpu.arch >= 90 else 1
-    rows, row = extent_of(plan.lanes), streamed.row
-    if rows * 2 <= gpu.multiprocessors:  # too few to fill the GPU with a block each
-        cluster = min(largest, ceil_div(groups, row.threads), ceil_div(gpu.multiprocessors, rows))
-        unroll = min(row.unroll, ceil_div(groups, row.threads * cluster))
-        return replace(streamed, row=replace(row, unroll=unroll), cluster=cluster)
+    largest, groups = LARGEST_CLUSTER if gpu.arch >= 90 else 1, row.chunks
+    streamed = replace(row, unroll=max(1, 16 // row.width // loads), threads=1024)
+    if lanes.extent * 2 <= gpu.multiprocessors:  # too few to fill the GPU with a block each
+        cluster = min(largest, ceil_div(groups, 1024), gpu.multiprocessors // lanes.extent)
+        unroll = min(2 * streamed.unroll, ceil_div(groups, 1024 * cluster))
+        return Schedule(lanes, replace(streamed, unroll=unroll), cluster=cluster)
+    row_bytes = row.extent * sum(a.buffer.dtype.itemsize for a in traffic.heavy(plan))
+    only_reads = not any(store.axes & row.axes for store in plan.stores)
+    passes = _passes_over_memory(plan)
+    if passes == 1 or (passes > 2 and only_reads and row_bytes <= L1_SHARE):
+        return Schedule(lanes, streamed)
     held = min(HELD_POINTS // loads // row.width, 16)
-    cluster = ceil_div(groups, 256 * max(held, 1))
-    if _passes_over_memory(plan) == 1 or not held or cluster > largest:
-        return streamed
-    row = replace(row, unroll=ceil_div(groups, 256 * cluster), threads=256)
-    return replace(streamed, row=row, cluster=cluster, resident_blocks=2)
+    for threads, most_blocks in ((512, 1), (256, largest), (512, largest)):
+        if held and (cluster := ceil_div(groups, threads * held)) <= most_blocks:
+            # A block that is alone on its multiprocessor computes while nothing loads.
+            alone = threads == 512 and plan.instructions > 15
+            return Schedule(
+                lanes,
+                replace(row, unroll=ceil_div(groups, threads * cluster), threads=threads),
+                cluster=cluster,
+                warm=gpu.multiprocessors // cluster if alone else 0,
+                resident_blocks=512 // threads,
+            )
+    return Schedule(lanes, streamed, cluster=largest)  # the fewer rows at once, the more L2 hits
 
 
 def _with_column_sums(
@@ -84,6 +133,8 @@ def schedule_columns(
     """For reductions down the columns: neighbouring threads take neighbouring lanes."""
     length, parts = extent_of(plan.row), plan.parts or 1
     width = math.gcd(traffic.vector_width(traffic.heavy(plan), runs[-1][-1]), extent_of(runs[-1]))
+    inner = extent_of(row[-1]) if len(row) > 1 and extent_of(row[-1]) <= SHORT_ROW_RUN else 1
+    width, length = (width, length) if inner == 1 else (1, length // inner)
     groups = extent_of(plan.lanes) // width
     lane_threads = block
     while lane_threads > 1 and block // lane_threads < length:
@@ -92,10 +143,10 @@ def schedule_columns(
             break
         lane_threads //= 2
     row_threads = block // lane_threads
-    unroll = min(ceil_div(length, row_threads * parts), BATCH_POINTS // width, 8)
+    unroll = min(ceil_div(length, row_threads * parts), BATCH_POINTS // (width * inner), 8)
     return Schedule(
         Spread(runs, width, threads=lane_threads),
-        Spread(row, unroll=unroll, threads=row_threads),
+        Spread(row, inner, unroll, row_threads),
         lanes_adjacent=True,
     )
 

@@ -26,7 +26,16 @@ JF_INLINE T butterfly(T value, Combine combine) {
   return value;
 }
 
-// Over groups of `Count` threads that lie `Stride` apart, in a block of `Block`.
+template <int Count, int Stride, class T, class Combine>
+JF_INLINE T in_order(const T* values, Combine combine) {
+  T total = values[0];
+#pragma unroll
+  for (int i = 1; i < Count; ++i) total = combine(total, values[i * Stride]);
+  return total;
+}
+
+// Over groups of `Count` threads that lie `Stride` apart, in a block of `Block`. Both are powers
+// of two, or `Stride` is 1 and `Count` is whole warps.
 template <int Count, int Stride, int Block, class T, class Combine>
 JF_INLINE T across_threads(T value, Combine combine) {
   constexpr int span = Count * Stride;
@@ -36,18 +45,20 @@ JF_INLINE T across_threads(T value, Combine combine) {
     __shared__ T of_warp[Block / 32];
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    value = of_warp[threadIdx.x / Count * warps + threadIdx.x % warps];
+    const T* first = of_warp + threadIdx.x / Count * warps;
+    if constexpr (warps > 4 && (warps & (warps - 1)) == 0) {
+      value = butterfly<1, warps>(first[threadIdx.x % warps], combine);
+    } else {
+      value = in_order<warps, 1>(first, combine);
+    }
     __syncthreads();
-    value = butterfly<1, warps>(value, combine);
   } else if constexpr (span > 32) {
     constexpr int hop = Stride < 32 ? 32 : Stride;
     __shared__ T of_thread[Block];
     of_thread[threadIdx.x] = value;
     __syncthreads();
     const T* first = of_thread + threadIdx.x / span * span + threadIdx.x % hop;
-    value = *first;
-#pragma unroll
-    for (int offset = hop; offset < span; offset += hop) value = combine(value, first[offset]);
+    value = in_order<span / hop, hop>(first, combine);
     __syncthreads();
   }
   return value;

@@ -14,10 +14,7 @@ JF_INLINE T across_cluster(T value, Combine combine) {
   value = across_threads<Block, 1, Block>(value, combine);
   if (threadIdx.x < Blocks) *cluster_peer(of_block + cluster_rank(), threadIdx.x) = value;
   cluster_sync();
-  value = of_block[0];
-#pragma unroll
-  for (int rank = 1; rank < Blocks; ++rank) value = combine(value, of_block[rank]);
-  return value;
+  return in_order<Blocks, 1>(of_block, combine);
 }
 
 }  // namespace jf

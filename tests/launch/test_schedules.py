@@ -1,0 +1,97 @@
+"""Each kind of schedule, at the smallest size that gets it.
+
+Without a GPU they run in the emulator under ASan and UBSan. On one, this is the file to run under
+compute-sanitizer.
+"""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import emulator
+import jaxfuse
+
+
+def centre(x):
+    return x - x.max(-1, keepdims=True) + x.sum(-1, keepdims=True)
+
+
+def with_column_sums(x, y):
+    centred = x - x.sum(-1, keepdims=True)
+    return centred, (centred * y).max(0), y.sum(0)
+
+
+def running(xs):
+    return lax.scan(lambda total, x: (jnp.maximum(total, 0) + x,) * 2, xs[0], xs)
+
+
+def summing_state(xs, weights):
+    def step(state, x):
+        state = jnp.maximum(state - 1, x[:, None] * weights)
+        return state, state.sum(-1)
+
+    return lax.scan(step, jnp.zeros((xs.shape[1], len(weights))), xs)[1]
+
+
+def stencil(x):
+    padded = jnp.pad(x, 1)
+    return padded[2:, 1:-1] + padded[1:-1, :-2] - padded[1:-1, 2:]
+
+
+# name: (function, shapes, what the description of some kernel's schedule holds)
+CASES = {
+    "odd flat": (lambda x, b: x * 2 + b, [(7, 67), (67,)], "7 x 67 over 1 x 256 threads, 1 x 4"),
+    "odd long rows": (lambda x, r: x * r + 1, [(3, 4101), (3, 1)], "row 4101 over 5 x 256"),
+    "stencil": (stencil, [(9, 12)], "lanes 9 x 12"),
+    "tiles": (lambda x, y: x + y.T, [(68, 72), (72, 68)], "row 72 over 2 x 16 threads, 1 x 4"),
+    "odd tiles": (lambda x, y: x + y.T, [(67, 35), (35, 67)], "4 x 1 points"),
+    "rows side by side": (centre, [(50, 3)], "row 3 over 1 x 1 threads"),
+    "rows within a warp": (centre, [(11, 24)], "row 24 over 1 x 4 threads"),
+    "a block for each row": (centre, [(3, 1536)], "row 1536 over 1 x 256 threads"),
+    "realigned rows": (centre, [(5, 1031)], "row 1031 over 1 x 288 threads, 1 x 4"),
+    "a cluster for each row": (centre, [(2, 20001)], "row 20001 over 5 x 1024 threads"),
+    "a row split into parts": (centre, [(1, 40001)], "row 40001 over 5 x 512 threads"),
+    "columns": (lambda x: x - x.max(0), [(40, 48)], "row 40 over 1 x 32 threads"),
+    "columns in parts": (lambda x: (x * 2).sum(0), [(1030, 256)], "row 1030 over 128 x"),
+    "short runs": (lambda x: (x * 2).sum((0, 2)), [(50, 20, 6)], "row 50 x 6 over"),
+    "short lanes": (lambda x: (x * 2).sum(1), [(5, 300, 3)], "1 x 3 points"),
+    "rows and columns": (with_column_sums, [(1030, 256)] * 2, "lanes 1030 over 128 x 4 threads"),
+    "steps ahead": (running, [(150, 40)], "64 steps a turn"),
+    "steps along memory": (jax.vmap(running), [(9, 268)], "over 2 x 8 threads"),
+    "state over threads": (summing_state, [(21, 5), (16,)], "row 16 over 1 x 16 threads"),
+    "shared launch": (
+        lambda *xs: [x * 2 + 1 for x in xs] + [xs[0].sum()],
+        [(1030,), (2052,), (4100,), (3, 5)],
+        "lanes 2052",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_schedule_is_right(name, launches):
+    function, shapes, described = CASES[name]
+    rng = np.random.default_rng(0)
+    # Small whole numbers, so that sums are exact in any order.
+    args = [rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes]
+    schedules = [kernel.launch.schedule for kernel in jaxfuse.explain(function, *args).kernels]
+    assert any(described in schedule for schedule in schedules), schedules
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(function)(*args)
+    with contextlib.nullcontext() if emulator.has_gpu() else emulator.emulated(sanitize=True):
+        results = jaxfuse.fuse(lambda *xs: function(*xs))(*args)
+        jax.tree.map(np.testing.assert_array_equal, results, expected)
+    assert launches
+
+
+def test_index_width_follows_the_largest_offset():
+    def bits(function, *shape):
+        (kernel,) = jaxfuse.explain(function, jax.ShapeDtypeStruct(shape, np.int8)).kernels
+        return kernel.launch.index_bits
+
+    assert bits(lambda x: x + 1, 1 << 29) == 32
+    assert bits(lambda x: x + 1, 65539, 32771) == 64
+    assert bits(lambda x: x[:, -1] + 1, 65539, 32771) == 64
