@@ -88,7 +88,7 @@ def _parts(kernel: Kernel, schedules: Sequence[Schedule]) -> list[_Part]:
     bodies: dict[tuple[str, str], str] = {}
     parts = []
     for plan, schedule in zip(kernel.plans, schedules, strict=True):
-        pointers, resized = _pointers(plan), resizable(schedule)
+        pointers, resized = _pointers(plan), resizable(plan, schedule)
         key = format_plan(plan), repr(schedule)
         if key not in bodies:
             bodies[key] = write_body(plan, schedule, pointers, resized)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxfuse.codegen.writer import Symbol, Writer
-from jaxfuse.ir.affine import ZERO, Affine, Axis, unflatten
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.affine import ZERO, Affine, Axis, Division, unflatten
+from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch.schedule import Schedule, Spread
 
 LARGEST_INDEX = (1 << 31) - 1
@@ -81,8 +81,11 @@ class Share:
             yield Affine.of(Symbol(name, last))
 
 
-def resizable(schedule: Schedule) -> Spread | None:
+def resizable(plan: Plan, schedule: Schedule) -> Spread | None:
     """The one flat spread of a schedule, whose size the code can take as a parameter."""
+    divisions = [a for affine in plan.affines() for a in affine.terms if isinstance(a, Division)]
+    if any(min(division.operand.terms.values()) < 0 for division in divisions):
+        return None  # keeping what is divided above zero takes a bound on the size
     real = [spread for spread in (schedule.lanes, schedule.row) if spread.runs]
     plain = len(real) == 1 and len(real[0].runs) == 1 and schedule.index_bits == 32
     return real[0] if plain and real[0].blocks == schedule.blocks else None

@@ -62,16 +62,16 @@ class Values:
 
     def holds(self, checks: Iterable[Affine]) -> Value:
         """Whether every check is at least zero."""
-        return self.all(self._non_negative(check) for check in checks)
+        return self.all(self._non_negative(check) for check in checks if check.lo < 0)
 
     def _non_negative(self, check: Affine) -> Value:
-        if check.lo >= 0 or check.hi < 0:
-            return self.const(check.lo >= 0, BOOL)
+        if check.hi < 0:
+            return self.const(False, BOOL)
         return self._once((NonNegative, check), lambda: NonNegative(BOOL, check.axes, check))
 
     def all(self, conditions: Iterable[Value]) -> Value:
-        true: Value = self.const(True, BOOL)
-        return reduce(lambda a, b: self.apply("and", a, b), conditions, true)
+        terms = list(conditions) or [self.const(True, BOOL)]
+        return reduce(lambda a, b: self.apply("and", a, b), terms)
 
     def load(self, buffer: Buffer, position: Position, when: frozenset[Axis] = _NOWHERE) -> Value:
         """`when` holds the steps during which the buffer itself changes."""
@@ -129,6 +129,8 @@ class Values:
             source = arguments[0].scalar
             if source == 0 or dtypes.kind(source.dtype) != "float":  # no subnormal to lose
                 return self.const(op.evaluate(dtype, np.asarray(source)), dtype)
+        if not all(isinstance(argument, Const | Index) for argument in arguments):
+            return None
         affines = [affine for a in arguments if (affine := affine_of(a)) is not None]
         if len(affines) != len(arguments):
             return None

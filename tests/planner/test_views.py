@@ -36,6 +36,11 @@ def test_views_fold_into_the_loads(backend, launches):
     assert len(kernel.outputs) == len(VIEWS)
 
 
+def test_a_reversed_index_is_divided_in_a_shared_launch(backend, launches):
+    assert_as_in_jax(lambda x, y: (jnp.repeat(x, 3)[::-1] + 1, y * 2), whole_numbers(129), X)
+    assert [len(kernel.plans) for kernel in launches] == [2]
+
+
 def test_a_thread_computes_both_halves_of_a_rotation():
     (kernel,) = kernels_of(lambda x: VIEWS["rotate halves"](x) * x, array(64, 8))
     assert "select" not in kernel.ops

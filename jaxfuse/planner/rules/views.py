@@ -123,7 +123,7 @@ def _pad(values: Values, node: Node, out: Var, position: Position) -> Asking[Val
     for coordinate, (low, _, gap) in zip(position, node.params["padding_config"], strict=True):
         quotient, remainder = divmod(coordinate - low, int(gap) + 1)
         inner.append(quotient)
-        on_grid.append(-remainder)
+        on_grid += [-remainder] if gap else []
     inside = values.holds([*on_grid, *bounds_checks(inner, source.shape)])
     outside = yield padding, ()
     if is_false(inside):
