@@ -48,6 +48,7 @@ def tables(runs):
         for family in FAMILIES:
             members = {name: row for name, row in rows.items() if row["family"] == family}
             found[family] = (_models if family == "model" else _workloads)(members)
+        found["variety"] = _variety({n: r for n, r in rows.items() if r["family"] == "variety"})
     if run := runs.get("overheads"):
         lines = [
             (name, _us(row, "jit"), _us(row, "jaxfuse"), f"{1 / results.speedup(row):.2f}")
@@ -67,7 +68,11 @@ def _setup(run):
 
 def _summary(rows):
     means = results.family_means(rows)
-    lines = [(FAMILIES[f], n, f"{jit:.2f}x", f"{best:.2f}x") for f, (n, jit, best) in means.items()]
+    lines = [
+        (FAMILIES[family], count, f"{jit:.2f}x", f"{best:.2f}x")
+        for family, (count, jit, best) in means.items()
+        if family in FAMILIES
+    ]
     return _table(("geometric mean", "workloads", "over `jax.jit`", "over the best other"), lines)
 
 
@@ -97,6 +102,16 @@ def _models(rows):
 
     heading = "`jax.jit` µs", "jaxfuse µs", "`fuse` on the loss", "`fuse` on the activation"
     return _by_workload((*heading, "peak GB, `jax.jit` / jaxfuse"), rows, cells)
+
+
+def _variety(rows):
+    def cells(row):
+        busy = [sum(us for *_, us in row.get("profile", {}).get(v, ())) for v in ("jit", "jaxfuse")]
+        on_gpu = [f"{us:,.1f}" for us in busy] + [f"{busy[0] / busy[1]:.2f}x" if all(busy) else ""]
+        return _us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x", *on_gpu
+
+    heading = "`jax.jit` µs", "jaxfuse µs", "speed-up"
+    return _by_workload((*heading, *(f"GPU busy: {title}" for title in heading)), rows, cells)
 
 
 def _compile(rows):

@@ -43,8 +43,9 @@ def on_cpu(saved, x):
 
 
 def lowered_for(platform, **options):
-    traced = jax.jit(jaxfuse.fuse(f, **options)).trace(X)
-    return traced.lower(lowering_platforms=(platform,)).as_text()
+    traced = jax.jit(jaxfuse.fuse(lambda x: f(x), **options)).trace(X)
+    with jax.default_device(jax.devices("cpu")[0]):  # a host callback needs its own platform
+        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.fixture
@@ -146,8 +147,7 @@ def test_retraces_leave_caches_and_memory_level(platform):
 
     def usage(retraces):
         for _ in range(retraces):
-            traced = jax.jit(jaxfuse.fuse(lambda x: f(x))).trace(X)
-            traced.lower(lowering_platforms=(platform,))
+            lowered_for(platform)
         gc.collect()
         modules = (getattr(type(o), "__module__", None) for o in gc.get_objects())
         ours = Counter(m for m in modules if isinstance(m, str) and m.startswith("jaxfuse"))

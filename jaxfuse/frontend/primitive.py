@@ -2,7 +2,7 @@
 
 JAX transforms the jaxpr inside it and binds it again, so plans need no rules of their own.
 Its params are `call_jaxpr` (closed, without constants), `name`, `fallback`, and `nested`, which
-is true for the body of a loop or branch within a fused function.
+is False but for a body of XLA's control flow, which lowering wraps with its `Setting`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,11 +24,6 @@ class _CallPrimitive(Primitive):
 
 
 fuse_p = _CallPrimitive("fuse")
-
-
-def wrap_body(jaxpr: Jaxpr, *, name: str, fallback: str) -> Jaxpr:
-    """A closed or open jaxpr, as given, that does the same through one nested fused call."""
-    return jaxprs.as_one_call(fuse_p, jaxpr, name=name, fallback=fallback, nested=True)
 
 
 def stage(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:

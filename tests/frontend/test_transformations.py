@@ -12,8 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfuse
-from jaxfuse.frontend import compat
-from jaxfuse.frontend.primitive import wrap_body
+from jaxfuse.frontend import compat, jaxprs
+from jaxfuse.frontend.primitive import fuse_p
+from jaxfuse.planner.cost import Setting
 
 pytestmark = pytest.mark.jax_facing
 
@@ -250,7 +251,12 @@ def test_symbolic_shapes_can_be_differentiated():
     assert_close(jax.export.export(jax.jit(gradient))(shape).call(X), 2 * X * np.cos(X * X))
 
 
-def test_wrap_body_keeps_type_signature_and_effects():
+def test_a_wrapped_body_keeps_type_signature_and_effects():
+    inner = Setting(is_body=True)
+
+    def wrap_body(body, **params):
+        return jaxprs.as_one_call(fuse_p, body, nested=inner, **params)
+
     def fun(ref, x):
         ref[...] += x * MIX[0]
         return x, 1.0
@@ -260,7 +266,7 @@ def test_wrap_body_keeps_type_signature_and_effects():
         wrapped = wrap_body(body, name="fun", fallback="xla")
         assert type(wrapped) is type(body) and wrapped.effects == body.effects
         assert (wrapped.in_avals, wrapped.out_avals) == (body.in_avals, body.out_avals)
-        assert [(e.primitive.name, e.params["nested"]) for e in wrapped.eqns] == [("fuse", True)]
+        assert [(e.primitive.name, e.params["nested"]) for e in wrapped.eqns] == [("fuse", inner)]
     ref = jax.new_ref(jnp.zeros_like(X))
     wrapped = wrap_body(closed, name="fun", fallback="xla")
     assert_close(compat.eval_jaxpr(*compat.open_jaxpr(wrapped), ref, X), [X, 1.0])

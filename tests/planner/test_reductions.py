@@ -153,7 +153,8 @@ def test_the_numpy_path_needs_little_memory_beyond_its_results(launches, finish)
         return finish(x)
 
     x = np.ones((2048, 2048), np.float32)
-    jax.jit(jaxfuse.fuse(f)).trace(x).lower(lowering_platforms=("cpu",))
+    with jax.default_device(jax.devices("cpu")[0]):
+        jax.jit(jaxfuse.fuse(f)).lower(x)
     tracemalloc.start()
     results = run_kernel(launches[0], [x])
     peak = tracemalloc.get_traced_memory()[1]

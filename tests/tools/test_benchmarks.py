@@ -35,7 +35,7 @@ def test_every_workload_has_a_target():
 def test_filters():
     names = lambda *filters: [w.name for w in workloads.select(list(filters))]
     assert names("lif") == ["lif"]
-    assert names("tree", "softmax") == [
+    assert names("tree", "_4k", "_128k") == [
         "adamw_gpt2",
         "adamw_580_leaves",
         "softmax_4k",
