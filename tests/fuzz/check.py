@@ -12,7 +12,7 @@ import numpy as np
 import emulator
 import jaxfuse
 from fuzz.devices import kernel_backend
-from fuzz.forcing import forced_planning, small_blocks
+from fuzz.forcing import forced_planning, several_blocks
 from fuzz.programs import Program, generate
 from jaxfuse.frontend import backends
 from jaxfuse.ir.dtypes import kind
@@ -46,9 +46,9 @@ def check(seeds):
             runs.append((trial, _compile(trial.program, backend)))
         trial.launches = backend.launches
     try:
-        with backend.running(), small_blocks():
+        with backend.running():
             for trial, run in runs:
-                with trial.recording():
+                with trial.recording(), several_blocks(trial.program.largest):
                     trial.failure = _verdict(trial.program, *run())
     except emulator.EmulatorError as error:  # some kernel does not compile
         if len(trials) > 1:

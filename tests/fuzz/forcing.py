@@ -49,9 +49,9 @@ def forced_planning(seed):
         yield
 
 
-def small_blocks():
+def several_blocks(largest):
     """The NumPy path cuts even small domains into several blocks."""
-    return mock.patch.multiple(interpreter, BLOCK_ELEMENTS=0, FEWEST_POINTS=200)
+    return mock.patch.multiple(interpreter, BLOCK_ELEMENTS=0, FEWEST_POINTS=largest // 8)
 
 
 def forced_code(kernel, seed, gpu: Gpu):

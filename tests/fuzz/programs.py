@@ -24,6 +24,7 @@ class Program:
     x64: bool
     layers: tuple[str, ...]  # "fuse" and the transformations, the innermost first
     donated: tuple[int, ...]
+    largest: int  # elements that an array may have
 
     @property
     def differentiated(self):
@@ -70,7 +71,7 @@ def generate(seed):
     if "vmap" in layers:
         inputs = tuple(np.stack([x, np.flip(x), np.roll(x, 1)], -1) for x in inputs)
     donated = tuple(n for n in range(len(inputs)) if rng.random() < 0.4)
-    return Program(seed, "\n".join(lines), inputs, x64, tuple(layers), donated)
+    return Program(seed, "\n".join(lines), inputs, x64, tuple(layers), donated, largest)
 
 
 def _dtypes(rng, x64, differentiated):
