@@ -5,11 +5,13 @@ import math
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 BATCH = 8  # programs whose kernels g++ compiles together
 CLEAR_EVERY = 400  # seeds, after which JAX's caches hold much and will not be asked again
+PATIENCE = 120  # seconds, after which a batch is named as one that may never end
 
 
 def _run(seeds, deadline):
@@ -22,9 +24,14 @@ def _run(seeds, deadline):
 
     if seeds[0] % CLEAR_EVERY < BATCH:
         jax.clear_caches()
+    watchdog = threading.Timer(PATIENCE, print, [f"Still running: {seeds}"], {"flush": True})
+    watchdog.daemon = True
+    watchdog.start()
+    trials = check(seeds)
+    watchdog.cancel()
     return [
         (trial.launches > 0, trial.failure and f"FAILED\n{trial.program}\n{trial.failure}\n")
-        for trial in check(seeds)
+        for trial in trials
     ]
 
 

@@ -140,7 +140,8 @@ class Scope:
         exact = kind(dtype) in ("float", "complex")
         x = self.tame(x, capacity(dtype)) if exact else x
         wraps = kind(dtype) == "unsigned" or (x.bound >= capacity(dtype) // 2 and not exact)
-        bound = math.inf if wraps else x.bound
+        saturates = x.kind == "float" and not exact and not self.draft.finite
+        bound = math.inf if wraps or saturates else x.bound
         return self.let(f"lax.convert_element_type({x}, {NAMES[dtype]})", bound)
 
     def tame(self, x, bound):
