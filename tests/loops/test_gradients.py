@@ -9,7 +9,7 @@ import pytest
 from jax import lax, vmap
 
 import jaxfuse
-from loops.loop_checks import LANES, STEPS, assert_fuses, normal, uniform
+from loops.loop_checks import LANES, STEPS, assert_fuses, loops_left, normal, uniform
 
 pytestmark = pytest.mark.jax_facing
 
@@ -109,6 +109,81 @@ def test_a_forward_and_a_reverse_kernel(name, backend, launches):
     assert_fuses(launches, pulled_back(function), *args, loops=2, others=3, fused=fused)
     loops = [plan for kernel in launches for plan in kernel.plans if plan.loops]
     assert all(plan.size in (LANES, 12 * 20) for plan in loops), "lanes repeat each other's work"
+
+
+def selective(x, dt, b, c, a):
+    def step(h, inputs):
+        x, dt, b, c = inputs
+        h = jnp.exp(dt[..., None] * a) * h + (dt * x)[..., None] * b[:, None, :]
+        return h, jnp.sum(h * c[:, None, :], axis=-1)
+
+    return lax.scan(step, jnp.zeros((x.shape[1], *a.shape)), (x, dt, b, c))[1]
+
+
+def selective_shapes(steps, batch, channels, states):
+    wide, narrow = (steps, batch, channels), (steps, batch, states)
+    return [wide, wide, narrow, narrow, (channels, states)]
+
+
+def driven(rates, signal):
+    def step(h, x):
+        h = lax.cond(x > 0, lambda: jnp.tanh(rates * h + x), lambda: rates * h)
+        return h, h
+
+    return lax.scan(step, jnp.zeros_like(rates), signal, reverse=True)[1]
+
+
+x, dt, b, c, a = (normal(*s, seed=n) for n, s in enumerate(selective_shapes(5, 2, LANES, 8)))
+SHARED_XS = {
+    "selective": (selective, x, np.abs(dt) / 9, b, c, -np.abs(a)),
+    "one_signal": (driven, uniform(0, 1, LANES), normal(STEPS)),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_XS)
+def test_the_gradient_of_xs_that_lanes_share(name, backend, launches):
+    function, *args = SHARED_XS[name]
+    fused = pulled_back(jaxfuse.fuse(function))
+    assert_fuses(launches, pulled_back(function), *args, loops=2, others=3, fused=fused)
+
+
+@pytest.mark.parametrize("fuse_first", [True, False])
+def test_a_large_selective_scan_stacks_no_more_than_jax(fuse_first, launches):
+    args = [jax.ShapeDtypeStruct(s, jnp.float32) for s in selective_shapes(2048, 8, 1536, 16)]
+    inner, outer = (jaxfuse.fuse, lambda f: f)[:: 1 if fuse_first else -1]
+    jax.jit(outer(pulled_back(inner(selective)))).lower(*args)
+    loops = [kernel for kernel in launches if any(plan.loops for plan in kernel.plans)]
+    assert len(loops) == 2
+    new = [out for k in loops for out in k.outputs if out not in k.in_place.values()]
+    assert sum(out.shape == (2048, 8, 1536, 16) for out in new) <= 3  # JAX's residuals
+
+
+def test_terms_that_outweigh_the_xs_and_ys_are_not_stacked():
+    def function(rates, signal):
+        return lax.scan(lambda h, x: (rates * h + x, jnp.sum(h)), rates, signal)[1]
+
+    (reason,) = loops_left(jaxfuse.explain(function, *SHARED_XS["one_signal"][1:]))
+    assert "mixes 200 lanes" in reason and "return the summands" in reason
+
+
+def test_narrow_terms_are_stacked_before_they_are_widened():
+    def function(xs):
+        return lax.scan(lambda h, x: (h / 2 + x, jnp.mean(h)), xs[0], xs)[1]
+
+    assert not loops_left(jaxfuse.explain(function, XS.astype(jnp.bfloat16)))
+
+
+def test_summaries_that_a_user_returns(backend, launches):
+    def function(xs, readout):
+        def step(state, x):
+            h, total = jnp.tanh(state[0] + x), state[1]
+            energy = jnp.sum(h * h)
+            summaries = jnp.sqrt(energy), jnp.argmax(h), h @ readout, jnp.mean(x), readout.sum()
+            return (h, total + energy), (h, summaries)
+
+        return lax.scan(step, (xs[0], 0.0), xs)
+
+    assert_fuses(launches, function, XS, normal(LANES, 3), others=4)
 
 
 def test_totals_that_a_user_carries(backend, launches):

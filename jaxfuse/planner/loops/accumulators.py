@@ -5,7 +5,6 @@ lanes on every step. As `f` is linear, each lane can add up its own `v` instead,
 once, after the loop. What `f` does differently on each step, it does to each lane's term.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
@@ -19,7 +18,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import F32
 from jaxfuse.planner.graph import Node, Var, constant, producers
 from jaxfuse.planner.inline import Inliner
-from jaxfuse.planner.loops.body import Body, State, like
+from jaxfuse.planner.loops.body import Body, State, is_as_written, like, reduced_dims, terms_of
 
 _ADDITIONS = frozenset(["add", "add_any", "sub", "identity"])  # the last adds nothing
 _VIEWS = frozenset(["reshape", "squeeze", "transpose", "broadcast_in_dim", "rev"])
@@ -87,13 +86,13 @@ class _Accumulators:
     def _is_long_sum(self, node: Node) -> bool:
         if node.kind not in ("reduce_sum", "dot_general") or node.output.dtype not in _NUMBERS:
             return False
-        return math.prod(node.inputs[0].shape[d] for d in _summed_dims(node)) >= self.shortest
+        return terms_of(node) >= self.shortest
 
     def _linear_inputs(self, node: Node) -> Sequence[Var]:
         """The inputs that a node is linear in, all together, while the others stay as they are."""
         if node.kind == "select_n" and node.eqn:
             return node.inputs[1:]
-        if not _is_as_written(node) or any(var.dtype not in _NUMBERS for var in node.inputs):
+        if not is_as_written(node) or any(var.dtype not in _NUMBERS for var in node.inputs):
             return ()
         if node.kind in _LINEAR:
             return node.inputs
@@ -119,7 +118,7 @@ class _Accumulators:
         return (
             not any(dtypes.is_narrow(var.dtype) for var in (*node.inputs, *node.outputs))
             and self.changing.isdisjoint(factors)
-            and all(map(_is_as_written, self._makers(factors)))
+            and all(map(is_as_written, self._makers(factors)))
         )
 
     def _stays_inside(self, var: Var) -> bool:
@@ -180,16 +179,6 @@ def _maker(var: Var) -> Node:
     return var.node
 
 
-def _is_as_written(node: Node) -> bool:
-    """Whether its equation computes it, as the one that a branch or a step came from does not."""
-    return node.eqn is not None and node.kind in (node.primitive, "identity")
-
-
-def _summed_dims(node: Node) -> tuple[int, ...]:
-    is_sum = node.kind == "reduce_sum"
-    return tuple(node.params["axes"] if is_sum else node.params["dimension_numbers"][0][0])
-
-
 def _products(dot: Node, left: Array, right: Array) -> Array:
     """The terms of a matrix product."""
     summed, batch = dot.params["dimension_numbers"]
@@ -204,7 +193,7 @@ def _on_each_term(
 
     def on_one(term: Array) -> Array:
         if node.kind == "reduce_sum":
-            return jnp.moveaxis(term, _summed_dims(node), range(len(_summed_dims(node))))
+            return jnp.moveaxis(term, reduced_dims(node), range(len(reduced_dims(node))))
         given = iter(factors)
         operands = [
             term if var is source else jnp.zeros_like(var.aval) if var in linear else next(given)

@@ -1,5 +1,6 @@
 """Tries the ways to run a loop as one kernel, and says what stood in the way if none works."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.lanes import find_layout
 from jaxfuse.planner.loops.profit import check_profit
 from jaxfuse.planner.loops.reading import InLoop, read_loop
+from jaxfuse.planner.loops.summaries import summary_lengths
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.tasks import Kind, Task
 
@@ -29,6 +31,7 @@ _WAYS = (
     _Way(2, spread=False),
     _Way(None, spread=False),
 )
+_SUMMARY_TRIES = 3  # lengths of the reductions among a scan's results, to move those and longer
 
 _STOP_APART = "vmap a loop over one lane, so that each lane stops by itself"
 _REWRITES = {
@@ -54,14 +57,16 @@ def fuse_loop(
 ) -> tuple[list[Node], tuple[Var, ...]]:
     """The nodes that replace a scan or while loop, and the arrays that replace its results."""
     written, _ = read_loop(loop, _AroundLoop(notes), InLoop(notes, None))
+    # Stacking the terms of a result costs memory, so it comes after all else has failed.
+    summaries = [None, *summary_lengths(written.params["body"])[:_SUMMARY_TRIES]]
     nodes = [node for body in written.params["body"].nested() for node in body.nodes]
     has_sums = any(family_of(node) is Family.REDUCTION for node in nodes)
     refusals = []
-    for way in _WAYS if has_sums else _WAYS[-1:]:
+    for summary, way in itertools.product(summaries, _WAYS if has_sums else _WAYS[-1:]):
         around = _AroundLoop(notes)
-        node, results = read_loop(loop, around, InLoop(notes, way.shortest_moved))
-        body = node.params["body"]
         try:
+            node, results = read_loop(loop, around, InLoop(notes, way.shortest_moved), summary)
+            body = node.params["body"]
             node.params = {"body": body, "layout": find_layout(body, way.spread)}
             plan = _trial_plan(node)
             check_profit(plan, written.params["body"])

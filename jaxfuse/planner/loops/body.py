@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxfuse.planner.contract import contract
 from jaxfuse.planner.graph import Node, Var, producers
 from jaxfuse.planner.inline import Notes
+from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
 
 
@@ -54,9 +56,12 @@ class Body:
             yield from body.nested()
 
     def live_nodes(self) -> list[Node]:
-        """The nodes that its results need, each after its inputs."""
+        return self.makers(self.results)
+
+    def makers(self, arrays: Iterable[Var]) -> list[Node]:
+        """Its nodes that some arrays need, each after its inputs."""
         inside = set(self.nodes)
-        return list(producers(self.results, lambda n: n.inputs, lambda v: v.node not in inside))
+        return list(producers(arrays, lambda n: n.inputs, lambda v: v.node not in inside))
 
     def close(self, eqn: Any, notes: Notes) -> Node:
         """Drop what nothing needs, and make the node that stands for the loop outside."""
@@ -94,6 +99,24 @@ def _is_zero(var: Var) -> bool:
     while var.node and var.node.kind in ("broadcast_in_dim", "identity", "pvary", "transpose"):
         var = var.node.inputs[0]
     return var.constant is not None and var.constant == 0
+
+
+def is_as_written(node: Node) -> bool:
+    """Whether its equation computes it, as the one that a branch or a step came from does not."""
+    return node.eqn is not None and node.kind in (node.primitive, "identity")
+
+
+def reduced_dims(node: Node) -> tuple[int, ...]:
+    """Of the first input of a reduction or a matrix product."""
+    is_product = node.kind == "dot_general"
+    return tuple(node.params["dimension_numbers"][0][0] if is_product else node.params["axes"])
+
+
+def terms_of(node: Node) -> int:
+    """How many values it reduces to one; 0 if it is no reduction."""
+    if family_of(node) is not Family.REDUCTION:
+        return 0
+    return math.prod(node.inputs[0].shape[d] for d in reduced_dims(node))
 
 
 def like(var: Var) -> Var:

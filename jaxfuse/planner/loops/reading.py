@@ -13,15 +13,20 @@ from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.accumulators import move_sums
 from jaxfuse.planner.loops.body import Body, State, like
 from jaxfuse.planner.loops.expansions import expand, written_out
+from jaxfuse.planner.loops.summaries import move_summaries
 
 _MOST_STEPS = 1 << 30
 
 
-def read_loop(loop: Node, outer: Inliner, inner: InLoop) -> tuple[Node, tuple[Var, ...]]:
+def read_loop(
+    loop: Node, outer: Inliner, inner: InLoop, shortest_summary: int | None = None
+) -> tuple[Node, tuple[Var, ...]]:
     """Adds to `outer` the loop and what finishes its sums. Returns its node and its results."""
     body = inner.read(loop)
     outputs, position = body.outputs, len(outer.nodes)
     moved = move_sums(body, inner, outer, inner.shortest_sum) if inner.shortest_sum else {}
+    if shortest_summary:
+        moved |= move_summaries(body, outer, shortest_summary)
     node = body.close(loop.eqn, outer.notes)
     outer.nodes.insert(position, node)
     return node, tuple(moved.get(var, var) for var in outputs)
