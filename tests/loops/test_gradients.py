@@ -198,6 +198,13 @@ def test_totals_that_a_user_carries(backend, launches):
     assert_fuses(launches, function, XS, np.int32(STEPS), others=2)
 
 
+def test_an_average_over_no_steps_keeps_its_initial_value(launches):
+    def function(xs, steps):
+        return lax.fori_loop(0, steps, lambda i, total: total + jnp.sum(xs[i]) / steps, 1.0)
+
+    assert_fuses(launches, function, XS, np.int32(0), others=1)
+
+
 def test_a_moved_sum_does_not_overflow_where_each_step_fits(backend, launches):
     def function(xs):
         def step(total, x):

@@ -11,6 +11,7 @@ from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxfuse.frontend import compat
@@ -115,6 +116,8 @@ class _Accumulators:
             return False
         linear = self._linear_inputs(node)
         factors = [var for var in node.inputs if var not in linear]
+        if self.body.predicate and not all(map(_keeps_zero, factors)):
+            return False  # the loop may run no step, and 0 / 0 is not 0
         return (
             not any(dtypes.is_narrow(var.dtype) for var in (*node.inputs, *node.outputs))
             and self.changing.isdisjoint(factors)
@@ -177,6 +180,10 @@ class _Accumulators:
 def _maker(var: Var) -> Node:
     assert var.node is not None
     return var.node
+
+
+def _keeps_zero(factor: Var) -> bool:
+    return factor.constant is not None and bool(np.isfinite(factor.constant) and factor.constant)
 
 
 def _products(dot: Node, left: Array, right: Array) -> Array:
