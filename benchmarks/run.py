@@ -56,7 +56,7 @@ def main(argv=None):
 def parse(argv):
     parser = results.parser(__doc__)
     add = parser.add_argument
-    add("filter", nargs="*", help="a name or part of one, chain, tree, loop, row, model, variety or all")
+    add("filter", nargs="*", help="names or their parts, families (chain, variety, ...), or all")
     add("--rivals", action="store_true", help="also torch.compile, cupy.fuse, and other JAX forms")
     add("--profile", action="store_true", help="print each kernel's time on the device")
     add("--compile-times", action="store_true", help="also time cold compiles, one at a time")
