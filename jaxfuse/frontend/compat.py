@@ -28,6 +28,7 @@ from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext, UnspecifiedValue
 from jax._src.state import discharge
+from jax.experimental import jet
 from jax.extend import core as extend_core
 
 Jaxpr: TypeAlias = Any  # open or closed, which are one class from jax 0.11
@@ -234,6 +235,11 @@ def define_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
     ad.primitive_linearizations[primitive] = rule if _BEFORE_0_11 else with_structured_residuals
 
 
+def define_taylor_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(expand, primals, series, **params)`, where `expand` applies `jet` to a function."""
+    jet.jet_rules[primitive] = partial(rule, partial(jet.jet, factorial_scaled=False))
+
+
 def define_call_rules(primitive: Any, before_split: Callable[[Jaxpr], Jaxpr]) -> None:
     """Makes `primitive` transform as a call of its `call_jaxpr`, whatever else its params hold.
 
@@ -257,7 +263,7 @@ def define_call_rules(primitive: Any, before_split: Callable[[Jaxpr], Jaxpr]) ->
         if all(dim in (0, None) for dim in dims):
             # vmap will want the batch in front again. Out there, XLA would have to transpose it.
             jaxpr, batched = batching.batch_jaxpr(call_jaxpr, axis, [d == 0 for d in dims], False)
-            out_dims = [0 if is_batched else None for is_batched in batched]
+            out_dims = tuple(0 if is_batched else None for is_batched in batched)
         else:
             jaxpr, out_dims = batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
         return primitive.bind(*args, call_jaxpr=jaxpr, **params), list(out_dims)
@@ -439,7 +445,11 @@ def dispatcher(
         tree_util.dispatch_registry, pxla.cc_shard_arg, _jax.PjitFunctionCache(),
     )  # fmt: skip
     describe(front)
-    # `.lower`, `.trace` and the search for a NaN's origin read these two.
-    jitted: Any = jax.jit(function, static_argnums=static_argnums, static_argnames=static_argnames)
-    front._fun, front._jit_info = function, jitted._jit_info
+    front._fun = function  # which the search for a NaN's origin calls
     return front
+
+
+def offer_lowering(front: Any, **jit_options: Any) -> None:
+    """Makes `.lower`, `.trace` and `.eval_shape` of a dispatcher those of a `jit` around it."""
+    jitted: Any = jax.jit(front._fun, **jit_options)
+    front._jit_info = jitted._jit_info
