@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfuse.frontend import compat, nnx
+from jaxfuse.frontend import compat, equinox, nnx
 from jaxfuse.frontend.options import Options, positional_names
 from jaxfuse.frontend.snapshot import Snapshot
 
@@ -140,10 +140,6 @@ class Call:
         self.form = Form(
             tuple(kwargs), treedefs, leaves, graph, positions, snapshot.holds_tracer, key
         )
-        # Whether jax.jit, given the same static_arg*, would see this call just as we do.
-        self.is_like_jit = (
-            graph is None and len(constants) == sum(static) and not snapshot.can_change
-        )
 
     def avals(self, fun: Callable[..., Any]) -> tuple[Any, ...]:
         return abstractify(self.form, self.arrays, fun)
@@ -154,11 +150,15 @@ class Call:
             self._leaves.append(tree)
             return None
         types = self._nnx_types
-        leaves, treedef = jax.tree.flatten(
-            tree, (lambda x: isinstance(x, types)) if types else None
-        )
-        for leaf in leaves:
-            self._add_leaf(leaf, donated)
+        is_leaf = (lambda x: isinstance(x, types)) if types else None
+        leaves, treedef = jax.tree.flatten(tree, is_leaf)
+        has_numbers = any(type(leaf) in (int, float, complex) for leaf in leaves)
+        settings = equinox.settings_in(tree, is_leaf) if has_numbers else set()
+        for position, leaf in enumerate(leaves):
+            if position in settings:
+                self._leaves.append(leaf)
+            else:
+                self._add_leaf(leaf, donated)
         return treedef
 
     def _add_leaf(self, leaf: Any, donated: bool) -> None:
@@ -200,6 +200,12 @@ def _check_hashable(value: Any) -> None:
     try:
         hash(value)
     except TypeError as error:
+        if Snapshot([value]).holds_tracer:
+            raise ValueError(
+                "A static argument of a fused function is traced by something around the call, "
+                "such as jax.jit, jax.vmap or jaxfuse.explain. Make it static there too, or bind "
+                "it first with functools.partial."
+            ) from None
         raise ValueError(
             f"A static argument must be hashable, but this {type(value).__name__} is not "
             f"({error}). Leave it out of static_argnums and static_argnames: fuse traces the "

@@ -23,7 +23,8 @@ _KERNEL_OR_CALLBACK = re.compile(r'custom_call_target="(?:jaxfuse|\w*python\w*ca
 
 
 class Comparison:
-    """Both programs take `arrays`, the arrays of the call, and return a dict of arrays by name.
+    """Both programs take `arrays`, the arrays of the call, and return a dict of arrays by name:
+    the result, and the new values of whatever the function changes in its arguments.
 
     `fun` may be fused, or call fused functions, and is otherwise fused here. Neither program
     donates or changes an argument. `transform` gets such a function and the arrays by name.
@@ -49,9 +50,10 @@ class Comparison:
             fun, inputs["self"] = type(fun).__call__, fun
         named = _named_arrays(inputs)
         self.arrays = [jax.numpy.asarray(array) for array in named.values()]
+        on_arrays = _OnArrays(inputs)
 
         def trace(function: Function) -> tuple[Jaxpr, Any]:
-            whole = transform(_on_arrays(function, inputs), dict(zip(named, self.arrays)))
+            whole = transform(functools.partial(on_arrays, function), dict(zip(named, self.arrays)))
             return jax.make_jaxpr(whole, return_shape=True)(*self.arrays)
 
         def compile_(jaxpr: Jaxpr, shapes: Any, options: dict[str, Any] | None = None) -> Any:
@@ -61,11 +63,12 @@ class Comparison:
 
             return jax.jit(run).lower(*self.arrays).compile(options)
 
-        given, shapes = trace(fun)
-        plain = given if unfused(fun) is fun else trace(unfused(fun))[0]
+        plain, shapes = trace(unfused(fun))
+        given = plain if unfused(fun) is fun else trace(fun)[0]
         fused = jaxprs.edit_equations(given, fuse_p, _without_donation)
         if fused is given:  # it holds no fused call
-            fused = trace(fuse(fun))[0]
+            positions, names = compat.jit_static_arguments(fun)
+            fused = trace(fuse(fun, static_argnums=positions, static_argnames=names))[0]
         self.fused = compile_(fused, shapes)
         plain = jaxprs.edit_equations(plain, fuse_p, _as_plain_call)
         self.plain = compile_(plain, shapes, plain_options)
@@ -79,33 +82,53 @@ class Comparison:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return isinstance(leaf, jax.Array | jax.Ref | np.ndarray | np.generic)
+
+
+def _is_ref(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Ref)
 
 
 def _named_arrays(trees: dict[str, Any]) -> dict[str, Any]:
     return {
-        root + jax.tree_util.keystr(path): leaf
+        root + jax.tree_util.keystr(path): leaf[...] if _is_ref(leaf) else leaf
         for root in sorted(trees)
         for path, leaf in jax.tree.leaves_with_path(trees[root])
         if _is_array(leaf)
     }
 
 
-def _on_arrays(fun: Function, inputs: dict[str, Any]) -> Function:
-    leaves, treedef = jax.tree.flatten(inputs)
+class _OnArrays:
+    """Calls functions on copies of `inputs` that hold other arrays."""
 
-    def call(*arrays: Any) -> dict[str, Any]:
+    def __init__(self, inputs: dict[str, Any]) -> None:
+        self._leaves, self._treedef = jax.tree.flatten(inputs)
+        # The first function decides, since `fuse` also hands back what it was donated.
+        self._changed: list[str] | None = None
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._leaves):
+            raise TypeError("The function is run, so it needs arrays and not ShapeDtypeStructs.")
+
+    def __call__(self, fun: Function, *arrays: Any) -> dict[str, Any]:
         supply = iter(arrays)
-        own = jax.tree.unflatten(treedef, [next(supply) if _is_array(x) else x for x in leaves])
+
+        def fill(leaf: Any) -> Any:
+            if _is_ref(leaf):
+                return jax.new_ref(next(supply))
+            return next(supply) if _is_array(leaf) else leaf
+
+        own = jax.tree.unflatten(self._treedef, map(fill, self._leaves))
+        before = _named_arrays(own)
         owner = [own["self"]] if "self" in own else []
         output = fun(*owner, *own["args"], **own["kwargs"])
         # `fuse` returns a Python number as an array, and the plain function must agree.
         output = jax.tree.map(
             lambda x: jax.numpy.asarray(x) if type(x) in (int, float, complex) else x, output
         )
-        return _named_arrays({"output": output})
-
-    return call
+        after = _named_arrays(own)
+        if self._changed is None:
+            self._changed = [name for name in after if after[name] is not before.get(name)]
+        changes = {f"{name} after the call": after[name] for name in self._changed}
+        return _named_arrays({"output": output}) | changes
 
 
 def _without_donation(eqn: Any) -> Any:

@@ -78,6 +78,13 @@ def _jvp(
     return result, jax.jvp(of_live, ({n: primals[n] for n in live},), (live,))[1]
 
 
+def _taylor(
+    expand: Callable[..., Any], primals: Any, series: Any, *, op: Op, reference: Reference
+) -> tuple[Any, Any]:
+    result = elementwise_p.bind(*primals, op=op, reference=reference)
+    return result, expand(reference, primals, series)[1]
+
+
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, int]:
     """The batch stays where the first operand that has one holds it, which needs no transpose."""
     target = next(axis for axis in axes if axis is not None)
@@ -91,5 +98,6 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
 elementwise_p.def_impl(_run_reference)
 elementwise_p.def_abstract_eval(_result_type)
 ad.primitive_jvps[elementwise_p] = _jvp
+compat.define_taylor_rule(elementwise_p, _taylor)
 batching.primitive_batchers[elementwise_p] = _batch
 mlir.register_lowering(elementwise_p, mlir.lower_fun(_run_reference, multiple_results=False))

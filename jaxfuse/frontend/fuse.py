@@ -9,10 +9,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 
 from jaxfuse import settings
-from jaxfuse.frontend import compat, linen, nnx, primitive
+from jaxfuse.frontend import compat, linen, nnx, primitive, shortcuts
 from jaxfuse.frontend.arguments import Call, Form, abstractify
 from jaxfuse.frontend.compat import Jaxpr
-from jaxfuse.frontend.options import Options, Selection, name_of, select
+from jaxfuse.frontend.options import Options, Selection, name_of, select, takes_any_keyword
 from jaxfuse.frontend.snapshot import Snapshot, can_look_inside
 from jaxfuse.frontend.tracing import Outcome, trace_call
 
@@ -62,7 +62,8 @@ def fuse(
 ) -> Callable[..., Any]:
     """Compiles a function as `jax.jit` does, with its chains, loops and rows as CUDA kernels.
 
-    Arrays and Python ints, floats and complex numbers are traced, and every other leaf is static.
+    Arrays and Python ints, floats and complex numbers are traced, and every other leaf is static,
+    as are the Python numbers within an Equinox module.
     Changes to dicts, lists, pytrees and Flax objects among the arguments are carried out; a change
     that cannot be is an error. As under `jax.jit`, globals and the variables that the function
     closes over are read once, when it is traced.
@@ -140,29 +141,53 @@ class _Fused:
         self.front: Any = None
         self._body, self._fallback, self._name = body, fallback, name_of(fun)
         self._jitted: dict[tuple[int, ...], Any] = {}
-        self._offers_shortcuts = owner is None
+        self._offers_shortcuts = True
+        self._sees_keyword_order = takes_any_keyword(fun)
+        self._back = compat.dispatcher(self._name, lambda f: f, self._dispatch_split, (0,), ())
 
     def wrapper(self) -> Callable[..., Any]:
         """What the user calls: the C++ dispatcher of `jax.jit`, with `_dispatch` behind it."""
-        static = self.options.static
+        static, donated = self.options.static, self.options.donated
         self.front = compat.dispatcher(
             self._name, _wraps(self.fun), self._dispatch, static.positions, static.names
+        )
+        compat.offer_lowering(
+            self.front,
+            static_argnums=static.positions,
+            static_argnames=static.names,
+            donate_argnums=donated.positions,
+            donate_argnames=donated.names,
         )
         self.front.__name__, self.front._jaxfuse = self._name, self
         return self.front
 
     def call_with_owner(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(owner, args, kwargs, want_shortcut=False)[0]
+        return self._call(owner, args, kwargs)[0]
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return self._call(self.owner, args, kwargs, want_shortcut=self._offers_shortcuts)
+        owner = self.owner
+        is_eager = self._offers_shortcuts and compat.outside_any_trace()
+        if not is_eager or _takes_bound_module(owner, args, kwargs):
+            return self._call(owner, args, kwargs)
+        statics, others = shortcuts.split(self.options.static, owner, args, kwargs)
+        if statics.suit_jit and not (self._sees_keyword_order and len(kwargs) > 1):
+            return self._call(owner, args, kwargs, statics)
+        return self._back(statics, *others), None
+
+    def _dispatch_split(self, statics: shortcuts.Statics, *others: Any) -> tuple[Any, Any]:
+        return self._call(*statics.join(others), statics)
 
     def _call(
-        self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, want_shortcut: bool
+        self,
+        owner: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        statics: shortcuts.Statics | None = None,
     ) -> tuple[Any, Any]:
+        """The result, and perhaps a shortcut for a dispatcher that compares these `statics`."""
         if compat.jit_disabled():
             return self._body(owner, *args, **kwargs), None
-        if any(map(linen.is_bound, (owner, *args, *kwargs.values()))):
+        if _takes_bound_module(owner, args, kwargs):
             return linen.call_lifted(self._call_once, self._body, owner, args, kwargs), None
         call = Call(self.options, owner, args, kwargs)
         fallback = None if settings.disabled() else self._chosen_fallback()
@@ -172,7 +197,7 @@ class _Fused:
 
         jitted, shortcut = self._jit(call.form.donated), None
         try:
-            if want_shortcut and call.is_like_jit and not any(map(_looks_like_flag, call.arrays)):
+            if statics is not None and _can_repeat(call, statics):
                 result, shortcut = compat.call_for_shortcut(
                     jitted, (call.form, fallback), *call.arrays
                 )
@@ -277,6 +302,16 @@ def _split_owner(fun: Any) -> tuple[Any, Callable[..., Any]]:
 def _wraps(fun: Any) -> Callable[[Any], Any]:
     """`functools.wraps`, but leaves an object's attributes, which would go stale in a copy."""
     return functools.wraps(fun, updated=() if can_look_inside(fun) else ["__dict__"])
+
+
+def _takes_bound_module(owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(linen.is_bound, (owner, *args, *kwargs.values())))
+
+
+def _can_repeat(call: Call, statics: shortcuts.Statics) -> bool:
+    """Whether C++ sees the same arrays as we do in all the other arguments, and nothing else."""
+    only_arrays = call.form.graph is None and len(call.form.static_values) == len(statics.values)
+    return only_arrays and not any(map(_looks_like_flag, call.arrays))
 
 
 def _looks_like_flag(array: Any) -> bool:

@@ -52,6 +52,10 @@ def parameters_of(fun: Callable[..., Any]) -> list[inspect.Parameter]:
         return [_Parameter("a", _Parameter.VAR_POSITIONAL), _Parameter("k", _Parameter.VAR_KEYWORD)]
 
 
+def takes_any_keyword(fun: Callable[..., Any]) -> bool:
+    return any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in parameters_of(fun))
+
+
 def positional_names(fun: Callable[..., Any], count: int) -> list[str]:
     """What to call the first `count` arguments of a function in a message."""
     names = [p.name for p in parameters_of(fun) if p.kind in _POSITIONAL][:count]

@@ -6,6 +6,7 @@ is False but for a body of XLA's control flow, which lowering wraps with its `Se
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -64,6 +65,16 @@ def _linearize(
     return linearize_call(call, call_jaxpr, is_vjp, nonzero, args)
 
 
+def _taylor(
+    expand: Callable[..., Any], primals: Any, series: Any, *, call_jaxpr: Jaxpr, **params: Any
+) -> Any:
+    run = partial(compat.eval_jaxpr, *compat.open_jaxpr(jaxprs.copy(call_jaxpr, flatten=False)))
+    jaxpr, shapes = jax.make_jaxpr(partial(expand, run), return_shape=True)(primals, series)
+    outputs = fuse_p.bind(*jax.tree.leaves((primals, series)), call_jaxpr=jaxpr, **params)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
 compat.define_call_rules(fuse_p, before_split=jaxprs.without_donation)
 compat.define_linearization(fuse_p, _linearize)
+compat.define_taylor_rule(fuse_p, _taylor)
 fuse_p.def_impl(_run_eagerly)

@@ -1,13 +1,18 @@
 """The state of static arguments, so that a cached trace never hides a change to one."""
 
+import argparse
+import array
 import enum
 import functools
 import hashlib
+import pickle
+import random
 import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from types import MethodType, ModuleType, SimpleNamespace
+from dataclasses import is_dataclass
+from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -16,16 +21,25 @@ import numpy as np
 from jaxfuse.frontend import compat, linen
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
-_SEALED_PACKAGES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "ml_dtypes", "jaxfuse"}
+_SEALED_PACKAGES = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", "jaxfuse"})
+# The standard library's objects are sealed too, except for those that only hold a user's data.
+_HOLDERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
+_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 
 class Snapshot:
-    """What can be reached from some values through containers and the attributes of objects."""
+    """What can be reached from some values through containers and the attributes of objects.
 
-    def __init__(self, values: list[Any]) -> None:
+    The states of random generators are slow to read and no part of `key`: only a snapshot that
+    is to `watch` a trace takes them.
+    """
+
+    def __init__(self, values: list[Any], *, watch: bool = False) -> None:
         self.holds_tracer = False
+        self._watch = watch
+        self._generators: list[tuple[Any, bytes]] = []
         self._mutable: list[tuple[Any, dict[Any, Any]]] = []
-        self._arrays: list[tuple[np.ndarray, bytes]] = []
+        self._arrays: list[tuple[Any, bytes]] = []
         self._seen: dict[int, int] = {}
         self.key: Hashable = tuple(map(self._visit, values))  # equal where a trace can be reused
 
@@ -35,8 +49,11 @@ class Snapshot:
 
     def undo_changes(self) -> str | None:
         """Describes a change made since, if any, and puts containers and attributes back."""
-        overwritten = any(_digest(array) != before for array, before in self._arrays)
-        found = "a NumPy array" if overwritten else None
+        found = None
+        if any(_digest(buffer) != before for buffer, before in self._arrays):
+            found = "the elements of an array"
+        if any(pickle.dumps(generator) != before for generator, before in self._generators):
+            found = "the state of a random generator that is no jax.random key"
         for owner, before in self._mutable:
             if changed := changed_keys(before, contents(owner)):
                 part = "contents" if _is_container(owner) else f"attribute {changed[0]!r}"
@@ -48,11 +65,15 @@ class Snapshot:
         kind: Any = type(value)
         if kind in _PLAIN:
             return kind, repr(value) if kind in (float, complex) else value  # -0.0 is not 0.0
-        if isinstance(value, tuple | functools.partial | MethodType):
+        if isinstance(value, tuple | functools.partial | MethodType | MappingProxyType):
             return kind, *map(self._visit, _fixed_parts(value))
-        if isinstance(value, np.ndarray) and value.flags.writeable:
+        if _is_writable_buffer(value):
             self._arrays.append((value, _digest(value)))
             return _Identity(value), self._arrays[-1][1]
+        if isinstance(value, _GENERATORS):
+            if self._watch and not isinstance(value, random.SystemRandom):  # which has no state
+                self._generators.append((value, pickle.dumps(value)))
+            return _Identity(value)
         if not can_look_inside(value):
             self.holds_tracer |= isinstance(value, compat.Tracer)
             return kind, value if _is_hashable(value) else _Identity(value)
@@ -64,16 +85,21 @@ class Snapshot:
         if not _is_frozen(value):
             self._mutable.append((value, parts))
         itself = value if _is_hashable(value) else None
+        if _is_container(value) and hasattr(value, "__dict__"):  # a subclass, with attributes too
+            itself = self._visit(vars(value))
         return kind, itself, *((name, self._visit(part)) for name, part in parts.items())
 
 
 def can_look_inside(value: Any) -> bool:
     """Whether a value is a container or a user's object, rather than a function, array or lock."""
-    if _is_container(value) or isinstance(value, SimpleNamespace):
+    if _is_container(value) or isinstance(value, _HOLDERS):
         return True
     if isinstance(value, type | ModuleType | enum.Enum | np.ndarray | jax.Array):
         return False
-    return type(value).__module__.partition(".")[0] not in _SEALED_PACKAGES
+    package = type(value).__module__.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return is_dataclass(value)  # Python 3.11 puts those of `make_dataclass` into `types`
+    return package not in _SEALED_PACKAGES
 
 
 def _is_frozen(value: Any) -> bool:
@@ -135,8 +161,14 @@ class _Identity:
         return isinstance(other, _Identity) and self.value is other.value
 
 
-def _digest(array: np.ndarray) -> bytes:
-    return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
+def _is_writable_buffer(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.flags.writeable or _is_writable_buffer(value.base)  # a view follows its base
+    return isinstance(value, bytearray | array.array)
+
+
+def _digest(buffer: Any) -> bytes:
+    return hashlib.sha1(np.asarray(buffer).tobytes(), usedforsecurity=False).digest()
 
 
 def _is_container(value: Any) -> bool:
@@ -160,7 +192,7 @@ def _fixed_parts(value: Any) -> tuple[Any, ...]:
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, *value.keywords.items()
-    return tuple(value)
+    return tuple(value.items() if isinstance(value, MappingProxyType) else value)
 
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:

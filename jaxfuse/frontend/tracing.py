@@ -4,13 +4,13 @@ The function runs on copies of its containers and nnx objects. Their new content
 outputs, which each call writes into the caller's own objects.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from jaxfuse.frontend import compat, jaxprs, nnx
+from jaxfuse.frontend import compat, equinox, jaxprs, nnx
 from jaxfuse.frontend.arguments import Call, Form, Slot, is_traced
 from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.options import name_of
@@ -95,6 +95,14 @@ def trace_call(
             "static_argnames; to branch on data, use jnp.where or lax.cond."
         )
         raise
+    except (TypeError, AttributeError) as error:
+        for name, leaf in zip(form.leaf_names(fun), form.leaves, strict=True):
+            if f"{type(leaf).__name__}'" in str(error) and leaf is not None:
+                error.add_note(
+                    f"Argument {name} of {name_of(fun)} is a {type(leaf).__name__}, which is not "
+                    "an array or a pytree, so jaxfuse.fuse passed it on as it is."
+                )
+        raise
     arrays = [i for i in form.donated if isinstance(avals[i], jax.core.ShapedArray)]
     return jaxprs.mark_donated(jaxpr, arrays), outcomes[0]
 
@@ -105,7 +113,8 @@ def _observe(
     trees, objects, values = form.rebuild(arrays)
     nodes = _nodes(form, trees)
     before = {index: contents(node) for index, node in enumerate(nodes) if _is_editable(node)}
-    constants = Snapshot(form.static_values)
+    _reject_iterators(form.static_values, f"{name} takes")
+    constants = Snapshot(form.static_values, watch=True)
     try:
         result = form.apply(body, trees)
     finally:
@@ -132,8 +141,14 @@ def _observe(
     same = {id(item): known[id(item)] for item in objects}
     result = _refer(result, same)
     new_contents = [_refer(list(parts.values()), known) for parts in edited.values()]
-    leaves, treedef = jax.tree.flatten((result, new_contents, list(updated.values())))
-    skeleton = tuple(Slot.ARRAY if is_traced(leaf) else leaf for leaf in leaves)
+    everything = result, new_contents, list(updated.values())
+    leaves, treedef = jax.tree.flatten(everything)
+    settings = equinox.settings_in(everything)
+    skeleton = tuple(
+        Slot.ARRAY if is_traced(leaf) and position not in settings else leaf
+        for position, leaf in enumerate(leaves)
+    )
+    _reject_iterators(skeleton, f"{name} returns")
     for leaf in skeleton:
         if not isinstance(leaf, Slot | _Node) and Snapshot([leaf]).holds_tracer:
             raise TypeError(
@@ -143,6 +158,15 @@ def _observe(
     keys = tuple((index, tuple(parts)) for index, parts in edited.items())
     outputs = [leaf for leaf, slot in zip(leaves, skeleton, strict=True) if slot is Slot.ARRAY]
     return Outcome(treedef, skeleton, keys, tuple(updated)), outputs
+
+
+def _reject_iterators(leaves: Sequence[Any], subject: str) -> None:
+    for leaf in leaves:
+        if isinstance(leaf, Iterator) and not can_look_inside(leaf):
+            raise TypeError(
+                f"{subject} a {type(leaf).__name__}, but under jaxfuse.fuse an iterator would "
+                "advance only once, while the function is traced. Use a list or a tuple."
+            )
 
 
 def _updated_values(

@@ -10,6 +10,7 @@ from jaxfuse.frontend import compat
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.primitive import fuse_p
+from jaxfuse.frontend.source_primitive import source_kernel_p
 from jaxfuse.frontend.work import Work, work_of
 from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.graph import Var
@@ -20,6 +21,7 @@ from jaxfuse.report.kernels import Describer
 from jaxfuse.report.records import Entry, KernelReport, LeftToXla
 
 OUTSIDE = "it is outside any fused function"
+HAND_WRITTEN = "it is your own kernel, which is launched as it is and joins no other"
 
 _PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
 
@@ -101,7 +103,8 @@ class Survey:
         node = step.node
         if step.reason == FREE_VIEW or family_of(node) is Family.RESHAPE:
             return _merged(args)
-        flow = self._add(LeftToXla(node.primitive, step.reason, node.line, self._inside()), args)
+        reason = HAND_WRITTEN if node.primitive == source_kernel_p.name else step.reason
+        flow = self._add(LeftToXla(node.primitive, reason, node.line, self._inside()), args)
         around, self._parent = self._parent, len(self.entries) - 1
 
         def visit(body: Jaxpr, setting: Setting) -> None:

@@ -33,6 +33,15 @@ def only_call(fun, *args):
     return eqn
 
 
+def files_run_by(call):
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        return call(), files
+    finally:
+        sys.setprofile(None)
+
+
 def test_keeps_name_docstring_and_signature():
     fused = jaxfuse.fuse(scale)
     assert (fused.__name__, fused.__doc__, fused.__module__) == ("scale", "Scales.", __name__)
@@ -125,15 +134,33 @@ def test_a_repeated_call_runs_no_python():
         static_argnames="config",
         fallback="xla",
     )
-    x, config, files = jnp.asarray(X), Config(2.0), set()
+    x, config = jnp.asarray(X), Config(2.0)
     fused({"x": x}, config, z=1.0, a=x)
-    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
-    try:
-        result = fused({"x": x}, config, z=5.0, a=x)
-    finally:
-        sys.setprofile(None)
+    result, files = files_run_by(lambda: fused({"x": x}, config, z=5.0, a=x))
     assert_array_equal(result, X + 5)
     assert not [file for file in files if "jaxfuse/frontend" in file]
+
+
+def test_a_repeated_call_with_a_flag_or_a_plain_self_stays_out_of_jit():
+    class Layer:
+        @jaxfuse.fuse(fallback="xla")
+        def apply(self, x, act, *, negate, by):
+            return act(scale(x, by * self.gain, negate=negate))
+
+    layer, x = Layer(), jnp.asarray(X)
+    for is_repeat, by in [(False, 2.0), (True, 3.0)]:
+        for layer.gain, negate in [(1.0, False), (1.0, True), (5.0, True)]:
+            call = functools.partial(layer.apply, x, jnp.positive, negate=negate, by=by)
+            result, files = files_run_by(call)
+            assert_array_equal(result, scale(X, by * layer.gain, negate=negate))
+            assert any(file.endswith("pjit.py") for file in files) != is_repeat
+
+
+def test_the_order_of_keywords_is_that_of_each_call():
+    fused = jaxfuse.fuse(lambda **parts: jnp.stack(list(parts.values())), fallback="xla")
+    for _ in range(2):
+        assert_array_equal(fused(b=1, a=2), [1, 2])
+        assert_array_equal(fused(a=2, b=1), [2, 1])
 
 
 def test_one_trace_serves_every_transformation():
@@ -211,6 +238,7 @@ def test_wrong_options(options, error, message):
         jaxfuse.fuse(scale, **options)
 
 
+@pytest.mark.filterwarnings("ignore:Python iterable")
 def test_wrong_arguments():
     with pytest.raises(TypeError, match="expects a function, not ndarray"):
         jaxfuse.fuse(X)
@@ -220,6 +248,12 @@ def test_wrong_arguments():
         jaxfuse.fuse(scale)(X, 2**70)
     with pytest.raises(ValueError, match="hashable"):
         jaxfuse.fuse(scale, static_argnums=1)(X, [1])
+    with pytest.raises(ValueError, match="Make it static there too"):
+        jax.jit(jaxfuse.fuse(scale, static_argnums=1))(X, 1)
+    with pytest.raises(TypeError, match="Argument x of scale is a ShapeDtypeStruct, which is not"):
+        jaxfuse.fuse(scale)(SHAPE)
+    with pytest.raises(TypeError, match="returns a generator"):
+        jaxfuse.fuse(lambda x: (part for part in x))(X)
 
 
 def test_branching_on_a_traced_value_names_the_argument_and_the_cure():

@@ -39,6 +39,14 @@ def test_an_eager_call_donates(option):
         fused(x, old)
 
 
+def test_a_function_compiled_ahead_of_time_donates():
+    x = jnp.asarray(X) + 1
+    fused = jaxfuse.fuse(lambda x: x * 2, donate_argnums=0, fallback="xla")
+    result = fused.lower(x).compile()(x)
+    np.testing.assert_array_equal(result, 2 * X + 2)
+    assert x.is_deleted()
+
+
 def test_a_donated_array_used_again_is_named():
     x = jnp.asarray(X) + 1
     jaxfuse.fuse(lambda x: x * 2, donate_argnums=0)(x)

@@ -173,6 +173,19 @@ def test_equinox_modules_with_leaves_that_are_not_arrays(launches):
     assert launches
 
 
+def test_equinox_layers_branch_on_their_numbers_also_after_a_step():
+    @jaxfuse.fuse(fallback="xla")
+    def step(layers, x, gain):
+        assert isinstance(gain, jax.Array)
+        dropout, pool = layers  # at a rate of 0 no key is needed, and the pool starts from -inf
+        return layers, jax.grad(lambda x: pool(dropout(x)).sum() * gain)(x)
+
+    layers = [eqx.nn.Dropout(0.0), eqx.nn.MaxPool1d(2, 2)]
+    for gain in (1.0, 2.0):
+        layers, gradient = step(layers, np.float32([[1, 2, 4, 3]]), gain)
+        np.testing.assert_array_equal(gradient, [[0, gain, gain, 0]])
+
+
 def test_an_optax_update(launches):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
     params = {"w": X, "b": X[0]}

@@ -1,7 +1,11 @@
 """A change to a mutable argument is carried out or refused, and never dropped."""
 
+import argparse
+import collections
 import dataclasses
 import functools
+import random
+import types
 
 import jax
 import numpy as np
@@ -142,6 +146,41 @@ def test_changing_a_static_object_is_refused_and_undone(method, message):
     with pytest.raises(TypeError, match="Return the new value"):
         jaxfuse.fuse(getattr(Filter, method), static_argnums=0)(model, X)
     assert model.last is None and model.history == []
+
+
+def test_changes_to_the_standard_librarys_holders_are_seen():
+    class Table(dict):
+        gain = 1
+
+    options, table, mapping = argparse.Namespace(gain=1), Table(), collections.UserDict(gain=1)
+    hidden, raw, base = {"gain": 1}, bytearray([1]), np.ones(1, np.float32)
+    model = Filter()
+    model.parts = table, mapping, types.MappingProxyType(hidden), raw, np.broadcast_to(base, 3)
+
+    @jaxfuse.fuse(fallback="xla")
+    def total(x, options, model):
+        table, mapping, proxy, raw, view = model.parts
+        return x + (options.gain + table.gain + mapping["gain"] + proxy["gain"] + raw[0] + view[0])
+
+    places = [(vars(options), "gain"), (vars(table), "gain"), (mapping, "gain"), (hidden, "gain")]
+    for changed, (owner, key) in enumerate([({}, None), *places, (raw, 0), (base, 0)]):
+        owner[key] = 2
+        assert_array_equal(total(X, options, model), X + 6 + changed)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_drawing_from_a_host_generator_is_refused_but_holding_one_is_not(make):
+    model = Filter()
+    model.generator = make(0)
+    assert_array_equal(model.apply(X), 2 * X + 1)
+    with pytest.raises(TypeError, match="state of a random generator"):
+        jaxfuse.fuse(lambda model, x: x + model.generator.random())(model, X)
+
+
+@pytest.mark.filterwarnings("ignore:Python iterable")
+def test_an_iterator_is_refused():
+    with pytest.raises(TypeError, match="would advance only once"):
+        jaxfuse.fuse(lambda x, steps: x + next(steps))(X, iter([1, 2]))
 
 
 def test_a_static_object_may_hold_tracers():

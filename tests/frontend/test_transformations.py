@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback
+from jax.experimental.jet import jet
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -288,3 +289,13 @@ def test_reading_equations():
     assert_close(compat.rebind(closed.eqns[0], [X]), [np.cos(X)])
     names = [compat.key_impl_name(aval.dtype) for aval in closed.in_avals]
     assert names == ["threefry2x32", None]
+
+
+def test_taylor_series(launches):
+    square = jaxfuse.elementwise(cuda="x * x")(lambda x: x * x)
+    x = np.linspace(0.5, 2, 4, dtype=np.float32)
+    fused = jaxfuse.fuse(lambda x, y: jnp.exp(x) * square(y) + x, donate_argnums=0)
+    plain = lambda x, y: jnp.exp(x) * y * y + x
+    got, want = (jet(f, (x, x), [(x, -x, x)] * 2) for f in (fused, plain))
+    np.testing.assert_allclose(jax.tree.leaves(got), jax.tree.leaves(want), rtol=1e-5)
+    assert launches

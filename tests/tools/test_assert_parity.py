@@ -103,3 +103,25 @@ def test_misuse_is_named():
         assert_parity(lambda n: n * n + 1, np.arange(3), grad=True)
     with pytest.raises(TypeError, match="Expected a function"):
         assert_parity(X)
+
+
+def test_changes_to_arguments_are_compared_and_not_made():
+    shifts = iter(range(100))
+
+    @jaxfuse.fuse(donate_argnums=0)
+    def step(state, ref):
+        shift = next(shifts)
+        state["mean"] = chain(state["mean"]) + shift
+        ref[...] = chain(ref[...]) + shift
+
+    state, ref = {"mean": X, "kept": X}, jax.new_ref(jnp.asarray(X))
+    both = r"(?s)2 of 2 arrays.*args\[0\]\['mean'\] after the call.*args\[1\] after the call"
+    with pytest.raises(AssertionError, match=both):
+        assert_parity(step, state, ref)
+    assert state["mean"] is X and (ref[...] == X).all()
+
+
+def test_a_jitted_function_keeps_its_static_arguments():
+    assert_parity(jax.jit(lambda x, n: chain(x[:n]), static_argnames="n"), X, 2)
+    with pytest.raises(TypeError, match="needs arrays"):
+        assert_parity(chain, jax.ShapeDtypeStruct(X.shape, X.dtype))
