@@ -66,11 +66,10 @@ class Memory:
 
     def load(self, access: Access) -> str:
         """An expression for the access, which is zero where a guard fails."""
-        whole = (
-            self._element(access, 0)
-            if access.width == 1
-            else f"jf::load<{access.width}>({self._address(access)})"
-        )
+        if access.width == 1:
+            whole = self._element(access, 0)
+        else:
+            whole = f"jf::load<{access.width}>({self._address(access)})"
         guards, uniform = self._guards(access)
         if guards == frozenset():
             return whole
@@ -79,9 +78,8 @@ class Memory:
             return f"{condition} ? {whole} : {access.c_type}{{}}"
         pieces = [zero] * access.width
         for k, member in access.members.items():
-            pieces[k] = (
-                f"{self.writer.condition(member.guards)} ? {self._element(access, k)} : {zero}"
-            )
+            inside = self.writer.condition(member.guards)
+            pieces[k] = f"{inside} ? {self._element(access, k)} : {zero}"
         return f"{condition} ? {whole} : jf::pack({', '.join(pieces)})"
 
     def store(self, access: Access, values: dict[Element, str]) -> None:

@@ -7,48 +7,36 @@ from jaxfuse.codegen.accesses import Element
 from jaxfuse.codegen.literals import literal
 from jaxfuse.codegen.loops import Loops
 from jaxfuse.codegen.points import Point, Share, shares_of
+from jaxfuse.codegen.signature import pointers_of
 from jaxfuse.codegen.thread import LOADS_AHEAD, Thread
 from jaxfuse.codegen.writer import Guards, Writer
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.dtypes import C_TYPES
-from jaxfuse.ir.plan import (
-    Buffer,
-    Final,
-    Fold,
-    Load,
-    Monoid,
-    Plan,
-    Reduce,
-    Value,
-    innermost_step,
-)
-from jaxfuse.launch.rows import phases
+from jaxfuse.ir.plan import Final, Fold, Load, Monoid, Plan, Reduce, Value, innermost_step
 from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.sweeps import phases
 
 Totals = dict[tuple[Fold, Point], str]
 
 
-def write_body(
-    plan: Plan, schedule: Schedule, pointers: dict[Buffer, str], resized: Spread | None = None
-) -> str:
-    body = _Body(plan, schedule, pointers, resized)
+def write_body(plan: Plan, schedule: Schedule, resized: Spread | None = None) -> str:
+    """`resized` is the spread whose size is a parameter, if plans of other sizes share the code."""
+    body = _Body(plan, schedule, resized)
     body.write()
     return "\n".join(body.writer.lines)
 
 
 class _Body:
-    def __init__(
-        self, plan: Plan, schedule: Schedule, pointers: dict[Buffer, str], resized: Spread | None
-    ) -> None:
+    def __init__(self, plan: Plan, schedule: Schedule, resized: Spread | None) -> None:
         self.plan, self.schedule = plan, schedule
         self.writer = Writer(schedule.index_bits)
         self.lanes, self.row = shares_of(schedule, self.writer, resized)
-        self.thread = Thread(self.writer, pointers, self.lanes, self.row, self._finish)
+        self.thread = Thread(self.writer, pointers_of(plan), self.lanes, self.row, self._finish)
         self.loops = Loops(plan, self.thread, schedule)
         self.phases = phases(plan)
         self.folds = [store for store in plan.stores if isinstance(store, Fold)]
-        self.folds_lanes = bool(self.folds) and plan.folded != plan.row
-        self.sites = 0
+        self.folds_lanes = plan.folds_lanes
+        self.sites = 0  # how many exchanges across a cluster have been written
 
     def write(self) -> None:
         if self.folds_lanes:
@@ -96,8 +84,8 @@ class _Body:
         if not self.folds_lanes:
             yield
             return
-        lanes, ahead = self.lanes, self._streamed(self.plan.loads) if self.schedule.prefetch else []
-        first = self.writer.index(lanes.block)
+        lanes, first = self.lanes, self.writer.index(self.lanes.block)
+        ahead = self._streamed(self.plan.loads) if self.schedule.prefetch else []
         advance = self.thread.load_ahead(
             ahead, self.thread.points(), lanes.enter, lanes.spread.chunks, first
         )
@@ -178,9 +166,8 @@ class _Body:
             for (fold, point), total in totals.items():
                 self._accumulate(total, fold.monoid, fold.value, point, share)
 
-        self._sweep(
-            [v for store in (*along_row, *self.folds) for v in store.operands], points, visit
-        )
+        stored = [value for store in (*along_row, *self.folds) for value in store.operands]
+        self._sweep(stored, points, visit)
 
     def _store_totals(self, totals: Totals) -> None:
         folded, kept = (self.lanes, self.row) if self.folds_lanes else (self.row, self.lanes)
@@ -236,19 +223,21 @@ class _Body:
         by_guards: dict[Guards, list[str]] = {}
         for slot in share.slots:
             at = point._replace(lane=slot) if share is self.lanes else point._replace(row=slot)
-            by_guards.setdefault(self.writer.guards(share.inside(slot)), []).append(
-                self.thread.name(term, at)
-            )
+            guards = self.writer.guards(share.inside(slot))
+            by_guards.setdefault(guards, []).append(self.thread.name(term, at))
         by_guards.pop(None, None)
         for guards, terms in by_guards.items():
-            while len(terms) > 1:
-                pairs = zip(terms[::2], terms[1::2], strict=False)
-                combined = [
-                    self.writer.let(C_TYPES[term.dtype], _combined(monoid, *pair)) for pair in pairs
-                ]
-                terms = combined + terms[2 * len(combined) :]
-            added = f"{total} = {_combined(monoid, total, terms[0])};"
+            added = f"{total} = {_combined(monoid, total, self._in_pairs(monoid, terms))};"
             self.writer.line_if(self.writer.condition(guards), added)
+
+    def _in_pairs(self, monoid: Monoid, terms: list[str]) -> str:
+        """Combine terms as a tree, whose branches overlap and which rounds less than a chain."""
+        c_type = C_TYPES[monoid.identity.dtype]
+        while len(terms) > 1:
+            pairs = zip(terms[::2], terms[1::2], strict=False)
+            combined = [self.writer.let(c_type, _combined(monoid, *pair)) for pair in pairs]
+            terms = combined + terms[2 * len(combined) :]
+        return terms[0]
 
     def _across(self, total: str, monoid: Monoid, share: Share) -> str:
         """Combine the totals of all the threads that have a share of the same thing."""

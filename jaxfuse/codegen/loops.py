@@ -8,8 +8,11 @@ from jaxfuse.codegen.writer import Symbol
 from jaxfuse.ir.affine import Affine, Step
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.plan import Carry, Final, Loop, Plan, Reduce, Value, innermost_step, postorder
-from jaxfuse.launch.loops import runs_in_turns
+from jaxfuse.launch.loops import is_innermost, runs_in_turns
 from jaxfuse.launch.schedule import Schedule
+
+SMALL_STEP = 64  # instructions, below which the compiler is asked to unroll single steps
+SMALL_STEP_UNROLL = 4
 
 State = dict[tuple[Carry, Point], str]
 
@@ -57,9 +60,9 @@ class Loops:
                     thread.bind(value, point, state[value.carry, point])
 
     def _while(self, loop: Loop, condition: Value, state: State) -> None:
-        innermost = not any(other.step.parent is loop.step for other in self.plan.loops)
+        steps = self.steps_a_turn if is_innermost(self.plan, loop) else 1
         with self.writer.block("while (true)"):
-            for _ in range(self.steps_a_turn if innermost else 1):
+            for _ in range(steps):
                 with self.writer.block(""):
                     self._read(state)
                     self.thread.evaluate([condition], [Point()])
@@ -88,8 +91,8 @@ class Loops:
         points = thread.points(range(steps))
         advance = thread.load_ahead(ahead, points, enter, turns, "0")
         name = writer.fresh("turn")
-        small = steps == 1 and self.plan.instructions < 64
-        writer.line(f"#pragma unroll {4 if small else 1}")
+        small = steps == 1 and self.plan.instructions < SMALL_STEP
+        writer.line(f"#pragma unroll {SMALL_STEP_UNROLL if small else 1}")
         with writer.block(f"for ({writer.index_type} {name} = 0; {name} < {turns}; ++{name})"):
             if ahead and self.warm:
                 thread.warm_cache(ahead, points, enter, turns, f"{name} + {self.warm}")

@@ -43,9 +43,10 @@ class Share:
         spread, extents = self.spread, [extent_of(run) for run in self.spread.runs]
         self.flat, self.coordinates = [], []
         for group in range(spread.unroll):
-            turn = (
-                chunk + group * spread.blocks if self.interleaved else chunk * spread.unroll + group
-            )
+            if self.interleaved:
+                turn = chunk + group * spread.blocks
+            else:
+                turn = chunk * spread.unroll + group
             first = (turn * spread.threads + self.thread) * spread.width - shift
             self.flat += [first + k for k in range(spread.width)]
         for flat in self.flat:
@@ -99,15 +100,13 @@ def shares_of(schedule: Schedule, writer: Writer, resized: Spread | None) -> tup
         row_thread, lane_thread = divmod(thread, lanes.threads)
     else:
         lane_thread, row_thread = divmod(thread, row.threads)
+    block = Affine.of(Symbol("block", LARGEST_INDEX if resized else schedule.blocks - 1))
     if resized:
-        block = Affine.of(Symbol("block", LARGEST_INDEX))
         lane_block, row_block = (block, ZERO) if resized is lanes else (ZERO, block)
     elif schedule.lanes_adjacent:
-        row_block, lane_block = divmod(
-            Affine.of(Symbol("block", schedule.blocks - 1)), lanes.blocks
-        )
+        row_block, lane_block = divmod(block, lanes.blocks)
     else:
-        lane_block, row_block = divmod(Affine.of(Symbol("block", schedule.blocks - 1)), row.blocks)
+        lane_block, row_block = divmod(block, row.blocks)
 
     def share(spread: Spread, thread: Affine, block: Affine) -> Share:
         if spread is not resized:

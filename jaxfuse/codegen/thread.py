@@ -78,11 +78,9 @@ class Thread:
         return value, point.lane * lane, point.row * row, point.step * step
 
     def name(self, value: Value, point: Point) -> str:
-        return (
-            literal(value.scalar)
-            if isinstance(value, Const)
-            else self.writer.names[self.key(value, point)]
-        )
+        if isinstance(value, Const):
+            return literal(value.scalar)
+        return self.writer.names[self.key(value, point)]
 
     def bind(self, value: Value, point: Point, name: str) -> None:
         self.writer.names[self.key(value, point)] = name
@@ -90,9 +88,8 @@ class Thread:
     def missing(self, value: Value, points: Iterable[Point]) -> list[Point]:
         if isinstance(value, Const):
             return []
-        return [
-            p for p in self.distinct(value.axes, points) if (value, *p) not in self.writer.names
-        ]
+        written = self.writer.names
+        return [p for p in self.distinct(value.axes, points) if (value, *p) not in written]
 
     # ---- Values ----
 
@@ -210,9 +207,8 @@ class Thread:
         values: dict[Element, str] = {}
         for store in stores:
             for point in self.distinct(store.axes, points):
-                checks = self.lanes.writes(point.lane, store.axes) + self.row.writes(
-                    point.row, store.axes
-                )
+                checks = self.lanes.writes(point.lane, store.axes)
+                checks += self.row.writes(point.row, store.axes)
                 if (guards := self.writer.guards(checks)) is not None:
                     element = Element(store.buffer, self.resolve(store.offset, point), guards)
                     values[element] = self.name(store.value, point)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from jaxfuse.ir.affine import Affine, Atom, Division, Quotient
 
+INDEX_TYPES = {32: "int", 64: "jf::i64"}
+
 Guards = frozenset[Affine] | None
 """Expressions that must all be at least zero. None: that can never be."""
 
@@ -24,7 +26,7 @@ class Symbol(Atom):
 
 class Writer:
     def __init__(self, index_bits: int) -> None:
-        self.index_type = "int" if index_bits == 32 else "jf::i64"
+        self.index_type = INDEX_TYPES[index_bits]
         self.lines: list[str] = []
         self.names: dict[Hashable, str] = {}  # of all that is in scope, by any key
         self._assumed: dict[Affine, int] = {}  # `varying + offset >= 0` is known to hold here

@@ -260,6 +260,10 @@ class Plan:
         )
 
     @property
+    def folds_lanes(self) -> bool:
+        return bool(self.folded) and self.folded != self.row
+
+    @property
     def parts(self) -> int:
         """How many partial results the folds leave."""
         return next((s.buffer.shape[0] for s in self.stores if isinstance(s, Fold)), 0)

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.plan import extent_of
 
+WARP = 32
+BLOCK = 256  # threads: the usual number, and exactly that of every plan that shares a launch
+LARGEST_BLOCK = 1024  # threads
+LARGEST_CLUSTER = 8  # blocks
+LARGEST_GRID = (1 << 31) - 1  # blocks
+
 Run = tuple[Axis, ...]
 """Neighbouring axes that every access walks as one."""
 
@@ -47,6 +53,11 @@ class Spread:
     def repeats(self) -> bool:
         return self.chunks > self.blocks
 
+    @property
+    def padded(self) -> int:
+        """The extent, with the points past its end that threads own but do not use."""
+        return max(self.chunks, self.blocks) * self.points * self.threads
+
     def describe(self) -> str:
         extents = " x ".join(str(extent_of(run)) for run in self.runs) or "1"
         owned = f"{self.unroll} x {self.width} points" + (" at a time" if self.repeats else "")
@@ -86,6 +97,10 @@ class Schedule:
 class Gpu:
     arch: int = 90
     multiprocessors: int = 132
+
+    @property
+    def largest_cluster(self) -> int:
+        return LARGEST_CLUSTER if self.arch >= 90 else 1
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,12 +1,15 @@
 """What a plan's accesses say about its axes: their order in memory, and which act as one."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.plan import Load, Plan, Store, extent_of
-from jaxfuse.launch.schedule import Run
+from jaxfuse.launch.schedule import Run, Schedule
 
 WIDEST_ACCESS = 16  # bytes
+MOST_INTERLEAVED = 4  # the longest stride at which one wide access still serves several points
+HEAVY_FRACTION = 4  # an access counts if it has at least one in so many of the largest's points
 
 
 def stride(access: Load | Store, axis: Axis) -> int:
@@ -20,8 +23,13 @@ def heavy(plan: Plan) -> list[Load | Store]:
         return min(extent_of(access.axes), access.buffer.size)
 
     most = max(map(points, plan.accesses))
-    found = [access for access in plan.accesses if 4 * points(access) >= most]
+    found = [access for access in plan.accesses if HEAVY_FRACTION * points(access) >= most]
     return sorted(found, key=lambda a: (-len(a.axes), isinstance(a, Load), -points(a)))
+
+
+def heavy_loads(plan: Plan) -> int:
+    """How many loads share a thread's registers; at least one."""
+    return max(1, sum(isinstance(access, Load) for access in heavy(plan)))
 
 
 def runs_of(plan: Plan, axes: Sequence[Axis]) -> tuple[Run, ...]:
@@ -48,20 +56,30 @@ def vector_width(accesses: Iterable[Load | Store], axis: Axis) -> int:
     for access in accesses:
         if axis in access.axes:
             step = stride(access, axis)
-            interleaved = step & -step if 0 < step <= 4 else 1
+            interleaved = step & -step if 0 < step <= MOST_INTERLEAVED else 1
             footprints.append(access.buffer.dtype.itemsize * interleaved)
     return max(1, WIDEST_ACCESS // max(footprints, default=4))
 
 
+def dividing_width(plan: Plan, run: Run) -> int:
+    """The widest groups that a run is a whole number of."""
+    return math.gcd(vector_width(heavy(plan), run[-1]), extent_of(run))
+
+
 def is_contiguous(access: Load | Store, axis: Axis) -> bool:
-    return 0 < stride(access, axis) <= 4
+    return 0 < stride(access, axis) <= MOST_INTERLEAVED
 
 
-def index_bits(plan: Plan, padding: int) -> int:
+def index_bits(plan: Plan, schedule: Schedule) -> int:
     """From the largest offset, with room for points past the end that are computed but not used."""
     reach = max(
         abs(affine.offset) + sum(abs(c) * atom.hi for atom, c in affine.terms.items())
         for affine in plan.affines()
     )
     largest = max(reach, plan.size, *(access.buffer.size for access in plan.accesses))
-    return 32 if largest * padding < 1 << 31 else 64
+    spreads = schedule.lanes, schedule.row
+    padding = math.ceil(math.prod(spread.padded / spread.extent for spread in spreads))
+    # Loops count past their end: over chunks by one for each block, and over steps to load ahead.
+    counters = [s.padded + s.blocks * s.points * s.threads for s in spreads if s.repeats]
+    counters += [2 * loop.step.extent for loop in plan.loops if not loop.condition]
+    return 32 if max([largest * padding, *counters]) < 1 << 31 else 64

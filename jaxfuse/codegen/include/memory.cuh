@@ -47,9 +47,10 @@ JF_INLINE void store(T* address, Pack<T, N> packed) {
   *reinterpret_cast<Moved*>(address) = bit_cast<Moved>(packed);
 }
 
-// Which of `Count` ranges holds `x`, given where each starts.
+// Which of `Count` ranges holds `x`, given where each starts. A binary search, unrolled.
 template <int Count>
 JF_INLINE int range_of(const unsigned* starts, unsigned x) {
+  static_assert(Count <= 2048, "the steps below must reach the last range");
   int found = 0;
 #pragma unroll
   for (int step = 1024; step > 0; step /= 2) {

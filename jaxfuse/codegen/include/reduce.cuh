@@ -34,6 +34,14 @@ JF_INLINE T in_order(const T* values, Combine combine) {
   return total;
 }
 
+// One array for all the exchanges of a type, as each ends on a barrier. Declared where it is used,
+// there would be one for every call, and a few dozen would be more than a block may have.
+template <class T, int Count>
+JF_INLINE T* exchange() {
+  __shared__ T values[Count];
+  return values;
+}
+
 // Over groups of `Count` threads that lie `Stride` apart, in a block of `Block`. Both are powers
 // of two, or `Stride` is 1 and `Count` is whole warps.
 template <int Count, int Stride, int Block, class T, class Combine>
@@ -42,7 +50,7 @@ JF_INLINE T across_threads(T value, Combine combine) {
   value = butterfly<Stride, (span < 32 ? span : 32)>(value, combine);
   if constexpr (span > 32 && Stride == 1) {
     constexpr int warps = Count / 32;
-    __shared__ T of_warp[Block / 32];
+    T* const of_warp = exchange<T, Block / 32>();
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
     const T* first = of_warp + threadIdx.x / Count * warps;
@@ -54,7 +62,7 @@ JF_INLINE T across_threads(T value, Combine combine) {
     __syncthreads();
   } else if constexpr (span > 32) {
     constexpr int hop = Stride < 32 ? 32 : Stride;
-    __shared__ T of_thread[Block];
+    T* const of_thread = exchange<T, Block>();
     of_thread[threadIdx.x] = value;
     __syncthreads();
     const T* first = of_thread + threadIdx.x / span * span + threadIdx.x % hop;

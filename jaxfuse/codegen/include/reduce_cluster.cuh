@@ -6,8 +6,8 @@
 namespace jf {
 
 // Each block sends its total to all the others. Nothing is read from another block, so a block may
-// leave as soon as it is past the barrier, and as each `Site` is passed only once, one barrier does.
-// Every block must have started by then: see `cluster_sync` at the top of the kernel.
+// leave as soon as it is past the barrier. Each `Site` is passed only once, so one barrier does.
+// Every block must have started by then: the kernel calls `cluster_sync` before the first site.
 template <int Blocks, int Block, int Site, class T, class Combine>
 JF_INLINE T across_cluster(T value, Combine combine) {
   __shared__ T of_block[Blocks];

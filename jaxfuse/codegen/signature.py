@@ -1,0 +1,23 @@
+"""The names and types of the pointers that a plan's code takes."""
+
+from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.plan import Buffer, Kernel, Plan
+
+
+def pointers_of(plan: Plan) -> dict[Buffer, str]:
+    pointers = {buffer: f"x{n}" for n, buffer in enumerate(plan.inputs)}
+    return pointers | {buffer: f"y{n}" for n, buffer in enumerate(plan.outputs)}
+
+
+def pointer_type(plan: Plan, buffer: Buffer) -> str:
+    return f"{'' if buffer in plan.outputs else 'const '}{C_TYPES[buffer.dtype]}*"
+
+
+def parameters_of(kernel: Kernel, plan: Plan) -> str:
+    """Two pointers to one buffer must not promise the compiler that they are apart."""
+    taken = [buffer for buffer in plan.inputs if buffer in kernel.in_place]
+    aliased = {*taken, *(kernel.in_place[buffer] for buffer in taken)}
+    return ",".join(
+        f"\n    {pointer_type(plan, buffer)}{'' if buffer in aliased else ' __restrict__'} {name}"
+        for buffer, name in pointers_of(plan).items()
+    )

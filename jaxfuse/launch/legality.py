@@ -1,0 +1,82 @@
+"""What any schedule must satisfy, however it was chosen. The code generator relies on all of it."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxfuse.errors import JaxfuseError
+from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.launch import traffic
+from jaxfuse.launch.schedule import (
+    LARGEST_BLOCK,
+    LARGEST_CLUSTER,
+    LARGEST_GRID,
+    WARP,
+    Schedule,
+    power_above,
+)
+
+MOST_POINTS = 256  # of a thread, whose code is written out for each of them
+MOST_RESIDENT_THREADS = 1024  # that a multiprocessor of any GPU can hold
+
+
+def check_schedules(kernel: Kernel, schedules: Sequence[Schedule]) -> None:
+    """Raises on a contradiction, which would otherwise be a wrong result or a hang."""
+    faults = list(_launch_faults(schedules))
+    for plan, schedule in zip(kernel.plans, schedules, strict=True):
+        found = (*_block_faults(schedule), *_plan_faults(plan, schedule))
+        faults += [f"{fault} ({schedule.describe()})" for fault in found]
+    if faults:
+        raise JaxfuseError(f"Kernel {kernel.name} cannot run as scheduled: {faults[0]}.")
+
+
+def _launch_faults(schedules: Sequence[Schedule]) -> Iterator[str]:
+    if len({schedule.threads for schedule in schedules}) > 1:
+        yield "its plans have blocks of different sizes"
+    if len(schedules) > 1 and any(schedule.cluster > 1 for schedule in schedules):
+        yield "a plan with clusters shares the launch"
+    if (blocks := sum(schedule.blocks for schedule in schedules)) > LARGEST_GRID:
+        yield f"it takes {blocks} blocks, and a grid holds {LARGEST_GRID}"
+
+
+def _block_faults(schedule: Schedule) -> Iterator[str]:
+    lanes, row = schedule.lanes, schedule.row
+    if not 1 <= schedule.threads <= LARGEST_BLOCK:
+        yield f"a block has {schedule.threads} threads"
+    if schedule.threads * schedule.resident_blocks > MOST_RESIDENT_THREADS:
+        yield f"{schedule.resident_blocks} blocks do not fit a multiprocessor"
+    if not 1 <= lanes.points * row.points <= MOST_POINTS:
+        yield f"a thread has {lanes.points * row.points} points"
+    if row.realigned and lanes.points > 1:
+        yield "a thread has several rows, and can be aligned with only one"
+    if schedule.cluster > LARGEST_CLUSTER:
+        yield f"a cluster has {schedule.cluster} blocks"
+    if schedule.cluster > 1 and (lanes.threads > 1 or schedule.lanes_adjacent):
+        yield "a cluster has several rows"
+
+
+def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
+    lanes, row = schedule.lanes, schedule.row
+    covered = lanes.axes | row.axes == {*plan.lanes, *plan.row}
+    if not covered or (plan.row and row.axes != set(plan.row)):
+        yield "the spreads are not those of the plan's axes"
+    if lanes.repeats and not plan.folds_lanes:
+        yield "some lanes have no block"
+    if row.repeats and (plan.loops or plan.folds_lanes or not plan.row):
+        yield "the row must be held whole"
+    if plan.reductions and row.blocks != schedule.cluster:
+        yield "the blocks of a row are not one cluster"
+    if plan.row and not _can_combine(plan, schedule):
+        yield "the threads cannot combine their totals"
+    if any(loop.condition for loop in plan.loops) and (lanes.points > 1 or row.threads > 1):
+        yield "a while loop needs one thread for each lane"
+    if schedule.index_bits < traffic.index_bits(plan, schedule):
+        yield "the indices overflow"
+
+
+def _can_combine(plan: Plan, schedule: Schedule) -> bool:
+    """The terms of `across_threads` in reduce.cuh. Its shuffles name every thread of a warp."""
+    lanes, row = schedule.lanes.threads, schedule.row.threads
+    if row == 1 and (lanes == 1 or not plan.folds_lanes):
+        return True
+    strided = schedule.lanes_adjacent or plan.folds_lanes
+    powers_of_two = row == power_above(row) and (not strided or lanes == power_above(lanes))
+    return schedule.threads % WARP == 0 and (powers_of_two or (not strided and row % WARP == 0))
