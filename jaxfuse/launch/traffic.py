@@ -79,7 +79,6 @@ def index_bits(plan: Plan, schedule: Schedule) -> int:
     largest = max(reach, plan.size, *(access.buffer.size for access in plan.accesses))
     spreads = schedule.lanes, schedule.row
     padding = math.ceil(math.prod(spread.padded / spread.extent for spread in spreads))
-    # Loops count past their end: over chunks by one for each block, and over steps to load ahead.
+    # A loop over chunks counts past the last one, by one for each block.
     counters = [s.padded + s.blocks * s.points * s.threads for s in spreads if s.repeats]
-    counters += [2 * loop.step.extent for loop in plan.loops if not loop.condition]
     return 32 if max([largest * padding, *counters]) < 1 << 31 else 64
