@@ -65,6 +65,15 @@ class Form:
     def tree_leaf_count(self) -> int:
         return sum(map(_leaf_count, self.treedefs))
 
+    def tree_metadata(self) -> list[Any]:
+        """What the pytrees keep beside their leaves, such as the static fields of a dataclass."""
+        found, pending = [], [treedef for treedef in self.treedefs if treedef is not None]
+        while pending:
+            treedef = pending.pop()
+            found.append(treedef.node_data())
+            pending += treedef.children()
+        return found
+
     def rebuild(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """New trees around these arrays, the nnx objects in them, and those objects' values."""
         supply = iter(arrays)

@@ -408,7 +408,7 @@ def jit_disabled() -> bool:
 
 def jit_static_arguments(fun: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """The static positions and names of a jitted function; none for any other callable."""
-    if not isinstance(fun, _jax.PjitFunction):
+    if not isinstance(fun, _jax.PjitFunction) or not hasattr(fun, "_jit_info"):  # lost in a copy
         return (), ()
     return fun._jit_info.static_argnums, fun._jit_info.static_argnames
 

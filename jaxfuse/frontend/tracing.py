@@ -114,7 +114,7 @@ def _observe(
     nodes = _nodes(form, trees)
     before = {index: contents(node) for index, node in enumerate(nodes) if _is_editable(node)}
     _reject_iterators(form.static_values, f"{name} takes")
-    constants = Snapshot(form.static_values, watch=True)
+    constants = Snapshot([*form.static_values, *form.tree_metadata()], watch=True)
     try:
         result = form.apply(body, trees)
     finally:
@@ -136,9 +136,10 @@ def _observe(
     donated = {id(arrays[position]) for position in form.donated}
     updated = _updated_values(name, form, objects, values, donated)
 
-    # The result holds copies of containers, as under jit, but the very nnx objects passed in.
+    # The result holds copies of containers, as under jit, but the very objects passed in.
     known = {id(node): _Node(index) for index, node in enumerate(nodes) if id(node) not in donated}
-    same = {id(item): known[id(item)] for item in objects}
+    passed = [*objects, *filter(can_look_inside, form.static_values)]
+    same = {id(item): known[id(item)] for item in passed if id(item) in known}
     result = _refer(result, same)
     new_contents = [_refer(list(parts.values()), known) for parts in edited.values()]
     everything = result, new_contents, list(updated.values())
@@ -196,7 +197,9 @@ def _nodes(form: Form, trees: list[Any]) -> list[Any]:
         return isinstance(node, types)
 
     for tree, treedef in zip(trees, form.treedefs, strict=True):
-        if treedef is not None:
+        if treedef is None:
+            nodes.append(tree)
+        else:
             jax.tree.flatten(tree, visit)
     return nodes
 

@@ -183,6 +183,27 @@ def test_an_iterator_is_refused():
         jaxfuse.fuse(lambda x, steps: x + next(steps))(X, iter([1, 2]))
 
 
+def test_changing_a_static_field_of_a_pytree_is_refused():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        value: jax.Array
+        model: Filter = dataclasses.field(metadata={"static": True})
+
+    state = State(X, Filter())
+    with pytest.raises(TypeError, match="attribute 'last' of a Filter"):
+        jaxfuse.fuse(lambda state: state.model.remember(1))(state)
+    assert state.model.last is None
+
+
+@pytest.mark.parametrize("static_argnums", [(), 1])
+def test_a_static_object_is_returned_as_itself_and_not_as_an_equal_one(static_argnums):
+    options = dataclasses.make_dataclass("Options", ["gain"], unsafe_hash=True)
+    fused = jaxfuse.fuse(lambda x, given: (x, given), static_argnums=static_argnums)
+    for given in (options(1), options(1)):
+        assert fused(X, given)[1] is given
+
+
 def test_a_static_object_may_hold_tracers():
     def loss(gain):
         model = Filter()
