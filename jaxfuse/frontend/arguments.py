@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfuse.frontend import compat, equinox, nnx
+from jaxfuse import compat
+from jaxfuse.frontend import equinox, nnx
 from jaxfuse.frontend.options import Options, positional_names
 from jaxfuse.frontend.snapshot import Snapshot
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxfuse.frontend import compat
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
 from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.graph import Node
 

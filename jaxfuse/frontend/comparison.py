@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.extend.core.primitives import closed_call_p
 
-from jaxfuse.frontend import compat, jaxprs
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.fuse import fuse, unfused
 from jaxfuse.frontend.primitive import fuse_p
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from jaxfuse import compat
 from jaxfuse.codegen.literals import literal
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.frontend import compat
 from jaxfuse.frontend.elementwise_primitive import Reference, elementwise_p
 from jaxfuse.frontend.options import name_of
 from jaxfuse.ir.dtypes import C128, C_TYPES, F32, F64, I32, I64

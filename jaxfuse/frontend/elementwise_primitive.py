@@ -14,8 +14,9 @@ from jax.extend.core import Primitive
 from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching, mlir
 
-from jaxfuse.frontend import compat, jaxprs
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import jaxprs
 from jaxfuse.ir.ops import Op
 
 

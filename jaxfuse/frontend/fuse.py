@@ -8,10 +8,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 
-from jaxfuse import settings
-from jaxfuse.frontend import compat, linen, nnx, primitive, shortcuts
+from jaxfuse import compat, settings
+from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import linen, nnx, primitive, shortcuts
 from jaxfuse.frontend.arguments import Call, Form, abstractify
-from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.options import Options, Selection, name_of, select, takes_any_keyword
 from jaxfuse.frontend.snapshot import Snapshot, can_look_inside
 from jaxfuse.frontend.tracing import Outcome, trace_call

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir.dtypes import C128, U32
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.reference.interpreter import run_kernel

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxfuse.frontend import compat
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
 
 Atom = Var | Literal
 

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.frontend.backends import Backend
 from jaxfuse.ir.dtypes import U32
 from jaxfuse.ir.plan import Kernel

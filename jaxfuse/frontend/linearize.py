@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jaxfuse.frontend import compat, jaxprs
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.jaxprs import Atom, Builder, fresh_vars
 from jaxfuse.frontend.residuals import Forward
 from jaxfuse.frontend.work import ELEMENTWISE

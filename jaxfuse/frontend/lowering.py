@@ -8,10 +8,11 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.frontend import backends, compat, jaxprs, sharding
+from jaxfuse.frontend import backends, jaxprs, sharding
 from jaxfuse.frontend.bodies import map_bodies
-from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.elementwise_primitive import with_references
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding.devices import read

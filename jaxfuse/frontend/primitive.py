@@ -12,8 +12,9 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from jaxfuse.frontend import compat, jaxprs
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.linearize import linearize_call
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.frontend.jaxprs import Atom
 from jaxfuse.frontend.min_cut import cheapest_cut
 from jaxfuse.frontend.work import Work, work_of

@@ -18,7 +18,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfuse.frontend import compat, linen
+from jaxfuse import compat
+from jaxfuse.frontend import linen
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _SEALED_PACKAGES = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", "jaxfuse"})

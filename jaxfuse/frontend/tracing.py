@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 
-from jaxfuse.frontend import compat, equinox, jaxprs, nnx
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import equinox, jaxprs, nnx
 from jaxfuse.frontend.arguments import Call, Form, Slot, is_traced
-from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.options import name_of
 from jaxfuse.frontend.snapshot import (
     Snapshot,

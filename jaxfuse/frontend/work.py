@@ -5,7 +5,7 @@ import math
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir.ops import OPS
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir.plan import Buffer
 
 

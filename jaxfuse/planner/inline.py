@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.planner import support
 from jaxfuse.planner.graph import Node, Var, constant
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir.plan import Plan
 from jaxfuse.planner import support
 from jaxfuse.planner.contract import contract

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES, U64
 from jaxfuse.planner.graph import Node, Var
 from jaxfuse.planner.rules import RULES

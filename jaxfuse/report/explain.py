@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxfuse import runtime, settings
-from jaxfuse.frontend import compat
-from jaxfuse.frontend.compat import Jaxpr
+from jaxfuse import compat, runtime, settings
+from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend.fuse import trace
 from jaxfuse.frontend.options import name_of
 from jaxfuse.launch.schedule import Gpu

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
+from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend.bodies import map_bodies
-from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.source_primitive import source_kernel_p
 from jaxfuse.frontend.work import Work, work_of

@@ -8,7 +8,7 @@ from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 
 import jaxfuse
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.frontend.jaxprs import donated_inputs
 
 pytestmark = pytest.mark.jax_facing

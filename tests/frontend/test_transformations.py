@@ -13,7 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfuse
-from jaxfuse.frontend import compat, jaxprs
+from jaxfuse import compat
+from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.planner.cost import Setting
 

@@ -15,12 +15,14 @@ JF_INLINE float sine_in_range(float x, u32 quarter_turns) {
   constexpr float anchor = 0x1.8p23f;  // adding it rounds to an integer, left in the low bits
   const float anchored = fma(x, 0.636619747f, anchor);
   const float k = anchored - anchor;
-  const float r = fma(k, -0x1.846988p-48f, fma(k, -0x1.4442dp-24f, fma(k, -0x1.921fb4p0f, x)));
-  const float r2 = r * r;
-  // Adding 0 to the cube keeps sin(-0) at -0.
-  const float cube = fma(r2, r, 0.0f);
-  const float sine = fma(cube, horner(r2, -0.16666654f, 8.332117e-3f, -1.9509369e-4f), r);
-  const float cosine = horner(r2, 1.0f, -0.5f, 0.041666646f, -1.3887258e-3f, 2.4426397e-5f);
+  // The reduced angle is r - excess. Dropping the excess would cost a third of an ulp.
+  constexpr float first = 0x1.921fb4p0f, second = 0x1.4442dp-24f, third = 0x1.846988p-48f;
+  const float coarse = fma(k, -first, x), correction = k * second;
+  const float r = coarse - correction, r2 = r * r;
+  const float excess = ((r - coarse) + correction) + fma(k, third, fma(k, second, -correction));
+  const float sine = r - fma(r2 * r, horner(r2, 0.16666654f, -8.332117e-3f, 1.9509369e-4f), excess);
+  const float bend = horner(r2, -0.5f, 0.041666646f, -1.3887258e-3f, 2.4426397e-5f);
+  const float cosine = 1.0f + fma(r2, bend, r * excess);
   const u32 quadrant = bit_cast<u32>(anchored) + quarter_turns;
   const float size = ptx::choose(quadrant & 1, cosine, sine);
   return bit_cast<float>(bit_cast<u32>(size) ^ (quadrant << 30 & 0x80000000u));

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
+from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend.backends import Backend, DeviceBackend
-from jaxfuse.frontend.compat import Jaxpr
 from jaxfuse.frontend.sharding.auto import AutoDevices
 from jaxfuse.frontend.sharding.devices import Devices, NoKernels
 from jaxfuse.frontend.sharding.explicit import ExplicitDevices

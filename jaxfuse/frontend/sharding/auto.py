@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.frontend.backends import DeviceBackend
 from jaxfuse.frontend.kernel_call import on_plain_arrays, plain_type
 from jaxfuse.frontend.sharding.devices import Arrays, Devices, read

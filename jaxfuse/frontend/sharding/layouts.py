@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 
 Cut = tuple[int, ...]
 """One way to cut a dimension: the number of the piece that each device holds."""

@@ -7,7 +7,7 @@ others. Where the plan does run, its twin is dead code.
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.frontend.sharding.devices import Arrays, read
 from jaxfuse.planner.graph import Var, producers
 from jaxfuse.planner.steps import KernelStep

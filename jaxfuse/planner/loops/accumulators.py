@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import F32
 from jaxfuse.planner.graph import Node, Var, constant, producers

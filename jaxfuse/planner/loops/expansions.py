@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner import limits, support
 from jaxfuse.planner.graph import Node, Var

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.planner import limits, support

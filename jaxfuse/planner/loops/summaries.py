@@ -11,7 +11,7 @@ from functools import partial
 import jax
 from jax import Array, lax
 
-from jaxfuse.frontend import compat
+from jaxfuse import compat
 from jaxfuse.planner import support
 from jaxfuse.planner.graph import Node, Refusal, Var, producers
 from jaxfuse.planner.inline import Inliner
