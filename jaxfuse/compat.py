@@ -48,7 +48,7 @@ name_p = ad_checkpoint.name_p
 outside_any_trace = core.trace_state_clean
 
 # So that an equation's line is the user's, and never one of ours.
-source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 
 def cache_while_alive(function: Function) -> Function:
