@@ -84,8 +84,12 @@ def _prepare(library, name, small):
     shapes = jax.eval_shape(lambda: workload.args(small))
     label, program = ports.compiled(name)
 
+    def draw_arg(sample, full):
+        values = jax.tree.leaves(sample)[0]  # a tree has more leaves at full size
+        return jax.tree.map(lambda leaf: ports.resample(values, leaf.shape), full)
+
     def draw_args():
-        return jax.tree.map(lambda x, full: ports.resample(x, full.shape), samples, shapes)
+        return tuple(map(draw_arg, samples, shapes))
 
     program(*draw_args())
     ports.release_memory()

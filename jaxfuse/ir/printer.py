@@ -1,5 +1,7 @@
 """Plans as text. Plans with equal text compute the same, so the text also serves as a key."""
 
+from weakref import WeakKeyDictionary
+
 from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Position, Quotient
 from jaxfuse.ir.plan import (
     Apply,
@@ -19,6 +21,8 @@ from jaxfuse.ir.plan import (
     axes_of,
 )
 
+_texts: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
+
 
 def format_kernel(kernel: Kernel) -> str:
     lines = [f"kernel {kernel.name}"]
@@ -32,7 +36,9 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def format_plan(plan: Plan) -> str:
-    return "\n".join(_Printer(plan).lines())
+    if plan not in _texts:
+        _texts[plan] = "\n".join(_Printer(plan).lines())
+    return _texts[plan]
 
 
 class _Printer:

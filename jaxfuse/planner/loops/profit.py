@@ -1,9 +1,9 @@
-"""Leaves a loop to XLA where its kernel would clearly be the slower.
+"""Leaves a loop to XLA where its kernel would be the slower.
 
 XLA pays for launches and for state in memory on every step, but it spreads each step over the
 whole GPU and gives products to the tensor cores. A kernel loses when few threads get all the work,
 when it repeats work in many, or when what it keeps outgrows the registers. The rates are rough
-ones for an H100, so a loop is refused only if it loses by a wide margin.
+ones for an H100. XLA's are at the low end of what was measured, so a close call goes to XLA.
 """
 
 import math
@@ -18,12 +18,12 @@ from jaxfuse.planner.rules import RULES, Family
 XLA_STEP = 6.0
 XLA_LAUNCH = 1.5  # for each product and reduction, which is a kernel of its own
 THREAD_INSTRUCTION = 1e-3
+THREAD_SPILL = 1e-2  # to reread one value, in a thread that has no other warp to hide it behind
 GPU_INSTRUCTION = 1 / 3e7
 BYTE = 1 / 3e6
 
 REGISTERS = 224  # of a thread, for values that live from one step to the next
 WHILE_STEPS = 100  # as `Plan.work` assumes
-MARGIN = 2
 
 
 def check_profit(plan: Plan, written: Body) -> None:
@@ -31,7 +31,7 @@ def check_profit(plan: Plan, written: Body) -> None:
     in_one_thread = plan.work / plan.size * THREAD_INSTRUCTION
     in_all_threads = plan.work * GPU_INSTRUCTION
     kept, spills = _spills(plan)
-    if max(in_one_thread, in_all_threads, spills) <= MARGIN * _xla_time(written):
+    if max(in_one_thread, in_all_threads) + spills <= _xla_time(written):
         return
     nodes = [node for body in written.nested() for node in body.nodes]
     product = max((n for n in nodes if n.kind == "dot_general"), key=_operand_size, default=None)
@@ -61,7 +61,7 @@ def _spills(plan: Plan) -> tuple[int, float]:
         loop.step: WHILE_STEPS if loop.condition else loop.step.extent for loop in plan.loops
     }
     most = max((math.prod(n for s, n in steps.items() if s in t.axes) for t in steps), default=0)
-    return len(kept), max(excess, 0) * most * plan.size * BYTE
+    return len(kept), max(excess, 0) * most * max(plan.size * BYTE, THREAD_SPILL / 4)
 
 
 def _xla_time(body: Body) -> float:
