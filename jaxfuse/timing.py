@@ -17,7 +17,7 @@ Batch = Callable[[int], None]  # makes that many calls, and returns once all hav
 _ROUNDS = 5
 _FEWEST_ROUNDS = 3
 # Well past any GPU's cache. On a CPU the figure only gives a sense of scale.
-_PROBE_ELEMENTS = {"gpu": 1 << 26, "cpu": 1 << 22}
+_PROBE_ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 22}
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def memory_bandwidth(device: Any) -> float:
     with jax.default_device(device):
         x = jnp.arange(_PROBE_ELEMENTS.get(device.platform, 1 << 24), dtype=jnp.float32)
         probe = back_to_back(jax.jit(lambda x: x + 1), x)
-        return 2 * x.nbytes / time_batches({"probe": probe}, 0.1)["probe"].median
+        return 2 * x.nbytes / time_batches({"probe": probe}, 0.3)["probe"].median
 
 
 def _seconds_per_call(batch: Batch, calls: int) -> float:

@@ -52,6 +52,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=math.inf, help="when to start no more")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the jobs share the GPU
+    # With YNNPACK, XLA's long maxima on the CPU drop NaNs, which would make it a wrong referee.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_experimental_ynn_fusion_type="
     seeds, began = range(options.start, options.start + options.count), time.time()
     batches = [seeds[n : n + BATCH] for n in range(0, len(seeds), BATCH)]
     ran = launched = failed = 0

@@ -208,7 +208,7 @@ class Scope:
             return self.let(f"lax.add(lax.mul({iota}, i32({scale})), i32({shift}))")
         if self.chance(0.3):
             return self.tame(self.operand(shape, I32), 6)
-        dtype = self.rng.choice([I32, I32, I32, dtypes.U32, dtypes.I16])
+        dtype = self.rng.choice([I32, I32, I32, dtypes.U32, dtypes.I16 if extent < 32767 else I32])
         return self.input(shape, dtype, (-2, extent + 1))
 
     def _view(self, x, shape):
