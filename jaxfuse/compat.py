@@ -248,7 +248,7 @@ def define_call_rules(primitive: Any, before_split: Callable[[Jaxpr], Jaxpr]) ->
     if _BEFORE_0_11:
         _define_call_rules_before_0_11(primitive)
     else:
-        extend_core.register_call_primitive_rules(primitive)
+        vars(extend_core)["register_call_primitive_rules"](primitive)
     split = pe.custom_partial_eval_rules[primitive]
     split_by_policy = pe.partial_eval_jaxpr_custom_rules[primitive]
 
@@ -399,6 +399,11 @@ def for_custom_partitioning(ctx: Any) -> Any:
 def stage_constants() -> Any:
     """A context that stages operations on constants, even under `ensure_compile_time_eval`."""
     return config.eager_constant_folding(False)
+
+
+def flag(name: str) -> bool:
+    """A flag of `jax.config`, whose types declare none before jax 0.11."""
+    return bool(getattr(jax.config, name))
 
 
 def jit_disabled() -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend.backends import Backend, DeviceBackend
 from jaxfuse.frontend.sharding.auto import AutoDevices
@@ -29,7 +30,7 @@ def devices_of(ctx: Any, jaxpr: Jaxpr, backend: Backend) -> Devices:
         return NoKernels(backend, "the NumPy path cannot follow the shardings of Auto axes")
     if ctx.module_context.lowering_parameters.for_export:
         return NoKernels(backend, "an exported program cannot choose its shards while it compiles")
-    if not jax.config.jax_use_shardy_partitioner:
+    if not compat.flag("jax_use_shardy_partitioner"):
         return NoKernels(backend, "Auto axes need jax_use_shardy_partitioner")
     return AutoDevices(backend, count)
 

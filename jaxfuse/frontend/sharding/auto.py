@@ -57,7 +57,7 @@ class _Choice:
 
     def __init__(self, step: ShardedStep, backend: DeviceBackend, count: int) -> None:
         self.step, self.backend, self.count = step, backend, count
-        self.x64 = jax.config.jax_enable_x64  # XLA may ask under another configuration
+        self.x64 = compat.flag("jax_enable_x64")  # XLA may ask under another configuration
 
     def __call__(self, *arrays: Any) -> list[Any]:
         types = [plain_type(var.aval) for var in self.step.results]

@@ -1,7 +1,6 @@
 """jax.random with threefry keys. A key is one uint64, with its first word in the low half."""
 
-import jax
-
+from jaxfuse import compat
 from jaxfuse.ir.affine import Affine, Position, flatten
 from jaxfuse.ir.dtypes import U32, U64
 from jaxfuse.ir.ops import OPS
@@ -27,7 +26,7 @@ def _counts_by_position(node: Node) -> str | None:
     if node.params.get("num_streams", 1) != 1:
         return "it draws several streams at once"
     with node.eqn.ctx.manager:
-        partitionable = jax.config.jax_threefry_partitionable
+        partitionable = compat.flag("jax_threefry_partitionable")
     return None if partitionable else "jax_threefry_partitionable is off"
 
 
