@@ -111,10 +111,10 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
     if style == "realigned" and runs and len(row_runs) == 1:
         lanes = Spread(runs, threads=block // row.threads)
         return Schedule(lanes, replace(row, realigned=True))
-    if style == "cluster" and clusters and plan.reductions:
+    few_rows = Spread(runs).extent <= 40  # the emulator takes long over many blocks
+    if style == "cluster" and clusters and plan.reductions and few_rows:
         row = replace(row, threads=block, realigned=bool(runs) and len(row_runs) == 1)
-        if Spread(runs).extent <= 40:  # the emulator takes long over many blocks
-            return Schedule(Spread(runs), row, cluster=rng.randint(2, 3))
+        return Schedule(Spread(runs), row, cluster=rng.randint(2, 3))
     lanes = _spread(rng, runs, block // row.threads, 8 // power_above(row.points))
     return Schedule(lanes, row, lanes_adjacent=style == "columns" and bool(runs))
 
