@@ -1,5 +1,6 @@
 """Every example runs, and so does the code in the README and on the pages about the API."""
 
+import os
 import re
 import runpy
 import subprocess
@@ -20,6 +21,7 @@ PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # the checkout, as in pytest
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)

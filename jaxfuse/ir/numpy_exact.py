@@ -6,7 +6,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-from jaxfuse.ir.dtypes import F16, F32, F64, I64, U32, U64, bits_dtype, is_narrow, kind
+from jaxfuse.ir.dtypes import BF16, F16, F32, F64, I64, U32, U64, bits_dtype, is_narrow, kind
 
 Array = np.ndarray
 
@@ -21,8 +21,8 @@ def convert(x: Array, dtype: np.dtype) -> Array:
         return convert(x.real, dtype)
     x = _widen(x)
     if is_narrow(dtype):
-        # XLA rounds a float64 straight to fp8, but reaches the 16-bit types by way of float32.
-        directly = x.dtype == F64 and dtype.itemsize == 1
+        # XLA reaches bfloat16 by way of float32, and rounds a float64 to the others only once.
+        directly = x.dtype == F64 and dtype != BF16
         return (to_odd_float32(x) if directly else x.astype(F32)).astype(dtype)
     if kind(x.dtype) == "float" and kind(dtype) in ("signed", "unsigned"):
         limits = np.iinfo(dtype)

@@ -32,7 +32,8 @@ def assert_same(fused, plain, *args):
     if (key := (plain, *map(id, args))) not in _expected:
         with jax.default_device(jax.devices("cpu")[0]):
             _expected[key] = jax.jit(plain)(*args), args  # alive, the arguments keep their ids
-    expected, actual = _expected[key][0], jax.jit(fused)(*args)
+    with jax.default_matmul_precision("highest"):  # on a GPU, XLA's products would use TF32
+        expected, actual = _expected[key][0], jax.jit(fused)(*args)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)

@@ -13,13 +13,6 @@ from loops.loop_checks import LANES, STEPS, assert_same, loops_left, normal
 pytestmark = pytest.mark.jax_facing
 
 
-@pytest.fixture(autouse=True)
-def exact_products():
-    """XLA runs these loops' products, by default in TF32 on a GPU."""
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 def repeated(step):
     return lambda x, *rest: lax.fori_loop(0, STEPS, lambda _, x: step(x, *rest), x)
 

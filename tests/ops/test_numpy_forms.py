@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from jaxfuse.ir.dtypes import BF16, C64, C128, F32, F64, I32, U32, U64, kind
+from jaxfuse.ir.dtypes import BF16, C64, C128, F16, F32, F64, I32, U32, U64, kind
 from jaxfuse.ir.ops import OPS
 from ops import cases
 
@@ -35,6 +35,8 @@ JAX_FORMS = {
     "exp2": lambda x: jnp.exp2(x.astype(F64)).astype(x.dtype),  # before 0.12, exp(x * ln 2)
     "one_minus_square": lambda x: (1 + x) * (1 - x),
 }
+# XLA rounds these once or twice, by whether the CPU has an instruction. NumPy always does once.
+TO_HALF = {(F64, F16), (C128, F16)}
 NO_REFEREE = {"fma", "fmuladd"}  # checked against rational arithmetic instead
 
 
@@ -42,6 +44,9 @@ def in_jax(call, operands):
     name = call.op.name
     if name == "reduce_precision":
         return lax.reduce_precision(operands[0], *(int(x[0]) for x in call.operands[1:]))
+    if name == "convert_element_type" and (call.operands[0].dtype, call.dtype) in TO_HALF:
+        with np.errstate(all="ignore"):
+            return call.operands[0].real.astype(F16)
     if name.endswith("_type"):
         return getattr(lax, name)(*operands, call.dtype)
     function = JAX_FORMS.get(name) or getattr(lax, name)

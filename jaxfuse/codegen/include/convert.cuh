@@ -95,8 +95,9 @@ JF_INLINE To convert(From x) {
   } else if constexpr (is_narrow<From>) {
     return convert<To>(widen(x));
   } else if constexpr (is_narrow<To>) {
-    // XLA rounds a double straight to fp8, but reaches the 16-bit types by way of float.
-    if constexpr (is_same<From, double> && sizeof(To) == 1) return round_to<To>(round_to_odd(x));
+    // XLA reaches bf16 by way of float, and rounds a double to the others only once.
+    constexpr bool once = is_same<From, double> && !is_same<To, bf16>;
+    if constexpr (once) return round_to<To>(round_to_odd(x));
     else return round_to<To>(float(x));
   } else if constexpr (is_same<To, bool>) {
     return x != 0;
