@@ -69,9 +69,9 @@ def _setup(run):
 def _summary(rows):
     means = results.family_means(rows)
     lines = [
-        (FAMILIES[family], count, f"{jit:.2f}x", f"{best:.2f}x")
-        for family, (count, jit, best) in means.items()
-        if family in FAMILIES
+        (title, means[family][0], *(f"{mean:.2f}x" for mean in means[family][1:]))
+        for family, title in FAMILIES.items()
+        if family in means
     ]
     return _table(("geometric mean", "workloads", "over `jax.jit`", "over the best other"), lines)
 
