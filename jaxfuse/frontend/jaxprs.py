@@ -7,10 +7,9 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
+from jaxfuse.planner.inline import DONATED
 
 Atom = Var | Literal
-
-DONATED = "jaxfuse_donated"
 
 
 class Builder:

@@ -18,6 +18,8 @@ import numpy as np
 from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, bounds_checks, flatten
 from jaxfuse.ir.ops import Op
 
+WHILE_STEPS = 100  # what estimates take for a while loop, whose steps nobody knows
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -252,12 +254,13 @@ class Plan:
 
     @property
     def work(self) -> int:
-        """About how many instructions all points take. A while loop counts as 100 steps."""
-        steps = {loop.step: 100 if loop.condition else loop.step.extent for loop in self.loops}
-        return self.size * sum(
-            _cost(value) * math.prod(n for step, n in steps.items() if step in value.axes)
-            for value in self.values
-        )
+        """About how many instructions all points take."""
+        return self.size * sum(_cost(value) * self.repeats(value.axes) for value in self.values)
+
+    def repeats(self, axes: frozenset[Axis]) -> int:
+        """About how often the loops run something that varies over `axes`."""
+        around = (loop for loop in self.loops if loop.step in axes)
+        return math.prod(WHILE_STEPS if loop.condition else loop.step.extent for loop in around)
 
     @property
     def folds_lanes(self) -> bool:

@@ -12,7 +12,7 @@ from jaxfuse.planner.cuts import wanted_from
 from jaxfuse.planner.graph import Graph, Node, Var, producers
 from jaxfuse.planner.normalize import Veto
 from jaxfuse.planner.partition import Partition, Unit
-from jaxfuse.planner.rules import RULES, Family, family_of
+from jaxfuse.planner.rules import MOVES, RULES, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.tasks import Kind
 
@@ -95,7 +95,7 @@ class _Judge:
 
     def objection(self, unit: Unit) -> str | None:
         nodes, results = nodes_of(unit), unit.results
-        only_moves = all(family_of(node) in (Family.VIEW, Family.RESHAPE) for node in nodes)
+        only_moves = all(family_of(node) in MOVES for node in nodes)
         if only_moves and not unit.leaves:
             return "it is a constant"
         if self.stands_alone:

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits, support
 from jaxfuse.planner.graph import Graph, Node, Var, producers
-from jaxfuse.planner.rules import RULES, Family, family_of
+from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.tasks import Kind, Task, parts_for
 
 CHEAP = 40  # instructions, which hide behind the time that storing and loading a value would take
 LAUNCH = 1 << 28  # instructions that are clearly worth one more launch
 BUSY_LANES = 1 << 15  # a loop with fewer leaves most of a GPU idle
-
-_MOVES = (Family.VIEW, Family.RESHAPE)
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Cuts:
         for var in dict.fromkeys(node.inputs):
             if node.kind == "loop":
                 reads, spread = var.size, self._points_in_loop(node, var)
-            elif family in _MOVES:
+            elif family in MOVES:
                 share = min(1.0, var.size / sum(o.size for o in out))
                 reads = int(share * sum(self._reads[o] + o.size * (o in self.wanted) for o in out))
                 spread = sum(self._spread[o] + o.size * (o in self.wanted) for o in out)
@@ -77,7 +75,7 @@ class Cuts:
                 reads, spread = var.size, max(var.size, out[0].size)
             self._reads[var] += reads
             self._spread[var] += spread
-            passes_on = family in (*_MOVES, Family.ARITHMETIC) and out[0] in self._broadcast_later
+            passes_on = family in (*MOVES, Family.ARITHMETIC) and out[0] in self._broadcast_later
             if passes_on or spread >= 4 * reads > 0:
                 self._broadcast_later.add(var)
 
@@ -136,7 +134,7 @@ class Cuts:
         else:
             costly = cone.cost > CHEAP or traffic >= 2 * var.nbytes
             shared = self._reads[var] > var.size and not broadcast and costly
-            loaded = too_large or (family_of(node) not in _MOVES and (firm or shared))
+            loaded = too_large or (family_of(node) not in MOVES and (firm or shared))
         if wanted or loaded:
             self.work.append(Task(Kind.MAP, node, (var,), cone.leaves, not (wanted or firm)))
         if loaded:

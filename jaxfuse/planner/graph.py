@@ -105,14 +105,6 @@ def constant(value: Any, dtype: np.dtype, shape: tuple[int, ...] = ()) -> Var:
     return Var(shape, dtype, constant=np.asarray(value, dtype).flat[0])
 
 
-def users_of(nodes: Iterable[Node]) -> dict[Var, list[Node]]:
-    users: dict[Var, list[Node]] = {}
-    for node in nodes:
-        for var in dict.fromkeys(node.inputs):
-            users.setdefault(var, []).append(node)
-    return users
-
-
 def producers(
     roots: Iterable[Var], sources: Callable[[Node], Iterable[Var]], stop: Callable[[Var], bool]
 ) -> Iterator[Node]:

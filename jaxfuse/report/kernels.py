@@ -8,11 +8,9 @@ from jaxfuse.ir.plan import Apply, Buffer, Fold, Kernel, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch.schedule import Gpu
 from jaxfuse.planner.graph import Node, Var
-from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.rules import MOVES, family_of
 from jaxfuse.planner.steps import KernelStep
 from jaxfuse.report.records import KernelReport, Launch
-
-_MOVES = (Family.VIEW, Family.RESHAPE)
 
 
 class Describer:
@@ -103,7 +101,7 @@ def _bytes_unfused(step: KernelStep) -> int:
     total = 0
     for node, times in _runs(node for node in step.nodes if node not in finishing):
         read = sum(map(size, set(node.inputs)))
-        if family_of(node) in _MOVES:
+        if family_of(node) in MOVES:
             stored |= {var: min(read, var.nbytes) for var in node.outputs}
         elif node.kind != "loop":
             total += times * (read + sum(var.nbytes for var in node.outputs))

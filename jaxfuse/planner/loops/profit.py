@@ -6,10 +6,7 @@ when it repeats work in many, or when what it keeps outgrows the registers. The 
 ones for an H100. XLA's are at the low end of what was measured, so a close call goes to XLA.
 """
 
-import math
-
-from jaxfuse.ir.affine import Step
-from jaxfuse.ir.plan import Const, Plan, innermost_step
+from jaxfuse.ir.plan import WHILE_STEPS, Const, Plan, innermost_step
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body
 from jaxfuse.planner.rules import RULES, Family
@@ -23,7 +20,6 @@ GPU_INSTRUCTION = 1 / 3e7
 BYTE = 1 / 3e6
 
 REGISTERS = 224  # of a thread, for values that live from one step to the next
-WHILE_STEPS = 100  # as `Plan.work` assumes
 
 
 def check_profit(plan: Plan, written: Body) -> None:
@@ -57,10 +53,7 @@ def _spills(plan: Plan) -> tuple[int, float]:
     }
     kept = [*hoisted, *(carry for loop in plan.loops for carry in loop.carries)]
     excess = sum(max(value.dtype.itemsize, 4) for value in kept) - 4 * REGISTERS
-    steps: dict[Step, int] = {
-        loop.step: WHILE_STEPS if loop.condition else loop.step.extent for loop in plan.loops
-    }
-    most = max((math.prod(n for s, n in steps.items() if s in t.axes) for t in steps), default=0)
+    most = max((plan.repeats(loop.step.axes) for loop in plan.loops), default=0)
     return len(kept), max(excess, 0) * most * max(plan.size * BYTE, THREAD_SPILL / 4)
 
 

@@ -1,9 +1,10 @@
 """What each element of each kind of operation is made of. Importing a module adds its rules."""
 
 from jaxfuse.planner.rules import arithmetic, indexing, random, reductions, views
-from jaxfuse.planner.rules.table import RULES, Family, family_of
+from jaxfuse.planner.rules.table import MOVES, RULES, Family, family_of
 
 __all__ = [
+    "MOVES",
     "RULES",
     "Family",
     "arithmetic",

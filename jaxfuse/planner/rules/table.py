@@ -27,6 +27,9 @@ class Family(Enum):
     REDUCTION = auto()
 
 
+MOVES = (Family.VIEW, Family.RESHAPE)  # the families that compute nothing
+
+
 @dataclass(frozen=True)
 class Rule:
     element: Element
