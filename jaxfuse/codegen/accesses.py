@@ -69,7 +69,7 @@ class Memory:
         if access.width == 1:
             whole = self._element(access, 0)
         else:
-            whole = f"jf::load<{access.width}>({self._address(access)})"
+            whole = f"jf::load<{access.width}>({self.address(access)})"
         guards, uniform = self._guards(access)
         if guards == frozenset():
             return whole
@@ -87,7 +87,7 @@ class Memory:
         if access.width == 1:
             whole = f"{self._element(access, 0)} = {stored[0]};"
         else:
-            whole = f"jf::store({self._address(access)}, jf::pack({', '.join(stored)}));"
+            whole = f"jf::store({self.address(access)}, jf::pack({', '.join(stored)}));"
         guards, uniform = self._guards(access)
         condition = self.writer.condition(guards)
         self.writer.line_if(condition, whole)
@@ -99,7 +99,7 @@ class Memory:
 
     def prefetch(self, access: Access) -> None:
         condition = self.writer.condition(self._guards(access)[0])
-        self.writer.line_if(condition, f"jf::ptx::prefetch({self._address(access)});")
+        self.writer.line_if(condition, f"jf::ptx::prefetch({self.address(access)});")
 
     def _guards(self, access: Access) -> tuple[Guards, bool]:
         each = [member.guards for member in access.members.values()]
@@ -111,7 +111,7 @@ class Memory:
             return pointer
         return self.writer.let("auto", f"{pointer} + {self.writer.varying(access.start)}", "p")
 
-    def _address(self, access: Access) -> str:
+    def address(self, access: Access) -> str:
         return offset_from(self._base(access), access.start.offset)
 
     def _element(self, access: Access, k: int) -> str:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from jaxfuse.codegen.accesses import Element
+from jaxfuse.codegen.branches import arms_of
 from jaxfuse.codegen.literals import literal
 from jaxfuse.codegen.loops import Loops
 from jaxfuse.codegen.points import Point, Share, shares_of
+from jaxfuse.codegen.records import write_staged
 from jaxfuse.codegen.signature import pointers_of
 from jaxfuse.codegen.thread import LOADS_AHEAD, Thread
 from jaxfuse.codegen.writer import Guards, Writer
@@ -32,6 +34,7 @@ class _Body:
         self.writer = Writer(schedule.index_bits)
         self.lanes, self.row = shares_of(schedule, self.writer, resized)
         self.thread = Thread(self.writer, pointers_of(plan), self.lanes, self.row, self._finish)
+        self.thread.arms = arms_of(plan) if schedule.branches else {}
         self.loops = Loops(plan, self.thread, schedule)
         self.phases = phases(plan)
         self.folds = [store for store in plan.stores if isinstance(store, Fold)]
@@ -131,6 +134,7 @@ class _Body:
             for load in loads
             if all(share.axes & load.axes for share in shares)
             and not load.operands
+            and self.thread.can_write(load)
             and innermost_step(load.axes) is None
         ]
 
@@ -151,6 +155,9 @@ class _Body:
     def _write_stores(self, totals: Totals) -> None:
         """Stores come in the last sweep, so that an output can take over an input's buffer."""
         thread, points = self.thread, self.thread.points()
+        if self.schedule.staged:
+            write_staged(thread, thread.stored(self.plan.stores, points))
+            return
         outside_loops = [s for s in self.plan.stores if innermost_step(s.axes) is None]
         plain = [store for store in outside_loops if not isinstance(store, Fold)]
         along_row = [s for s in plain if s.axes & self.row.axes or not self.row.axes]

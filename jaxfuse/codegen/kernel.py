@@ -8,10 +8,11 @@ from jaxfuse.codegen.shared_launch import write_shared_launch
 from jaxfuse.codegen.signature import parameters_of
 from jaxfuse.codegen.writer import INDEX_TYPES
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.launch.choose import choose_schedule
 from jaxfuse.launch.legality import check_schedules
-from jaxfuse.launch.schedule import Gpu, Schedule
+from jaxfuse.launch.schedule import Schedule
 
 
 def schedules_of(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
@@ -26,7 +27,7 @@ def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
         function = _single_plan(kernel, first, head)
     else:
         function = write_shared_launch(kernel, schedules, head)
-    source = f"{_preamble(kernel, first)}\n\n{function}\n"
+    source = f"{_preamble(kernel, schedules)}\n\n{function}\n"
     return DeviceCode(
         kernel.name,
         source,
@@ -46,13 +47,15 @@ def _head(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
 
 def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> str:
     (plan,) = kernel.plans
-    block = f"  const {INDEX_TYPES[schedule.index_bits]} block = blockIdx.x;"
+    block = f"  [[maybe_unused]] const {INDEX_TYPES[schedule.index_bits]} block = blockIdx.x;"
     return f"{head}({parameters_of(kernel, plan)}) {{\n{block}\n{write_body(plan, schedule)}\n}}"
 
 
-def _preamble(kernel: Kernel, schedule: Schedule) -> str:
+def _preamble(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
     headers = {"memory.cuh", *(op.header for op in kernel.ops)}
     if any(plan.row for plan in kernel.plans):
-        headers.add("reduce_cluster.cuh" if schedule.cluster > 1 else "reduce.cuh")
+        headers.add("reduce_cluster.cuh" if schedules[0].cluster > 1 else "reduce.cuh")
+    if any(schedule.staged for schedule in schedules):
+        headers.add("records.cuh")
     includes = "\n".join(f'#include "{header}"' for header in sorted(headers))
     return "\n\n".join([includes, *dict.fromkeys(op.preamble for op in kernel.ops if op.preamble)])

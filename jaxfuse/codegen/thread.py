@@ -7,6 +7,7 @@ the axes, what points have in common comes out as equal text, and is written onl
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from jaxfuse.codegen.accesses import Access, Element, Memory, merged
+from jaxfuse.codegen.branches import Arm
 from jaxfuse.codegen.literals import literal
 from jaxfuse.codegen.points import Point, Share
 from jaxfuse.codegen.writer import Writer
@@ -44,6 +45,8 @@ class Thread:
     ) -> None:
         self.writer, self.lanes, self.row, self.finish = writer, lanes, row, finish
         self.memory = Memory(writer, pointers)
+        self.arms: dict[Value, Arm] = {}  # the values that are written behind a branch
+        self._open_arms: set[Arm | None] = {None}
         self.steps: dict[Step, list[Affine]] = {}  # of each open loop: the steps of this turn
 
     def points(self, steps: Iterable[int] = (0,)) -> list[Point]:
@@ -116,7 +119,10 @@ class Thread:
         def needs_operands(value: Value) -> bool:
             return not isinstance(value, Reduce | Final) and bool(self.missing(value, points))
 
-        return list(postorder(roots, needs_operands))
+        return [value for value in postorder(roots, needs_operands) if self.can_write(value)]
+
+    def can_write(self, value: Value) -> bool:
+        return self.arms.get(value) in self._open_arms
 
     def hoist(
         self, roots: Iterable[Value], inner: frozenset[Axis], points: Sequence[Point]
@@ -135,7 +141,8 @@ class Thread:
 
     def _apply(self, value: Apply, points: Sequence[Point]) -> None:
         op, writer, c_type = value.op, self.writer, C_TYPES[value.dtype]
-        operands = {p: [self.name(argument, p) for argument in value.arguments] for p in points}
+        columns = [self._operand(value, side, points) for side in range(len(value.arguments))]
+        operands = dict(zip(points, zip(*columns, strict=True), strict=True))
         exact = {p: op.cuda.format(*operands[p], T=c_type) for p in points}
         fresh = {text: p for p, text in exact.items() if (c_type, text) not in writer.names}
         if fresh and op.quick and value.arguments[-1].dtype in op.quick_dtypes:
@@ -149,6 +156,22 @@ class Thread:
                     writer.line(f"{writer.names[c_type, text]} = {text};")
         for point in points:
             self.bind(value, point, writer.let(c_type, exact[point]))
+
+    def _operand(self, value: Apply, side: int, points: Sequence[Point]) -> list[str]:
+        """Its name at each point. An arm is computed only if one of the points chooses it."""
+        operand, arm, writer = value.arguments[side], Arm(value, side), self.writer
+        if self.arms.get(operand) != arm:
+            return [self.name(operand, point) for point in points]
+        names = [writer.variable(C_TYPES[operand.dtype], "{}", "arm") for _ in points]
+        conditions = dict.fromkeys(self.name(value.arguments[0], point) for point in points)
+        chosen = " || ".join(name if side == 2 else f"!{name}" for name in conditions)
+        self._open_arms.add(arm)
+        with writer.block(f"if ({chosen})"):
+            self.evaluate([operand], points)
+            for name, point in zip(names, points, strict=True):
+                writer.line(f"{name} = {self.name(operand, point)};")
+        self._open_arms.remove(arm)
+        return names
 
     def resolve(self, affine: Affine, point: Point) -> Affine:
         """An index at a point, in terms of the kernel's variables."""
@@ -203,6 +226,10 @@ class Thread:
                 self.bind(load, point, name if access.width == 1 else f"{name}[{k}]")
 
     def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
+        self.write(self.stored(stores, points))
+
+    def stored(self, stores: Sequence[Store], points: Sequence[Point]) -> dict[Element, str]:
+        """Computes what the stores write, and gives each element with the name of its value."""
         self.evaluate([value for store in stores for value in store.operands], points)
         values: dict[Element, str] = {}
         for store in stores:
@@ -212,7 +239,7 @@ class Thread:
                 if (guards := self.writer.guards(checks)) is not None:
                     element = Element(store.buffer, self.resolve(store.offset, point), guards)
                     values[element] = self.name(store.value, point)
-        self.write(values)
+        return values
 
     def write(self, values: dict[Element, str]) -> None:
         for access in merged(values, skipping=False):

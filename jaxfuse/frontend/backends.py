@@ -11,9 +11,9 @@ from jaxfuse.codegen.kernel import generate, schedules_of
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend.host_call import call_numpy
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.ir.printer import format_kernel
-from jaxfuse.launch.schedule import Gpu
 
 Arrays = Sequence[jax.Array]
 Results = Sequence[jax.ShapeDtypeStruct]
@@ -28,7 +28,7 @@ class NumpyBackend:
 
 
 class DeviceBackend:
-    def __init__(self, target: runtime.Target) -> None:
+    def __init__(self, target: Gpu) -> None:
         self.target = target
 
     def warm_up(self, kernels: Sequence[Kernel]) -> None:
@@ -48,7 +48,7 @@ class DeviceBackend:
         return runtime.call(code, binary, operands, results, aliases)
 
     def code(self, kernel: Kernel) -> DeviceCode:
-        return _generate(_ByText(kernel), Gpu(self.target.arch, self.target.multiprocessors))
+        return _generate(_ByText(kernel), self.target)
 
 
 class _ByText:

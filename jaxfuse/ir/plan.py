@@ -50,6 +50,11 @@ class Value:
     def operands(self) -> tuple[Value, ...]:
         return computed_in(self.affines)
 
+    @property
+    def cost(self) -> int:
+        """About how many instructions it takes."""
+        return int(isinstance(self, Load | Reduce))
+
 
 @dataclass(frozen=True)
 class Computed(Atom):
@@ -116,6 +121,10 @@ class Apply(Value):
     @property
     def operands(self) -> tuple[Value, ...]:
         return self.arguments
+
+    @property
+    def cost(self) -> int:
+        return self.op.cost
 
 
 @dataclass(frozen=True)
@@ -250,12 +259,12 @@ class Plan:
     @cached_property
     def instructions(self) -> int:
         """About how many one point takes, if each loop ran once."""
-        return sum(_cost(value) for value in self.values)
+        return sum(value.cost for value in self.values)
 
     @property
     def work(self) -> int:
         """About how many instructions all points take."""
-        return self.size * sum(_cost(value) * self.repeats(value.axes) for value in self.values)
+        return self.size * sum(value.cost * self.repeats(value.axes) for value in self.values)
 
     def repeats(self, axes: frozenset[Axis]) -> int:
         """About how often the loops run something that varies over `axes`."""
@@ -307,10 +316,6 @@ class Kernel:
         return {
             i: result[self.in_place[b]] for i, b in enumerate(self.inputs) if b in self.in_place
         }
-
-
-def _cost(value: Value) -> int:
-    return value.op.cost if isinstance(value, Apply) else int(isinstance(value, Load | Reduce))
 
 
 def extent_of(axes: Iterable[Axis]) -> int:

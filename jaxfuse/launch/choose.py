@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from jaxfuse.ir.gpu import LARGEST_GRID, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.launch import traffic
 from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, schedule_columns
 from jaxfuse.launch.elementwise import schedule_elementwise
 from jaxfuse.launch.loops import schedule_loop
 from jaxfuse.launch.rows import schedule_rows
-from jaxfuse.launch.schedule import BLOCK, LARGEST_GRID, Gpu, Schedule, power_above
+from jaxfuse.launch.schedule import BLOCK, Schedule, power_above
 
 
 def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedule:
@@ -21,7 +22,7 @@ def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedu
     elif plan.folds_lanes:
         schedule = schedule_column_sums(plan, lanes, row, block)
     elif lanes_are_innermost(plan, lanes, row):
-        schedule = schedule_columns(plan, lanes, row, gpu)
+        schedule = schedule_columns(plan, lanes, row, gpu, block)
     else:
         schedule = schedule_rows(plan, lanes, row, gpu, block)
     schedule = completed(plan, schedule)

@@ -2,15 +2,21 @@
 
 from dataclasses import replace
 
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.rows import BATCH_POINTS, ROW_THREADS, SHORT_LANE_RUN
-from jaxfuse.launch.schedule import BLOCK, Gpu, Run, Schedule, Spread, ceil_div, power_above
+from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
+from jaxfuse.launch.sweeps import passes_over_memory
 
 SHORT_ROW_RUN = 16  # an innermost extent of the row that one thread takes whole
 FEWEST_NEIGHBOURS = 8  # threads side by side, whose wide accesses fill a cache line
 WANTED_BLOCKS = 4  # for each multiprocessor
 ROWS_AT_A_TIME = 8  # of a thread
+TURN_INSTRUCTIONS = 1024  # past which fewer rows at a time keep it as busy
+HELD_WIDTH, MOST_HELD_ROWS = 4, 32  # of a thread that holds columns
+# Threads of a block, points of a thread and the fewest threads side by side, the best first.
+HELD_SHAPES = ((BLOCK, 32, 8), (BLOCK, 64, 8), (BLOCK, 64, 4), (ROW_THREADS, 64, 4))
 LIGHT_POINTS, LIGHT_LOADS = 8, 3  # up to which a thread with column sums fits 64 registers
 LIGHT_THREADS = 1024  # of 64 registers, on a multiprocessor
 PREFETCHED_POINTS, PREFETCHED_LOADS = 16, 2  # up to which the next row fits beside this one
@@ -21,6 +27,11 @@ def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]
     if not lanes:
         return False
     lane, along = lanes[-1], row[-1]
+    if traffic.is_over_pairs(plan) and any(
+        traffic.is_scattered(load, along[-1]) and not traffic.is_scattered(load, lane[-1])
+        for load in plan.loads
+    ):
+        return True
     if _ends_in_short_run(row):
         along = row[-2]
     elif extent_of(lane) <= SHORT_LANE_RUN and extent_of(along) > SHORT_ROW_RUN:
@@ -34,15 +45,19 @@ def _ends_in_short_run(row: tuple[Run, ...]) -> bool:
 
 
 def schedule_columns(
-    plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu
+    plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu, block: int | None
 ) -> Schedule:
     """Neighbouring threads take neighbouring lanes, and the rest of the block shares their rows."""
+    parts = plan.parts or 1
     if _ends_in_short_run(row):
         lane_width, row_width = 1, extent_of(row[-1])
     else:
-        lane_width, row_width = traffic.dividing_width(plan, lanes[-1]), 1
+        # Few lanes go to as many blocks as they can.
+        spare = extent_of(plan.lanes) * parts / (gpu.multiprocessors * FEWEST_NEIGHBOURS)
+        lane_width, row_width = min(traffic.dividing_width(plan, lanes[-1]), power_above(spare)), 1
+        if held := _held_columns(plan, Spread(lanes, min(lane_width, HELD_WIDTH)), row, block):
+            return held
     lane_groups, row_groups = extent_of(plan.lanes) // lane_width, extent_of(plan.row) // row_width
-    parts = plan.parts or 1
 
     def are_too_many(threads: int) -> bool:
         half_idle = threads >= 2 * lane_groups
@@ -56,12 +71,33 @@ def schedule_columns(
         ceil_div(row_groups, row_threads * parts),
         BATCH_POINTS // (lane_width * row_width),
         ROWS_AT_A_TIME,
+        power_below(TURN_INSTRUCTIONS / max(plan.instructions * lane_width * row_width, 1)),
     )
     return Schedule(
         Spread(lanes, lane_width, threads=lane_threads),
         Spread(row, row_width, unroll, row_threads),
         lanes_adjacent=True,
     )
+
+
+def _held_columns(
+    plan: Plan, lanes: Spread, row: tuple[Run, ...], block: int | None
+) -> Schedule | None:
+    """Columns that would be read again stay in registers, beside as many others as still fit."""
+    if plan.folded or traffic.is_over_pairs(plan) or passes_over_memory(plan) == 1:
+        return None
+    length, loads = extent_of(plan.row), traffic.heavy_loads(plan)
+    most_beside = power_above(lanes.chunks)
+    for threads, points, fewest_beside in HELD_SHAPES:
+        rows = min(points // (lanes.width * loads), MOST_HELD_ROWS)
+        if not rows or threads > (block or threads):
+            continue
+        row_threads = max(power_above(length / rows), threads // most_beside)
+        if row_threads * min(fewest_beside, most_beside) <= threads:
+            spread = Spread(row, 1, ceil_div(length, row_threads), row_threads)
+            beside = replace(lanes, threads=threads // row_threads)
+            return Schedule(beside, spread, lanes_adjacent=True)
+    return None
 
 
 def schedule_column_sums(

@@ -1,19 +1,13 @@
-"""Schedules for plans whose points are all independent: flat, by odd rows, or in tiles."""
+"""Schedules for plans whose points are all independent: flat, by odd rows, in tiles or strips."""
 
 import math
+from dataclasses import replace
 
-from jaxfuse.ir.plan import Load, Plan, extent_of
+from jaxfuse.ir.affine import Axis, Division
+from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.plan import Load, NonNegative, Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import (
-    BLOCK,
-    Gpu,
-    Run,
-    Schedule,
-    Spread,
-    ceil_div,
-    power_above,
-    power_below,
-)
+from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
 
 THREAD_POINTS = 32  # the most that a thread takes
 THREAD_INSTRUCTIONS = 2048  # for all its points, past which it takes no second group
@@ -23,6 +17,8 @@ FULL_WAVE = 8  # blocks that a multiprocessor runs at once
 ODD_ROW_BLOCKS = 4  # that an odd row must fill to get blocks of its own
 SQUARE = 4  # points along each side of what a thread owns in a tile
 TILE_SIDE = 16  # threads, where both sides are long
+NARROW_SIDE = 16  # elements, up to which a tile's stores may fill no sector
+STRIP_ROWS = 8  # that a thread takes of one column
 
 
 def schedule_elementwise(
@@ -30,16 +26,33 @@ def schedule_elementwise(
 ) -> Schedule:
     if not runs:
         return Schedule(Spread(threads=BLOCK))
-    return _tiles(plan, runs) or _odd_rows(plan, runs) or _flat(plan, runs, gpu, shares_launch)
+    special = _tiles(plan, runs) or _strips(plan, runs) or _odd_rows(plan, runs)
+    schedule = special or _flat(plan, runs, gpu, shares_launch)
+    return replace(schedule, branches=_branches_pay(plan))
+
+
+def _branches_pay(plan: Plan) -> bool:
+    """A branch holds loads back, so it is for kernels that wait for arithmetic anyway."""
+    moved = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
+    chooses = any(isinstance(value, NonNegative) for value in plan.values)
+    return chooses and plan.work > INSTRUCTIONS_A_BYTE * moved
 
 
 def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> Schedule:
     """Walks the domain as one flat array, so dense operands stay wide on rows of any length."""
-    width = min(traffic.vector_width(traffic.heavy(plan), runs[-1][-1]), power_above(plan.size))
+    axis = runs[-1][-1]
+    record = traffic.record_bytes(plan, axis)
+    if record > traffic.MERGED_SPAN:
+        return Schedule(Spread(runs, threads=BLOCK), staged=True)
+    width = min(
+        traffic.vector_width(traffic.heavy(plan), axis),
+        power_below(traffic.MERGED_SPAN / max(record, 1)),
+        power_above(plan.size),
+    )
     # A small array is done soonest when every multiprocessor has a share.
     share = power_below(plan.size / (gpu.multiprocessors * BLOCK))
     unroll = min(
-        2 if _second_group_pays(plan, width) else 1,
+        2 if _second_group_pays(plan, axis, width) else 1,
         THREAD_POINTS // width,
         power_below(THREAD_INSTRUCTIONS / max(plan.instructions * width, 1)),
         power_below(share / (FULL_WAVE * width)),
@@ -51,7 +64,7 @@ def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> S
     return Schedule(Spread(runs, width, unroll, BLOCK // unroll))
 
 
-def _second_group_pays(plan: Plan, width: int) -> bool:
+def _second_group_pays(plan: Plan, axis: Axis, width: int) -> bool:
     """One wide load a thread saturates memory. More points pay where they share work."""
     accesses = traffic.heavy(plan)
     loads = [access for access in accesses if isinstance(access, Load)]
@@ -59,8 +72,26 @@ def _second_group_pays(plan: Plan, width: int) -> bool:
     loaded = sum(buffer.dtype.itemsize for buffer in read)
     moved = sum(buffer.dtype.itemsize for buffer in {access.buffer for access in accesses})
     computes = plan.instructions > INSTRUCTIONS_A_BYTE * moved
-    overlaps = len(loads) > 2 * len(read)
+    overlaps = sum(traffic.share(load, axis) for load in loads) > 2 * len(read)
     return computes or overlaps or loaded * width < traffic.WIDEST_ACCESS
+
+
+def _strips(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
+    """Where a column is costly to read or to find, a thread keeps one for several rows."""
+    if len(runs) < 2 or extent_of(runs[-2]) < STRIP_ROWS:
+        return None
+    (*_, down, across), length = runs, extent_of(runs[-1])
+    scattered = any(
+        traffic.is_scattered(load, across[-1]) and load.axes.isdisjoint(down) for load in plan.loads
+    )
+    atoms = (atom for affine in plan.affines() for atom in affine.terms)
+    divides = any(isinstance(atom, Division) and atom.axes <= set(across) for atom in atoms)
+    short_and_odd = length < BLOCK and length % SQUARE != 0
+    if not scattered and not (divides and short_and_odd and plan.instructions > CHEAP_POINT):
+        return None
+    threads = min(power_above(length), BLOCK)
+    rows = min(STRIP_ROWS, power_below(THREAD_INSTRUCTIONS / max(plan.instructions, 1)))
+    return Schedule(Spread(runs[:-1], 1, rows, BLOCK // threads), Spread(runs[-1:], 1, 1, threads))
 
 
 def _odd_rows(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
@@ -85,7 +116,9 @@ def _tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
         if traffic.stride(access, run[-1]) == 1
         and traffic.stride(access, inner[-1]) > traffic.MOST_INTERLEAVED
     )
-    if (crossing := next(crossings, None)) is None:
+    length = extent_of(inner)
+    is_ragged = length <= NARROW_SIDE and (length % SQUARE != 0 or length == SQUARE)
+    if is_ragged or (crossing := next(crossings, None)) is None:
         return None
 
     def side(some: tuple[Run, ...], threads: int) -> Spread:

@@ -3,18 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from jaxfuse.errors import JaxfuseError
+from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_CLUSTER, LARGEST_GRID, WARP
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import (
-    LARGEST_BLOCK,
-    LARGEST_CLUSTER,
-    LARGEST_GRID,
-    WARP,
-    Schedule,
-    power_above,
-)
+from jaxfuse.launch.schedule import BLOCK, Schedule, power_above
 
 MOST_POINTS = 256  # of a thread, whose code is written out for each of them
+STAGED_BLOCKS = range(WARP, BLOCK + 1, WARP)  # that records.cuh has room for
 MOST_RESIDENT_THREADS = 1024  # that a multiprocessor of any GPU can hold
 
 
@@ -47,6 +42,8 @@ def _block_faults(schedule: Schedule) -> Iterator[str]:
         yield f"a thread has {lanes.points * row.points} points"
     if row.realigned and lanes.points > 1:
         yield "a thread has several rows, and can be aligned with only one"
+    if schedule.staged and (lanes.points > 1 or row.runs or lanes.threads not in STAGED_BLOCKS):
+        yield "staged stores need a few whole warps, with one lane for each thread"
     if schedule.cluster > LARGEST_CLUSTER:
         yield f"a cluster has {schedule.cluster} blocks"
     if schedule.cluster > 1 and (lanes.threads > 1 or schedule.lanes_adjacent):
@@ -64,6 +61,8 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
         yield "the row must be held whole"
     if plan.reductions and row.blocks != schedule.cluster:
         yield "the blocks of a row are not one cluster"
+    if (schedule.branches or schedule.staged) and (plan.row or plan.loops):
+        yield "only independent points may branch or be staged"
     if plan.row and not _can_combine(plan, schedule):
         yield "the threads cannot combine their totals"
     if any(loop.condition for loop in plan.loops) and (lanes.points > 1 or row.threads > 1):

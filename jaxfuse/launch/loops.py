@@ -6,18 +6,10 @@ A `crowd` is a number of threads, or of lanes, for each multiprocessor.
 import math
 
 from jaxfuse.ir.affine import Step
+from jaxfuse.ir.gpu import WARP, Gpu
 from jaxfuse.ir.plan import Load, Loop, Plan, extent_of, innermost_step
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import (
-    WARP,
-    Gpu,
-    Run,
-    Schedule,
-    Spread,
-    ceil_div,
-    power_above,
-    power_below,
-)
+from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above, power_below
 
 SMALLEST_BLOCK, CROWDED_BLOCK = 8, 128  # threads
 THIN_CROWD = 256  # threads, up to which they cannot hide each other's waits for memory

@@ -6,20 +6,10 @@ Where `block` is given the launch is shared, and a block must have exactly that 
 import math
 from dataclasses import replace
 
+from jaxfuse.ir.gpu import LARGEST_BLOCK, WARP, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import (
-    BLOCK,
-    LARGEST_BLOCK,
-    WARP,
-    Gpu,
-    Run,
-    Schedule,
-    Spread,
-    ceil_div,
-    power_above,
-    power_below,
-)
+from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
 from jaxfuse.launch.sweeps import passes_over_memory
 
 SMALL_BLOCK = 128  # threads, which short rows are put side by side to fill
@@ -37,7 +27,9 @@ FEWEST_LOADED = 6  # elements that it should have in flight
 
 SHORT_ROW = 4  # a length that one thread takes whole
 SHORT_LANE_RUN = 4  # an innermost extent of the lanes that one thread takes whole
+SHARING_LANES = 8  # that one thread takes of more, where they share most of their work
 SHORTEST_REALIGNED = 256  # groups in an odd row, from which its two ragged ends cost little
+SECTOR = 32  # bytes
 L1_SHARE = 110 << 10  # bytes, for each of two blocks
 CHEAP_POINT = 15  # instructions, up to which a block hardly stops loading to compute
 
@@ -49,14 +41,16 @@ def schedule_rows(
     row = Spread(runs, traffic.dividing_width(plan, runs[-1]))
     if row.width < widest and len(runs) == 1:
         if length <= SHORT_ROW and not plan.folded:  # whole rows side by side are aligned again
-            together = min(widest // row.width, power_below(BATCH_POINTS / length))
+            record = max((traffic.record_bytes(plan, run[-1]) for run in lanes[-1:]), default=0)
+            most = min(BATCH_POINTS / length, traffic.MERGED_SPAN / max(record, 1))
+            together = min(widest // row.width, power_below(most))
             return Schedule(_beside(lanes, 1, block, width=together), Spread(runs, length))
         if length >= SHORTEST_REALIGNED * widest:
             row = Spread(runs, widest, realigned=bool(lanes))
 
-    if not row.realigned and _has_short_lanes(plan, lanes, runs):
+    if lanes and not row.realigned and (together := _lanes_together(plan, lanes, runs, gpu)) > 1:
         threads = min(power_above(row.chunks / (plan.parts or 1)), block or BLOCK)
-        beside = _beside(lanes, threads, block, width=extent_of(lanes[-1]))
+        beside = _beside(lanes, threads, block, width=together)
         return Schedule(beside, replace(row, threads=threads))
     if plan.folded:
         return _in_parts(plan, lanes, row, block)
@@ -80,12 +74,17 @@ def _most_unroll(plan: Plan, row: Spread) -> int:
     return min(max(1, BATCH_POINTS // row.width // batches), HELD_GROUPS)
 
 
-def _has_short_lanes(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]) -> bool:
-    """Whether a few lanes lie inside the row in memory, or share its loads."""
-    if not lanes or extent_of(lanes[-1]) > SHORT_LANE_RUN:
-        return False
-    leader = traffic.heavy(plan)[0]
-    return traffic.stride(leader, lanes[-1][-1]) < traffic.stride(leader, row[-1][-1])
+def _lanes_together(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> int:
+    """A thread takes several lanes if they lie inside the row in memory, or share most work."""
+    inner, leader = lanes[-1], traffic.heavy(plan)[0]
+    along_row = [value for value in plan.values if not value.axes.isdisjoint(plan.row)]
+    shared = sum(value.cost for value in along_row if value.axes.isdisjoint(inner))
+    share_work = traffic.is_over_pairs(plan) and 2 * shared > sum(v.cost for v in along_row)
+    if extent_of(inner) <= SHORT_LANE_RUN:
+        inside = traffic.stride(leader, inner[-1]) < traffic.stride(leader, row[-1][-1])
+        return extent_of(inner) if inside or share_work else 1
+    spare = power_below(extent_of(plan.lanes) * (plan.parts or 1) / (4 * gpu.multiprocessors))
+    return math.gcd(extent_of(inner), min(SHARING_LANES, spare)) if share_work else 1
 
 
 def _in_parts(plan: Plan, lanes: tuple[Run, ...], row: Spread, block: int | None) -> Schedule:
@@ -100,7 +99,7 @@ def _held_by_a_block(
     plan: Plan, lanes: tuple[Run, ...], row: Spread, gpu: Gpu, block: int | None
 ) -> Schedule | None:
     rows = extent_of(plan.lanes)
-    wanted = gpu.multiprocessors * BUSY_THREADS // rows
+    wanted = max(gpu.multiprocessors * BUSY_THREADS // rows, _threads_to_merge_stores(plan, row))
     threads = _row_threads(row, _most_unroll(plan, row), wanted, block)
     if threads is None:
         return None
@@ -109,6 +108,15 @@ def _held_by_a_block(
     loaded = row.points * traffic.heavy_loads(plan)
     unroll = power_below(FEWEST_LOADED / loaded) if plenty else 1
     return Schedule(_beside(lanes, threads, block, unroll=unroll), row)
+
+
+def _threads_to_merge_stores(plan: Plan, row: Spread) -> int:
+    """Enough that a warp's stores lie close together, or else that each fills two sectors."""
+    size = traffic.record_bytes(plan, row.runs[-1][-1])
+    if not size:
+        return 1
+    close, filling = row.extent * size / traffic.MERGED_SPAN, 2 * SECTOR / (row.width * size)
+    return power_above(min(close, filling))
 
 
 def _row_threads(row: Spread, most_unroll: int, wanted: int, block: int | None) -> int | None:

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.plan import extent_of
 
-WARP = 32
 BLOCK = 256  # threads: the usual number, and exactly that of every plan that shares a launch
-LARGEST_BLOCK = 1024  # threads
-LARGEST_CLUSTER = 8  # blocks
-LARGEST_GRID = (1 << 31) - 1  # blocks
 
 Run = tuple[Axis, ...]
 """Neighbouring axes that every access walks as one."""
@@ -75,6 +71,8 @@ class Schedule:
     steps: int = 1  # of an innermost loop, written out together; a scan loads them a turn ahead
     prefetch: bool = False  # load the next chunk of lanes before computing this one
     warm: int = 0  # how many turns, or chunks of lanes, ahead to ask the L2 cache for loads
+    branches: bool = False  # skip a costly piece of a concatenation where no point needs it
+    staged: bool = False  # a warp gathers its threads' records in shared memory before storing them
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 
@@ -90,17 +88,8 @@ class Schedule:
         parts = [f"lanes {self.lanes.describe()}"]
         parts += [f"row {self.row.describe()}"] * bool(self.row.runs)
         parts += [f"{self.steps} steps a turn"] * (self.steps > 1)
+        parts += ["branches"] * self.branches + ["staged stores"] * self.staged
         return "; ".join([*parts, f"{self.index_bits}-bit indices"])
-
-
-@dataclass(frozen=True)
-class Gpu:
-    arch: int = 90
-    multiprocessors: int = 132
-
-    @property
-    def largest_cluster(self) -> int:
-        return LARGEST_CLUSTER if self.arch >= 90 else 1
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -8,12 +8,37 @@ from jaxfuse.ir.plan import Load, Plan, Store, extent_of
 from jaxfuse.launch.schedule import Run, Schedule
 
 WIDEST_ACCESS = 16  # bytes
+# The L1 cache merges a warp's stores while its threads are at most so many bytes apart. Past that,
+# each takes a part of a sector to the L2 cache, and a kernel can take four times as long.
+MERGED_SPAN = 32
+LARGEST_RECORD = 256  # bytes, as in records.cuh
 MOST_INTERLEAVED = 4  # the longest stride at which one wide access still serves several points
 HEAVY_FRACTION = 4  # an access counts if it has at least one in so many of the largest's points
 
 
 def stride(access: Load | Store, axis: Axis) -> int:
     return abs(access.offset.terms.get(axis, 0))
+
+
+def span(access: Load | Store, axis: Axis) -> int:
+    """The stride in bytes."""
+    return stride(access, axis) * access.buffer.dtype.itemsize
+
+
+def record_bytes(plan: Plan, axis: Axis) -> int:
+    """How far apart neighbours along `axis` store, in the output where that is the most."""
+    spans = (span(store, axis) for store in plan.stores)
+    return max((each for each in spans if each <= LARGEST_RECORD), default=0)
+
+
+def is_scattered(access: Load | Store, axis: Axis) -> bool:
+    """Whether neighbours along `axis` are too far apart to make good use of a cache line."""
+    return span(access, axis) > WIDEST_ACCESS
+
+
+def share(access: Load | Store, axis: Axis) -> float:
+    """How much of what it passes along `axis` an access takes: a third, of vectors of three."""
+    return 1 / max(stride(access, axis), 1)
 
 
 def heavy(plan: Plan) -> list[Load | Store]:
@@ -30,6 +55,12 @@ def heavy(plan: Plan) -> list[Load | Store]:
 def heavy_loads(plan: Plan) -> int:
     """How many loads share a thread's registers; at least one."""
     return max(1, sum(isinstance(access, Load) for access in heavy(plan)))
+
+
+def is_over_pairs(plan: Plan) -> bool:
+    """Whether the domain combines smaller arrays, so that every element is used many times."""
+    domain = {*plan.lanes, *plan.row}
+    return not any(domain <= access.axes for access in plan.accesses)
 
 
 def runs_of(plan: Plan, axes: Sequence[Axis]) -> tuple[Run, ...]:

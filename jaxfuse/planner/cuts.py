@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits, support
 from jaxfuse.planner.graph import Graph, Node, Var, producers
+from jaxfuse.planner.parts import parts_for
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
-from jaxfuse.planner.tasks import Kind, Task, parts_for
+from jaxfuse.planner.tasks import Kind, Task
 
 CHEAP = 40  # instructions, which hide behind the time that storing and loading a value would take
 LAUNCH = 1 << 28  # instructions that are clearly worth one more launch
@@ -96,14 +97,18 @@ class Cuts:
         leaves = frozenset().union(*(cone.leaves for cone in inputs))
         if node.kind == "loop":
             self._add(Task(Kind.LOOP, node, node.outputs, leaves))
-        elif family_of(node) is Family.REDUCTION:
-            self._add_reduction(Reduction(node), leaves)
-        else:
-            cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
-            cone = _Cone(cost, leaves, _splits(node) * max((c.splits for c in inputs), default=1))
-            for var in node.outputs:
-                self._cones[var] = cone
-                self._decide(var, node, cone)
+            return
+        cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
+        cone = _Cone(cost, leaves, _splits(node) * max((c.splits for c in inputs), default=1))
+        if family_of(node) is Family.REDUCTION:
+            reduction = Reduction(node)
+            cone = replace(cone, cost=cone.cost * reduction.length)
+            if not _is_written_out(reduction, cone):
+                self._add_reduction(reduction, leaves)
+                return
+        for var in node.outputs:
+            self._cones[var] = cone
+            self._decide(var, node, cone)
 
     def _cone(self, var: Var) -> _Cone:
         if var.constant is not None:
@@ -145,6 +150,13 @@ class Cuts:
         cost = cone.cost if var.shape and var.shape[-1] > 1 else cone.cost // 4
         spread = self._spread[var]
         return cost >= 16 and spread >= 4 * self._reads[var] and spread * cost >= LAUNCH
+
+
+def _is_written_out(reduction: Reduction, cone: _Cone) -> bool:
+    """True of a short one over all pairs, such as a distance, whose result dwarfs its sources."""
+    result = reduction.node.output
+    short = reduction.length <= limits.INLINED_TERMS and cone.cost <= limits.CONE_COST
+    return short and all(4 * leaf.size <= result.size for leaf in cone.leaves)
 
 
 def _splits(node: Node) -> int:

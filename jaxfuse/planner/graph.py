@@ -25,7 +25,7 @@ class Refusal(Exception):
 
 @dataclass(eq=False, repr=False)
 class Var:
-    """An array. One with neither a node nor a constant is an input, or a loop's state."""
+    """An array. One with neither a node nor a constant is an input, a loop's state, or empty."""
 
     shape: tuple[int, ...]
     dtype: np.dtype  # a threefry key is one uint64; `object` stands for all that kernels lack

@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxfuse import compat
+from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.planner import support
 from jaxfuse.planner.graph import Node, Var, constant
 
@@ -79,6 +80,14 @@ class Inliner:
         if kind in ("name", "stop_gradient", "copy", "stage"):
             return args
         outputs = tuple(support.var_of(var.aval) for var in eqn.outvars)
+        # A roll by zero slices off nothing and joins it on again, which must not cut a chain.
+        if kind == "slice" and outputs[0].size == 0 and eqn.outvars[0].aval.dtype in C_TYPES:
+            return outputs
+        if kind == "concatenate" and (pieces := [n for n, arg in enumerate(args) if arg.size]):
+            eqn, args = (
+                eqn.replace(invars=[eqn.invars[n] for n in pieces]),
+                [args[n] for n in pieces],
+            )
         return self.add(Node(kind, tuple(args), outputs, eqn.params, eqn))
 
     def _literal(self, literal: Any) -> Var:
@@ -100,7 +109,7 @@ def simplified(node: Node) -> Node:
     if node.reason is None and len(node.inputs) == len(node.outputs) == 1:
         source, result = node.inputs[0], node.output
         same = source.size == result.size and source.dtype == result.dtype
-        reshapes = node.kind in ("convert_element_type", "broadcast_in_dim", "slice")
+        reshapes = node.kind in ("convert_element_type", "broadcast_in_dim", "slice", "concatenate")
         if same and (reshapes or (node.kind.startswith("reduce_") and "axes" in node.params)):
             node.kind, node.params = "identity", {}
     return node

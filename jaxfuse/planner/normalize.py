@@ -13,6 +13,7 @@ from jaxfuse.planner.graph import Graph, Node, Refusal, Var
 from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
 from jaxfuse.planner.loops.expansions import expand, without_loop
+from jaxfuse.planner.rules.views import as_roll
 
 Veto = Callable[[Plan], str | None]
 
@@ -62,5 +63,5 @@ class _TopLevel(Inliner):
             node.reason = "it is the recomputation of a checkpoint"
         else:
             node.reason = support.objection(node, in_loop=False)
-        self.nodes.append(simplified(node))
+        self.nodes.append(as_roll(simplified(node)))
         return node.outputs

@@ -127,7 +127,8 @@ def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Pl
     shared: list[tuple[Unit, Plan]] = []
     pointers = 0
     for unit, plan in groups:
-        if plan.loops or (plan.reductions and plan.size > SMALL_PLAN):
+        is_small = plan.size <= SMALL_PLAN or unit.has(Kind.FINISH)
+        if plan.loops or (plan.reductions and not is_small):
             yield [(unit, plan)]
             continue
         count = len(plan.inputs) + len(plan.outputs)

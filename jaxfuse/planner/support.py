@@ -31,8 +31,7 @@ def array_objection(node: Node) -> str | None:
         if var.dtype == UNSUPPORTED:
             symbolic = not all(isinstance(n, int) for n in getattr(var.aval, "shape", ()))
             return "its shape is symbolic" if symbolic else f"kernels do not handle {var.aval}"
-    read = () if node.kind == "concatenate" else node.inputs
-    if any(var.size == 0 for var in (*read, *node.outputs)):
+    if any(var.size == 0 for var in (*node.inputs, *node.outputs)):
         return "it has an empty array"
     return None
 

@@ -16,6 +16,7 @@ from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.tasks import Kind
 
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+_ROUNDING = (Family.ARITHMETIC, Family.REDUCTION)
 _SHARES_A_TIE = "XLA also computes one of its values, and a comparison needs the same bits in both"
 
 
@@ -49,7 +50,7 @@ def _compared(graph: Graph) -> Iterator[Node]:
             floats = dtypes.kind(node.inputs[0].dtype) == "float"
             if floats and all(side.constant is None for side in sides):
                 sources = (side.node for side in sides if side.node)
-                yield from (source for source in sources if family_of(source) is Family.ARITHMETIC)
+                yield from (source for source in sources if family_of(source) in _ROUNDING)
 
 
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:

@@ -10,7 +10,7 @@ from jaxfuse import compat, runtime, settings
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend.fuse import trace
 from jaxfuse.frontend.options import name_of
-from jaxfuse.launch.schedule import Gpu
+from jaxfuse.ir.gpu import H100
 from jaxfuse.planner.cost import Setting
 from jaxfuse.report import drawing, text
 from jaxfuse.report.kernels import Describer
@@ -52,8 +52,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         )
     with jax.disable_jit(False):
         jaxpr, arguments = _program(fun, trace(fun, args, kwargs))
-    target = runtime.target()
-    gpu = Gpu(target.arch, target.multiprocessors) if target else Gpu()
+    gpu = runtime.target() or H100
     survey = Survey(Describer(gpu))
     if holds_fused_call(jaxpr):
         survey.outside(jaxpr, arguments)

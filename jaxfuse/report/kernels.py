@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Apply, Buffer, Fold, Kernel, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
-from jaxfuse.launch.schedule import Gpu
 from jaxfuse.planner.graph import Node, Var
 from jaxfuse.planner.rules import MOVES, family_of
 from jaxfuse.planner.steps import KernelStep

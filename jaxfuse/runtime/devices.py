@@ -1,21 +1,11 @@
 """Which GPU kernels are built for."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from jaxfuse import settings
-
-_ASSUMED_MULTIPROCESSORS = 132  # an H100's
-
-
-@dataclass(frozen=True, order=True)
-class Target:
-    """What the schedule and the compiler need to know about a GPU."""
-
-    arch: int  # compute capability: 90 for 9.0
-    multiprocessors: int
+from jaxfuse.ir.gpu import H100, Gpu
 
 
 def cuda_devices() -> list[Any]:
@@ -26,18 +16,18 @@ def cuda_devices() -> list[Any]:
         return []
 
 
-def target() -> Target | None:
+def target() -> Gpu | None:
     """The GPU that JAXFUSE_CUDA_ARCH names, else the oldest one present, else None.
 
     Lowering does not know which device will run a program. Code for the oldest runs on all the
     others, through its PTX if need be.
     """
     present = [
-        Target(int(device.compute_capability.replace(".", "")), int(device.core_count))
+        Gpu(int(device.compute_capability.replace(".", "")), int(device.core_count))
         for device in cuda_devices()
     ]
     arch = settings.cuda_arch()
     if arch is None:
         return min(present, default=None)
     matching = (gpu for gpu in present if gpu.arch == arch)
-    return min(matching, default=Target(arch, _ASSUMED_MULTIPROCESSORS))
+    return min(matching, default=Gpu(arch, H100.multiprocessors))

@@ -4,11 +4,11 @@ import math
 
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID
 from jaxfuse.runtime.binary import POINTER_BYTES, Binary
 
-MAX_THREADS = 1024
-MAX_GRID = (2**31 - 1, 65535, 65535)
-MAX_BLOCK = (1024, 1024, 64)
+MAX_GRID = (LARGEST_GRID, 65535, 65535)
+MAX_BLOCK = (LARGEST_BLOCK, LARGEST_BLOCK, 64)
 # Shared memory that one block may opt in to. For other GPUs the driver has the last word.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
@@ -20,10 +20,10 @@ def check_launch(code: DeviceCode) -> None:
             raise JaxfuseError(
                 f"Kernel {code.name}: {what} {extent} must be from (1, 1, 1) to {limit}."
             )
-    if (threads := math.prod(code.block)) > MAX_THREADS:
+    if (threads := math.prod(code.block)) > LARGEST_BLOCK:
         raise JaxfuseError(
             f"Kernel {code.name}: block {code.block} has {threads} threads, "
-            f"and the limit is {MAX_THREADS}."
+            f"and the limit is {LARGEST_BLOCK}."
         )
 
 

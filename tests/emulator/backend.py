@@ -13,9 +13,9 @@ import numpy as np
 
 from emulator import build
 from emulator.launch import run_on_bytes
-from jaxfuse import runtime
 from jaxfuse.frontend import backends
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.gpu import H100
 
 FFI_TARGET = "jaxfuse_emulated"
 
@@ -27,7 +27,7 @@ class EmulatedBackend(backends.DeviceBackend):
     """
 
     def __init__(self, sanitize=False):
-        super().__init__(runtime.Target(arch=90, multiprocessors=132))
+        super().__init__(H100)
         self.sanitize = sanitize
         self.received = []
 

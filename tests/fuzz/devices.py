@@ -15,10 +15,11 @@ from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
 from jaxfuse.frontend import backends
 from jaxfuse.ir.ops import OPS
-from jaxfuse.launch.schedule import Gpu
 
 # Always all of them, so that one precompiled header serves every library.
-_HEADERS = sorted({"memory.cuh", "reduce_cluster.cuh", *(op.header for op in OPS.values())})
+_HEADERS = sorted(
+    {"memory.cuh", "records.cuh", "reduce_cluster.cuh", *(op.header for op in OPS.values())}
+)
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
 
 
@@ -32,7 +33,7 @@ class _Forced:
 
     def run(self, kernel, operands, results):
         self.launches += 1
-        code = forced_code(kernel, self.seed, Gpu(self.target.arch, self.target.multiprocessors))
+        code = forced_code(kernel, self.seed, self.target)
         return self.launch(code, operands, results, kernel.aliases)
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 from random import Random
 from unittest import mock
 
+from jaxfuse.codegen import branches, records
 from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import completed
-from jaxfuse.launch.schedule import Gpu, Schedule, Spread, ceil_div, power_above
+from jaxfuse.launch.schedule import Schedule, Spread, ceil_div, power_above
 from jaxfuse.planner import cuts, limits, partition, program
 from jaxfuse.reference import interpreter
 
@@ -69,9 +71,13 @@ def forced_code(kernel, seed, gpu: Gpu):
         elif row:
             schedule = _rows(rng, plan, lanes, row, block, clusters)
         else:
-            schedule = _elementwise(rng, lanes, block)
+            schedule = replace(_elementwise(rng, lanes, block), branches=rng.random() < 0.5)
         schedules.append(completed(plan, replace(schedule, index_bits=rng.choice([32, 32, 64]))))
-    return generate(kernel, schedules)
+    with (
+        mock.patch.object(branches, "WORTH_A_BRANCH", 1),
+        mock.patch.object(records, "MERGED_SPAN", 0),
+    ):
+        return generate(kernel, schedules)
 
 
 def _spread(rng, runs, threads, most_points):
@@ -94,6 +100,8 @@ def _whole(row, most_threads):
 
 
 def _elementwise(rng, runs, block):
+    if runs and rng.random() < 0.15:
+        return Schedule(Spread(runs, threads=block), staged=True)
     if len(runs) < 2 or rng.random() < 0.6:
         return Schedule(_spread(rng, runs, block, 8))
     row = _spread(rng, runs[-1:], _threads(rng, block), 4)

@@ -12,8 +12,8 @@ from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.kernel import generate, schedules_of
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.gpu import H100, LARGEST_GRID, Gpu
 from jaxfuse.launch.legality import check_schedules
-from jaxfuse.launch.schedule import LARGEST_GRID, Gpu
 from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.program import plan_program
 from launch import large_programs
@@ -36,7 +36,7 @@ def test_large_programs_get_legal_schedules():
         kernels = [k for function, arguments in programs for k in kernels_of(function, *arguments)]
     for kernel, gpu in itertools.product(kernels, GPUS):
         check_schedules(kernel, schedules_of(kernel, gpu))
-    codes = [generate(kernel, schedules_of(kernel, Gpu())) for kernel in kernels]
+    codes = [generate(kernel, schedules_of(kernel, H100)) for kernel in kernels]
     assert any(code.cluster > 1 for code in codes)
     assert any("jf::i64 block" in code.source for code in codes)
     assert any(len(kernel.plans) > 1 for kernel in kernels)
@@ -81,7 +81,7 @@ def test_many_column_sums_fit_shared_memory():
 )
 def test_a_contradiction_is_an_error(spread, change, fault):
     (kernel,) = kernels_of(lambda x: x - x.sum(-1, keepdims=True), array(64, 4096))
-    (schedule,) = schedules_of(kernel, Gpu())
+    (schedule,) = schedules_of(kernel, H100)
     broken = replace(schedule, **{spread: replace(getattr(schedule, spread), **change)})
     with pytest.raises(jaxfuse.JaxfuseError, match=f"{kernel.name} .*{fault}"):
         generate(kernel, [broken])

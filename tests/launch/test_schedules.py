@@ -42,6 +42,26 @@ def stencil(x):
     return padded[2:, 1:-1] + padded[1:-1, :-2] - padded[1:-1, 2:]
 
 
+def records(count):
+    return lambda v: jnp.stack([v[:, k % 3] * k + v[:, 0] for k in range(count)], -1)
+
+
+def wide_records(v):
+    return records(11)(lax.complex(v, -v)), v.sum(), records(9)(v)
+
+
+def costly_pieces(*xs):
+    return jnp.concatenate([jnp.fmod(x, 3.0) * k for k, x in enumerate(xs)] + [xs[0]], -1)
+
+
+def distances(a, b):
+    return ((a[:, None] - b) ** 2).sum(-1)
+
+
+def counts(x):
+    return (jnp.fmod(x, 3.0)[:, None] < jnp.arange(-32.0, 32.0)).sum(0)
+
+
 # name: (function, shapes, what the description of some kernel's schedule holds)
 CASES = {
     "odd flat": (lambda x, b: x * 2 + b, [(7, 67), (67,)], "7 x 67 over 1 x 256 threads, 1 x 4"),
@@ -49,13 +69,24 @@ CASES = {
     "stencil": (stencil, [(9, 12)], "lanes 9 x 12"),
     "tiles": (lambda x, y: x + y.T, [(68, 72), (72, 68)], "row 72 over 2 x 16 threads, 1 x 4"),
     "odd tiles": (lambda x, y: x + y.T, [(67, 35), (35, 67)], "4 x 1 points"),
+    "short records": (records(3), [(300, 3)], "300 over 1 x 256 threads, 1 x 2 points"),
+    "staged records": (records(9), [(600, 3)], "staged stores"),
+    "records staged in rounds": (wide_records, [(515, 3)], "staged stores"),
+    "branches": (costly_pieces, [(1500,), (37,), (2100,)], "branches"),
+    "branches in rows": (costly_pieces, [(9, 70), (9, 3), (9, 32)], "branches"),
+    "strips": (distances, [(70, 6), (45, 6)], "8 x 1 points; row 45 over 1 x 64 threads"),
+    "a narrow transpose": (lambda x: (x * 2).T, [(5, 301)], "lanes 301 x 5 over"),
+    "rolls": (lambda x: jnp.roll(x, (1, -3), (0, 1)) - x, [(9, 24)], "lanes 9 x 24"),
     "rows side by side": (centre, [(50, 3)], "row 3 over 1 x 1 threads"),
     "rows within a warp": (centre, [(11, 24)], "row 24 over 1 x 4 threads"),
     "a block for each row": (centre, [(3, 1536)], "row 1536 over 1 x 256 threads"),
     "realigned rows": (centre, [(5, 1031)], "row 1031 over 1 x 288 threads, 1 x 4"),
     "a cluster for each row": (centre, [(2, 20001)], "row 20001 over 5 x 1024 threads"),
     "a row split into parts": (centre, [(1, 40001)], "row 40001 over 5 x 512 threads"),
-    "columns": (lambda x: x - x.max(0), [(40, 48)], "row 40 over 1 x 32 threads"),
+    "columns": (lambda x: (x * 2).max(0), [(40, 48)], "row 40 over 1 x 32 threads"),
+    "held columns": (lambda x: x - x.max(1, keepdims=True), [(3, 70, 1500)], "5 x 1 points;"),
+    "scattered pairs": (lambda a, b: distances(a, b).min(1), [(70, 6), (45, 6)], "over 9 x 8"),
+    "lanes that share work": (counts, [(40000,)], "lanes 64 over 2 x 4 threads, 1 x 8 points"),
     "columns in parts": (lambda x: (x * 2).sum(0), [(1030, 256)], "row 1030 over 128 x"),
     "short runs": (lambda x: (x * 2).sum((0, 2)), [(50, 20, 6)], "row 50 x 6 over"),
     "short lanes": (lambda x: (x * 2).sum(1), [(5, 300, 3)], "1 x 3 points"),

@@ -62,7 +62,27 @@ def test_a_sum_of_negative_zeros_is_positive(backend, launches, parts):
     assert launches and not np.signbit(total).any()
 
 
-def test_empty_rows_give_the_identity(backend):
+def test_a_sum_that_is_written_out_has_no_negative_zero_either(backend, launches):
+    def pairs(x):
+        return (x[:, None] * -x).sum(-1)
+
+    def in_a_loop(x):
+        return lax.fori_loop(0, 3, lambda _, row: x[:, 0] * (-row[:, None] * x).sum(-1), x[:, 0])
+
+    for function in (pairs, in_a_loop):
+        assert not np.signbit(jaxfuse.fuse(function)(np.zeros((16, 3), np.float32))).any()
+    assert len(launches) == 2 and not any(k.plans[0].reductions for k in launches)
+
+
+def test_distances_between_all_pairs_never_reach_memory(backend, launches):
+    def nearest(points, centres):
+        return jnp.abs(points[:, None] - centres).sum(-1).argmin(-1)
+
+    assert_as_in_jax(nearest, whole_numbers(40, 5), whole_numbers(33, 5))
+    assert [[buffer.shape for buffer in kernel.outputs] for kernel in launches] == [[(40,)]]
+
+
+def test_empty_rows_give_the_identity():
     def f(x, y):
         return x.sum(-1) + y, x.prod(-1) * y, jnp.max(x, -1, initial=-inf), (x > 0).all(-1)
 
@@ -103,7 +123,7 @@ def _by_gather_of_log_softmax(logits, labels):
 
 
 @pytest.mark.parametrize("loss", [_by_one_hot, _by_gather, _by_gather_of_log_softmax])
-def test_labels_never_reach_memory_as_a_matrix(loss):
+def test_labels_never_reach_memory_as_a_matrix(loss, launches):
     def with_gradient(logits, labels):
         return jax.value_and_grad(lambda x: loss(x, labels).sum())(logits)
 
@@ -113,6 +133,7 @@ def test_labels_never_reach_memory_as_a_matrix(loss):
         assert sum(matrix in result for kernel in kernels for result in kernel.results) == written
     assert len(kernels_of(loss, *args)) == 1
     assert_as_in_jax(with_gradient, whole_numbers(5, 7), np.arange(5), rtol=1e-5)
+    assert launches
 
 
 def test_a_causal_mask_never_reaches_memory():
@@ -136,13 +157,14 @@ def test_a_norm_s_backward_pass_reads_its_data_once():
     assert "float32[8192,1024]" not in finish.operands
 
 
-def test_a_global_norm_takes_a_few_launches_for_any_number_of_leaves(backend):
+def test_a_global_norm_takes_a_few_launches_for_any_number_of_leaves(backend, launches):
     def clipped(gradients):
         return optax.clip_by_global_norm(1.0).update(gradients, optax.EmptyState())[0]
 
     counts = [len(kernels_of(clipped, [array(256, 256 + n) for n in range(k)])) for k in (3, 20)]
     assert counts[0] == counts[1] <= 4
     assert_as_in_jax(clipped, [whole_numbers(3, 4), whole_numbers(50), whole_numbers()], rtol=1e-6)
+    assert launches
 
 
 @pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.sum(-1), lambda y: y.sum()])

@@ -21,6 +21,9 @@ VIEWS = {
     "unstack": lambda x: jnp.unstack(x)[4],
     "tile": lambda x: jnp.tile(x, (2, 3)),
     "roll": lambda x: jnp.roll(x, 3, 1),
+    "rolls of rolls": lambda x: jnp.roll(jnp.roll(x * x, (0, 3), (0, 1)), (-1, 7), (0, 1)),
+    "pad of a roll": lambda x: jnp.pad(jnp.roll(x, -2), 2),
+    "ends that do not meet": lambda x: jnp.concatenate([x[2:], x[1:3]]),
     "rotate halves": lambda x: jnp.concatenate([-x[:, 4:], x[:, :4]], 1),
     "interleave": lambda x: jnp.stack([x, x * x], -1).reshape(6, 16),
     "empty piece": lambda x: lax.concatenate([x, np.zeros((0, 8), np.float32), x[:1]], 0),
@@ -44,6 +47,19 @@ def test_a_reversed_index_is_divided_in_a_shared_launch(backend, launches):
 def test_a_thread_computes_both_halves_of_a_rotation():
     (kernel,) = kernels_of(lambda x: VIEWS["rotate halves"](x) * x, array(64, 8))
     assert "select" not in kernel.ops
+
+
+def test_a_roll_computes_what_it_rolls_once():
+    (kernel,) = kernels_of(lambda x: jnp.roll(jnp.exp(x), (1, 0, -1), (0, 1, 2)), array(8, 8, 8))
+    assert kernel.plan.count("exp %") == 1 and "select" not in kernel.ops
+
+
+def test_an_empty_slice_is_an_array_like_any_other(backend, launches):
+    def step(row, x):
+        return jnp.roll(row, 0, 1) + x, None
+
+    assert_as_in_jax(lambda x: ((x * 2)[:0], lax.scan(step, x, x)[0], x[:0].sum(0)), X)
+    assert any(plan.loops for kernel in launches for plan in kernel.plans)
 
 
 def test_gathers_follow_jax_s_rules_out_of_range(backend, launches):

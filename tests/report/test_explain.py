@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxfuse
 from jaxfuse import runtime
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.report.survey import OUTSIDE
 
@@ -164,7 +165,7 @@ def test_a_plain_jit_is_planned_as_if_fused_inside():
 
 
 def test_source_is_what_the_present_gpu_would_compile(monkeypatch):
-    monkeypatch.setattr(runtime, "target", lambda: runtime.Target(80, 108))
+    monkeypatch.setattr(runtime, "target", lambda: Gpu(80, 108))
     compiled = []
     compile_all = runtime.compile_all
     monkeypatch.setattr(

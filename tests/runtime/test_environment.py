@@ -6,7 +6,8 @@ import pytest
 
 from jaxfuse import runtime, settings
 from jaxfuse.__main__ import main
-from jaxfuse.runtime import Target, devices, ffi, nvrtc
+from jaxfuse.ir.gpu import Gpu
+from jaxfuse.runtime import devices, ffi, nvrtc
 from runtime.kernels import needs_nvrtc
 
 READERS = {
@@ -50,9 +51,9 @@ def test_a_wrong_value_names_its_variable(variable, monkeypatch, capsys):
     ("present", "asked", "expected"),
     [
         ([], "", None),
-        ([], "80", Target(80, 132)),
-        ([("10.0", 148), ("8.0", 108), ("9.0", 114)], "", Target(80, 108)),
-        ([("8.0", 108), ("9.0", 114)], "90", Target(90, 114)),
+        ([], "80", Gpu(80, 132)),
+        ([("10.0", 148), ("8.0", 108), ("9.0", 114)], "", Gpu(80, 108)),
+        ([("8.0", 108), ("9.0", 114)], "90", Gpu(90, 114)),
     ],
 )
 def test_target(present, asked, expected, monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxfuse import compat
 from jaxfuse.frontend.backends import Backend
 from jaxfuse.frontend.kernel_call import call_kernel
 from jaxfuse.ir.plan import Kernel, Plan
@@ -51,4 +52,10 @@ class NoKernels(Devices):
 
 
 def read(var: Var, arrays: Arrays) -> Any:
-    return arrays[var] if var.constant is None else var.constant
+    if var.constant is not None:
+        return var.constant
+    return arrays[var] if var.size or var in arrays else zeros(var)
+
+
+def zeros(var: Var) -> Any:
+    return compat.instantiate_zeros(compat.Zero(var.aval))

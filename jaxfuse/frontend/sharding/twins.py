@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxfuse import compat
-from jaxfuse.frontend.sharding.devices import Arrays, read
+from jaxfuse.frontend.sharding.devices import Arrays, read, zeros
 from jaxfuse.planner.graph import Var, producers
 from jaxfuse.planner.steps import KernelStep
 
@@ -23,7 +23,7 @@ def twins_of(wanted: Sequence[Var], step: KernelStep, known: Arrays) -> list[Any
     unread = lambda node: node not in own and (node.reason is not None or node.kind == "loop")
     for node in producers(wanted, lambda n: () if unread(n) else n.operands, known.__contains__):
         if unread(node):  # the kernel does not wait for it, so no result depends on its value
-            results = [compat.instantiate_zeros(compat.Zero(var.aval)) for var in node.outputs]
+            results = [zeros(var) for var in node.outputs]
         else:
             operands = [read(var, arrays) for var in node.operands]
             results = operands if node.kind == "duplicate" else compat.rebind(node.eqn, operands)

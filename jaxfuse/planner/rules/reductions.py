@@ -1,4 +1,4 @@
-"""Reductions: what each one accumulates, and the small ones in a loop's body, written out."""
+"""Reductions: what each one accumulates, and short ones written out, as in a loop's body."""
 
 import itertools
 import math
@@ -148,7 +148,7 @@ def _written_out(extents: Sequence[int]) -> list[list[Affine]]:
 
 
 @rule(" ".join(_OPS), Family.REDUCTION, "axes index_dtype out_sharding", 1, _objection)
-def _reduce_in_loop(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+def _reduce_term_by_term(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     """`row`, set by the analysis of the loop, is a dimension that is spread over threads."""
     reduction = Reduction(node)
     spread_dim, row = node.params.get("row", (None, None))
@@ -166,7 +166,11 @@ def _reduce_in_loop(values: Values, node: Node, out: Var, position: Position) ->
 
     def across(monoid: Monoid, terms: Sequence[Value]) -> Value:
         total = reduce(lambda a, b: values.apply(monoid.op, a, b), terms)
-        return values.reduce(monoid, total, [row]) if row else total
+        if row:
+            return values.reduce(monoid, total, [row])
+        # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
+        has_zeros = monoid.op is OPS["add"] and dtypes.kind(total.dtype) in ("float", "complex")
+        return values.apply("add", total, monoid.identity) if has_zeros else total
 
     return reduction.result(values, items, across)
 
