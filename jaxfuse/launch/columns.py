@@ -11,8 +11,8 @@ from jaxfuse.launch.sweeps import passes_over_memory
 
 SHORT_ROW_RUN = 16  # an innermost extent of the row that one thread takes whole
 FEWEST_NEIGHBOURS = 8  # threads side by side, whose wide accesses fill a cache line
-WANTED_BLOCKS = 4  # for each multiprocessor
-ROWS_AT_A_TIME = 8  # of a thread
+WANTED_BLOCKS, SHORT_BLOCKS = 4, 24  # for each multiprocessor
+ROWS_AT_A_TIME = 8  # of a thread, and twice as many if its loads are narrow
 TURN_INSTRUCTIONS = 1024  # past which fewer rows at a time keep it as busy
 HELD_WIDTH, MOST_HELD_ROWS = 4, 32  # of a thread that holds columns
 # Threads of a block, points of a thread and the fewest threads side by side, the best first.
@@ -61,8 +61,15 @@ def schedule_columns(
 
     def are_too_many(threads: int) -> bool:
         half_idle = threads >= 2 * lane_groups
-        too_few_blocks = lane_groups * parts < threads * gpu.multiprocessors * WANTED_BLOCKS
-        return half_idle or (too_few_blocks and threads > FEWEST_NEIGHBOURS)
+        blocks = lane_groups * parts / (threads * gpu.multiprocessors)
+        # Parts come in whole waves. Otherwise only short blocks keep the last wave short.
+        rows = row_groups * threads // BLOCK
+        long_tail = not plan.parts and blocks < SHORT_BLOCKS and rows >= 2 * ROWS_AT_A_TIME
+        return (
+            half_idle
+            or (blocks < WANTED_BLOCKS and threads > FEWEST_NEIGHBOURS)
+            or (long_tail and threads > 2 * FEWEST_NEIGHBOURS)
+        )
 
     lane_threads, row_threads = BLOCK, 1
     while lane_threads > 1 and row_threads < row_groups and are_too_many(lane_threads):
@@ -70,7 +77,7 @@ def schedule_columns(
     unroll = min(
         ceil_div(row_groups, row_threads * parts),
         BATCH_POINTS // (lane_width * row_width),
-        ROWS_AT_A_TIME,
+        ROWS_AT_A_TIME * (2 if lane_width * row_width <= 2 else 1),
         power_below(TURN_INSTRUCTIONS / max(plan.instructions * lane_width * row_width, 1)),
     )
     return Schedule(

@@ -1,13 +1,13 @@
-"""Schedules for plans whose points are all independent: flat, by odd rows, in tiles or strips."""
+"""Schedules for plans whose points are all independent: flat, by odd rows or in strips."""
 
-import math
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Axis, Division
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Load, NonNegative, Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
+from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, power_above, power_below
+from jaxfuse.launch.tiles import schedule_tiles
 
 THREAD_POINTS = 32  # the most that a thread takes
 THREAD_INSTRUCTIONS = 2048  # for all its points, past which it takes no second group
@@ -15,9 +15,6 @@ INSTRUCTIONS_A_BYTE = 10  # past which arithmetic binds a kernel, not memory
 CHEAP_POINT = 32  # instructions, up to which even a small array keeps its wide accesses
 FULL_WAVE = 8  # blocks that a multiprocessor runs at once
 ODD_ROW_BLOCKS = 4  # that an odd row must fill to get blocks of its own
-SQUARE = 4  # points along each side of what a thread owns in a tile
-TILE_SIDE = 16  # threads, where both sides are long
-NARROW_SIDE = 16  # elements, up to which a tile's stores may fill no sector
 STRIP_ROWS = 8  # that a thread takes of one column
 
 
@@ -26,7 +23,7 @@ def schedule_elementwise(
 ) -> Schedule:
     if not runs:
         return Schedule(Spread(threads=BLOCK))
-    special = _tiles(plan, runs) or _strips(plan, runs) or _odd_rows(plan, runs)
+    special = schedule_tiles(plan, runs) or _strips(plan, runs) or _odd_rows(plan, runs)
     schedule = special or _flat(plan, runs, gpu, shares_launch)
     return replace(schedule, branches=_branches_pay(plan))
 
@@ -51,8 +48,10 @@ def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> S
     )
     # A small array is done soonest when every multiprocessor has a share.
     share = power_below(plan.size / (gpu.multiprocessors * BLOCK))
+    # The compiler would mix the groups' stores, and those of a record merge only in a row.
+    is_one_store = record * width <= traffic.WIDEST_ACCESS
     unroll = min(
-        2 if _second_group_pays(plan, axis, width) else 1,
+        2 if is_one_store and _second_group_pays(plan, axis, width) else 1,
         THREAD_POINTS // width,
         power_below(THREAD_INSTRUCTIONS / max(plan.instructions * width, 1)),
         power_below(share / (FULL_WAVE * width)),
@@ -86,7 +85,7 @@ def _strips(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
     )
     atoms = (atom for affine in plan.affines() for atom in affine.terms)
     divides = any(isinstance(atom, Division) and atom.axes <= set(across) for atom in atoms)
-    short_and_odd = length < BLOCK and length % SQUARE != 0
+    short_and_odd = length < BLOCK and length % 4 != 0
     if not scattered and not (divides and short_and_odd and plan.instructions > CHEAP_POINT):
         return None
     threads = min(power_above(length), BLOCK)
@@ -104,29 +103,3 @@ def _odd_rows(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
     if length % width == 0 or length < ODD_ROW_BLOCKS * BLOCK * width or not has_row_work:
         return None
     return Schedule(Spread(runs[:-1]), Spread(runs[-1:], width, 1, BLOCK, realigned=True))
-
-
-def _tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
-    """Where operands run in opposite directions, a thread owns a square and moves both wide."""
-    accesses, (*outer, inner) = traffic.heavy(plan), runs
-    crossings = (
-        run
-        for access in accesses
-        for run in outer
-        if traffic.stride(access, run[-1]) == 1
-        and traffic.stride(access, inner[-1]) > traffic.MOST_INTERLEAVED
-    )
-    length = extent_of(inner)
-    is_ragged = length <= NARROW_SIDE and (length % SQUARE != 0 or length == SQUARE)
-    if is_ragged or (crossing := next(crossings, None)) is None:
-        return None
-
-    def side(some: tuple[Run, ...], threads: int) -> Spread:
-        widest = min(traffic.vector_width(accesses, some[-1][-1]), SQUARE)
-        width = math.gcd(widest, extent_of(some[-1]))
-        return Spread(some, width, SQUARE // width, threads)
-
-    down, across = (power_above(ceil_div(extent_of(run), SQUARE)) for run in (crossing, inner))
-    across = min(across, BLOCK // min(down, TILE_SIDE))
-    others = (run for run in outer if run != crossing)
-    return Schedule(side((*others, crossing), BLOCK // across), side((inner,), across))

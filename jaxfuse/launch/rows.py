@@ -29,7 +29,6 @@ SHORT_ROW = 4  # a length that one thread takes whole
 SHORT_LANE_RUN = 4  # an innermost extent of the lanes that one thread takes whole
 SHARING_LANES = 8  # that one thread takes of more, where they share most of their work
 SHORTEST_REALIGNED = 256  # groups in an odd row, from which its two ragged ends cost little
-SECTOR = 32  # bytes
 L1_SHARE = 110 << 10  # bytes, for each of two blocks
 CHEAP_POINT = 15  # instructions, up to which a block hardly stops loading to compute
 
@@ -115,7 +114,10 @@ def _threads_to_merge_stores(plan: Plan, row: Spread) -> int:
     size = traffic.record_bytes(plan, row.runs[-1][-1])
     if not size:
         return 1
-    close, filling = row.extent * size / traffic.MERGED_SPAN, 2 * SECTOR / (row.width * size)
+    close, filling = (
+        row.extent * size / traffic.MERGED_SPAN,
+        2 * traffic.SECTOR / (row.width * size),
+    )
     return power_above(min(close, filling))
 
 

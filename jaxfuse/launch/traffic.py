@@ -8,6 +8,7 @@ from jaxfuse.ir.plan import Load, Plan, Store, extent_of
 from jaxfuse.launch.schedule import Run, Schedule
 
 WIDEST_ACCESS = 16  # bytes
+SECTOR = 32  # bytes, the least that moves between the caches
 # The L1 cache merges a warp's stores while its threads are at most so many bytes apart. Past that,
 # each takes a part of a sector to the L2 cache, and a kernel can take four times as long.
 MERGED_SPAN = 32

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits, support
 from jaxfuse.planner.graph import Graph, Node, Var, producers
-from jaxfuse.planner.parts import parts_for
+from jaxfuse.planner.parts import has_ragged_columns, parts_for
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.tasks import Kind, Task
@@ -122,7 +122,8 @@ class Cuts:
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
         node, count = reduction.node, parts_for(reduction)
         if count == 1:
-            self._add(Task(Kind.REDUCE, node, node.outputs, leaves))
+            only_reads = has_ragged_columns(reduction)
+            self._add(Task(Kind.REDUCE, node, node.outputs, leaves, only_reads=only_reads))
             return
         parts = Var((count, *node.output.shape), reduction.accumulator, part_of=node.output)
         self._add(Task(Kind.PARTS, node, (parts,), leaves))

@@ -1,6 +1,6 @@
 """From a jaxpr to a graph, in which each node is fusible or says why it is not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxfuse.planner.graph import Graph, Node, Refusal, Var
 from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
 from jaxfuse.planner.loops.expansions import expand, without_loop
+from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.views import as_roll
 
 Veto = Callable[[Plan], str | None]
@@ -39,6 +40,7 @@ class _TopLevel(Inliner):
     def __init__(self, veto: Veto) -> None:
         super().__init__(Notes())
         self.veto = veto
+        self._reductions: dict[Hashable, Node] = {}
 
     def looks_into(self, eqn: Any) -> bool:
         # A checkpoint's recomputation must stay apart from the forward pass, behind its barrier.
@@ -63,5 +65,10 @@ class _TopLevel(Inliner):
             node.reason = "it is the recomputation of a checkpoint"
         else:
             node.reason = support.objection(node, in_loop=False)
-        self.nodes.append(as_roll(simplified(node)))
+        if family_of(as_roll(simplified(node))) is Family.REDUCTION:
+            # A variance finds the mean again. Each would have its own parts, and its own launch.
+            key = node.kind, node.inputs, tuple(node.params["axes"]), node.output.aval
+            if (first := self._reductions.setdefault(key, node)) is not node:
+                return first.outputs
+        self.nodes.append(node)
         return node.outputs

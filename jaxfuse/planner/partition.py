@@ -190,10 +190,17 @@ def _might_fit(group: Unit, newcomer: Unit, link: Var) -> bool:
         return only_maps and (link.size == newcomer.size or group.has(Kind.LOOP))
     if newcomer.has(Kind.FINISH, Kind.LOOP):
         return False
+    if _must_not_write(group, newcomer) or _must_not_write(newcomer, group):
+        return False
     if link.size == 1 < group.size == newcomer.size:
         return newcomer.tasks[0].kind is Kind.MAP
     per_row = group.has(Kind.REDUCE) and not newcomer.has(Kind.REDUCE, Kind.PARTS)
     return group.size == newcomer.size or (per_row and link.size == newcomer.size)
+
+
+def _must_not_write(reader: Unit, writer: Unit) -> bool:
+    sizes = {task.size for task in reader.tasks if task.only_reads}
+    return any(task.kind is Kind.MAP and task.size in sizes for task in writer.tasks)
 
 
 def _has_detour(a: Unit, b: Unit) -> bool:

@@ -21,7 +21,9 @@ MANY_COLUMNS, ENOUGH_COLUMNS = 1 << 13, 1 << 15  # nearly to fill the GPU, and t
 SHORT_COLUMN, BLOCK_COLUMN = 256, 4096  # lengths that a few threads, and that a block, take whole
 SMALL_ARRAY, CACHED_ARRAY = 1 << 18, 1 << 22  # elements
 COLUMNS_PART, PARTS_SIZE = 2048, 1 << 21  # the least that a part reads, and the most that all write
+THREAD_COLUMN, HELD_COLUMN = 32, 2048  # lengths that a thread, and a block, can keep in registers
 
+FEW_NEIGHBOURS = 4  # columns that one thread takes together
 SHORT_RUN = 16  # elements that one thread takes whole
 SEARCH_DEPTH = 32  # nodes, which keeps planning linear
 
@@ -30,9 +32,22 @@ def parts_for(reduction: Reduction) -> int:
     """Into how many parts to split a reduction so that it fills a GPU; 1 to leave it whole."""
     if not reduction.has_one_pass:
         return 1
-    along_memory = _contiguous_dimension(reduction.operand) in reduction.dims
-    split = _parts_of_rows if along_memory else _parts_of_columns
-    return split(reduction.operand.size // reduction.length, reduction.length)
+    results, order = reduction.node.output.size, _memory_order(reduction.operand)
+    if _contiguous_dimension(reduction.operand, order) in reduction.dims:
+        return _parts_of_rows(results // _neighbours(reduction, order), reduction.length)
+    return _parts_of_columns(results, reduction.length)
+
+
+def has_ragged_columns(reduction: Reduction) -> bool:
+    """Whether blocks that take a few long columns each would share sectors all the way down.
+
+    Reading them so costs little. Writing them costs more than a second pass over the array.
+    """
+    neighbours = _neighbours(reduction, _memory_order(reduction.operand))
+    if neighbours <= FEW_NEIGHBOURS or reduction.operand.size < CACHED_ARRAY:
+        return False
+    alignment = 32 if reduction.length > HELD_COLUMN else 2
+    return reduction.length > THREAD_COLUMN and neighbours % alignment != 0
 
 
 def _parts_of_rows(rows: int, length: int) -> int:
@@ -54,11 +69,20 @@ def _parts_of_columns(columns: int, length: int) -> int:
     return next((wave for wave in whole_waves if wave <= parts), parts)
 
 
-def _contiguous_dimension(var: Var) -> int | None:
-    """The dimension along which what `var` is computed from lies together in memory.
+def _neighbours(reduction: Reduction, order: list[int]) -> int:
+    """How many results have their terms side by side in memory."""
+    inner = itertools.takewhile(lambda d: d not in reduction.dims, order)
+    return math.prod(reduction.operand.shape[d] for d in inner)
 
-    Short dimensions inside it do not count, as one thread takes them whole.
-    """
+
+def _contiguous_dimension(var: Var, order: list[int]) -> int | None:
+    """The innermost, but for short ones that one thread takes whole."""
+    together = itertools.accumulate((var.shape[d] for d in order), operator.mul)
+    return next((d for d, n in zip(order, together, strict=True) if n > SHORT_RUN), None)
+
+
+def _memory_order(var: Var) -> list[int]:
+    """Its dimensions from the innermost, in the array that it is computed from."""
     dims = list(range(len(var.shape)))
     for _ in range(SEARCH_DEPTH):
         node = var.node
@@ -73,5 +97,4 @@ def _contiguous_dimension(var: Var) -> int | None:
             var = alike[0]
         else:
             break
-    together = itertools.accumulate(var.shape[::-1], operator.mul)
-    return next((d for d, n in zip(dims[::-1], together, strict=True) if n > SHORT_RUN), None)
+    return dims[::-1]

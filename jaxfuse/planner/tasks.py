@@ -22,6 +22,7 @@ class Task:
     results: tuple[Var, ...]
     leaves: frozenset[Var]
     optional: bool = False  # made only to share work, so it may be inlined after all
+    only_reads: bool = False  # its kernel is a poor place to write an array of its size
 
     @property
     def swept(self) -> Var:

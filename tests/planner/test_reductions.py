@@ -101,6 +101,17 @@ def test_reductions_in_different_numbers_of_parts(backend, launches, monkeypatch
     assert [plan.parts for plan in launches[0].plans] == [2, 3]
 
 
+def test_a_mean_that_a_variance_finds_again_is_found_once():
+    first, *_ = kernels_of(lambda x: (x - x.mean(0)) / x.std(0), array(16384, 4096))
+    assert len(first.results) == 1
+
+
+@pytest.mark.parametrize(("columns", "kernels"), [(48, 1), (49, 2)])
+def test_long_odd_columns_are_written_by_a_kernel_of_their_own(columns, kernels):
+    x = array(2048, 512, columns)
+    assert len(kernels_of(lambda x: x - x.max(1, keepdims=True), x)) == kernels
+
+
 def test_dependent_reductions_are_one_kernel():
     def normalized_softmax(x):
         centred = x - x.mean(-1, keepdims=True)
