@@ -59,6 +59,49 @@ def channels_first(x):
     return (x * 2 - 1).transpose(0, 3, 1, 2)
 
 
+@program((8192, 49, 64), dtype=bf16)
+def odd_channels_first(x):
+    return jax.nn.relu(x).mT
+
+
+@program((1 << 24, 3))
+def coordinates_apart(points):
+    return (points * 2).T
+
+
+@program((4096, 4096, 3))
+def turn_picture(x):
+    return jnp.rot90(x * 2)
+
+
+@program((1 << 23, 3), (1 << 23, 3))
+def cross_product(a, b):
+    return jnp.cross(a, b)
+
+
+@program((1 << 22, 3))
+def harmonics(v):
+    x, y, z = v.T
+    return jnp.stack([x + 1, y, z, x, x * y, y * z, 3 * z * z - 1, x * z, x * x - y * y], -1)
+
+
+@program(*[(n << 19,) for n in (24, 20, 14, 8, 9, 2, 16)])
+def flatten_updates(*leaves):
+    return jnp.concatenate([jnp.tanh(x) * jnp.exp(-x * x) for x in leaves])
+
+
+def laplace_step(u):
+    return u + 0.1 * (sum(jnp.roll(u, by, axis) for by in (1, -1) for axis in range(3)) - 6 * u)
+
+
+program((384, 384, 384))(laplace_step)
+
+
+@program((256, 256, 256))
+def laplace_step_grad(u):
+    return jax.value_and_grad(lambda u: jnp.sum(laplace_step(u) ** 2))(u)
+
+
 @program((1 << 20, 40), (1 << 20, 3))
 def join_features(a, b):
     return jnp.concatenate([jnp.tanh(a), b * 2], -1)
@@ -109,6 +152,21 @@ def softmax_down(x):
     return jax.nn.softmax(x, axis=0)
 
 
+@program((3 << 20, 10))
+def softmax_of_ten(x):
+    return jax.nn.softmax(x)
+
+
+@program((16, 21, 512, 256))
+def classes_of_pixels(x):
+    return jax.nn.log_softmax(x, axis=1)
+
+
+@program((1024, 768, 7, 7))
+def norm_of_odd_maps(x):
+    return jax.nn.standardize(x, axis=1)
+
+
 @program((64, 256, 56, 56))
 def batch_norm_channels_first(x):
     return jax.nn.standardize(x, axis=(0, 2, 3))
@@ -144,6 +202,17 @@ def pairwise_distances(a, b):
 def gravity(x):
     gap = x[None] - x[:, None]
     return jnp.sum(gap * (jnp.sum(gap**2, -1, keepdims=True) + 0.1) ** -1.5, 1)
+
+
+@program((32, 8), (32, 8), (1 << 20, 8), outer=gradient)
+def mixture_grad(means, log_scales, x):
+    distances = jnp.sum(((x[:, None] - means) * jnp.exp(-0.1 * log_scales)) ** 2, -1)
+    return jax.nn.logsumexp(-distances / 2, 1)
+
+
+@program((1 << 23,))
+def histogram(x):
+    return jnp.sum(jnp.clip((x * 8 + 32).astype(jnp.int32), 0, 63)[:, None] == jnp.arange(64), 0)
 
 
 @program(*[(768, 3072), (3072,), (768, 768), (768,)] * 12)
@@ -196,6 +265,16 @@ def small_rnn(xs, w):
         return h, h
 
     return lax.scan(step, xs[0], xs)[1]
+
+
+@program((1024, 3), (1024, 3))
+def small_n_body(x, v):
+    def step(_, state):
+        x, v = state
+        v += 1e-5 * gravity(x)
+        return x + 0.01 * v, v
+
+    return lax.fori_loop(0, 30, step, (x, v))
 
 
 @program((20000,))

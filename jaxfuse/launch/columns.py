@@ -12,7 +12,7 @@ from jaxfuse.launch.sweeps import passes_over_memory
 SHORT_ROW_RUN = 16  # an innermost extent of the row that one thread takes whole
 FEWEST_NEIGHBOURS = 8  # threads side by side, whose wide accesses fill a cache line
 WANTED_BLOCKS, SHORT_BLOCKS = 4, 24  # for each multiprocessor
-ROWS_AT_A_TIME = 8  # of a thread, and twice as many if its loads are narrow
+ROWS_AT_A_TIME = 8  # of a thread
 TURN_INSTRUCTIONS = 1024  # past which fewer rows at a time keep it as busy
 HELD_WIDTH, MOST_HELD_ROWS = 4, 32  # of a thread that holds columns
 # Threads of a block, points of a thread and the fewest threads side by side, the best first.
@@ -77,7 +77,7 @@ def schedule_columns(
     unroll = min(
         ceil_div(row_groups, row_threads * parts),
         BATCH_POINTS // (lane_width * row_width),
-        ROWS_AT_A_TIME * (2 if lane_width * row_width <= 2 else 1),
+        ROWS_AT_A_TIME,
         power_below(TURN_INSTRUCTIONS / max(plan.instructions * lane_width * row_width, 1)),
     )
     return Schedule(

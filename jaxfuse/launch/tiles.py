@@ -9,12 +9,13 @@ import math
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
+from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above
 
 SQUARE = 4  # points along each side of a thread's patch
 TILE_SIDE = 16  # threads, where both sides are long
 NARROW = 16  # elements across, up to which a flat walk finds its operands in the L1 cache
 SMALL_CELL = 8  # elements
+SHORT_ACCESS = 8  # bytes, which suit the side where a warp touches many lines at once
 
 
 def schedule_tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
@@ -47,10 +48,8 @@ def _of_elements(plan: Plan, down: tuple[Run, ...], across: Run) -> Schedule | N
         threads = min(power_above(length / wide), BLOCK)
         row = Spread((across,), wide, 1, threads)
         return Schedule(Spread(down, height, 1, BLOCK // threads), row)
-    if wide < SQUARE <= tall:
-        # Odd rows start anywhere. A whole warp along one fills all but the ends of its sectors.
-        row = Spread((across,), wide, 1, WARP)
-        return Schedule(Spread(down, tall, 1, BLOCK // WARP), row)
+    if length % SQUARE:
+        return _with_odd_rows(down, across, tall, wide, size)
 
     def side(runs: tuple[Run, ...], widest: int, threads: int) -> Spread:
         width = math.gcd(widest, SQUARE)
@@ -60,15 +59,24 @@ def _of_elements(plan: Plan, down: tuple[Run, ...], across: Run) -> Schedule | N
     return Schedule(side(down, tall, BLOCK // threads), side((across,), wide, threads))
 
 
+def _with_odd_rows(down: tuple[Run, ...], across: Run, tall: int, wide: int, size: int) -> Schedule:
+    """Such rows start anywhere. A whole warp along one fills all but the ends of its sectors."""
+    if is_long := extent_of(across) > WARP * wide:
+        tall = min(tall, max(SHORT_ACCESS // size, 1))
+    lanes = Spread(down, tall, SQUARE if tall == 1 else 1, BLOCK // WARP)
+    return Schedule(lanes, Spread((across,), wide, 2 if is_long and tall < SQUARE else 1, WARP))
+
+
 def _of_cells(down: tuple[Run, ...], across: Run, cell: Run, size: int) -> Schedule | None:
     """A few elements stay together, such as the channels of a picture that is turned."""
     count, length = extent_of(cell), extent_of(across)
     if length <= NARROW:
         return None
-    side = min(power_below(traffic.MERGED_SPAN / (count * size)), SQUARE)
-    threads = _threads_across(ceil_div(extent_of(down[-1]), side), ceil_div(length, side))
-    row = Spread((across, cell), side * count, 1, threads)
-    return Schedule(Spread(down, side, 1, BLOCK // threads), row)
+    tall = min(max(power_above(traffic.WIDEST_ACCESS / (count * size)), 2), SQUARE)
+    wide = min(power_above(SHORT_ACCESS / (count * size)), SQUARE)
+    threads = _threads_across(ceil_div(extent_of(down[-1]), tall), ceil_div(length, wide))
+    row = Spread((across, cell), wide * count, 1, threads)
+    return Schedule(Spread(down, tall, 1, BLOCK // threads), row)
 
 
 def _threads_across(patches_down: int, patches_across: int) -> int:

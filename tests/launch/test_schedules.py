@@ -77,7 +77,7 @@ CASES = {
     "strips": (distances, [(70, 6), (45, 6)], "8 x 1 points; row 45 over 1 x 64 threads"),
     "a narrow transpose": (lambda x: (x * 2).T, [(5, 301)], "lanes 301 x 5 over"),
     "channels apart": (lambda x: (x * 2).T, [(300, 3)], "1 x 3 points; row 300 over"),
-    "tiles with odd rows": (lambda x: (x * 2).T, [(49, 20)], "row 49 over 2 x 32 threads"),
+    "tiles with odd rows": (lambda x: (x * 2).T, [(49, 20)], "row 49 over 1 x 32 threads"),
     "tiles of cells": (lambda x: (x * 2).swapaxes(0, 1), [(35, 37, 3)], "row 35 x 3 over"),
     "rolls": (lambda x: jnp.roll(x, (1, -3), (0, 1)) - x, [(9, 24)], "lanes 9 x 24"),
     "rows side by side": (centre, [(50, 3)], "row 3 over 1 x 1 threads"),
