@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.setting import Setting
 
 MATRIX = jax.ShapeDtypeStruct((256, 256), np.float32)
 

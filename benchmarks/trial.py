@@ -13,7 +13,7 @@ import jax
 import jaxfuse
 from benchmarks import checks, programs
 from jaxfuse import timing
-from jaxfuse.frontend.comparison import AS_WRITTEN
+from jaxfuse.comparison import AS_WRITTEN
 
 # Calls of tens of milliseconds need longer batches, to hide the time that the first takes to start.
 PATIENCE = {"tree": 6, "model": 3}

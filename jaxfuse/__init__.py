@@ -4,9 +4,9 @@ from jaxfuse import runtime as _runtime
 from jaxfuse import testing
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import lowering as _lowering  # noqa: F401 (registers the rules)
-from jaxfuse.frontend.elementwise import elementwise
+from jaxfuse.frontend.custom.elementwise import elementwise
+from jaxfuse.frontend.custom.source_kernel import source_kernel
 from jaxfuse.frontend.fuse import fuse
-from jaxfuse.frontend.source_kernel import source_kernel
 from jaxfuse.report.explain import Report, explain
 from jaxfuse.timing import Timing, benchmark
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -110,12 +110,8 @@ def key_impl_name(dtype: Any) -> str | None:
     return dtype._impl.name if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else None
 
 
-def donated_operands(args: Sequence[Any]) -> dict[int, int | None]:
-    """The operands of a lowering rule that the directly enclosing `jit` donates.
-
-    Each maps to the result of that `jit` that takes over its buffer, or to None if XLA chooses.
-    """
-    donated: dict[int, int | None] = {}
+def donated_operands(args: Sequence[Any]) -> Iterator[int]:
+    """The positions of the operands of a lowering rule that the enclosing `jit` itself donates."""
     attributes_of: dict[Any, Any] = {}
     for position, value in enumerate(args):
         if not isinstance(value, ir.BlockArgument):
@@ -127,11 +123,8 @@ def donated_operands(args: Sequence[Any]) -> dict[int, int | None]:
         if attributes_of[function] is None:
             continue
         attributes = attributes_of[function][value.arg_number]
-        if "tf.aliasing_output" in attributes:
-            donated[position] = attributes["tf.aliasing_output"].value
-        elif "jax.buffer_donor" in attributes:
-            donated[position] = None
-    return donated
+        if "tf.aliasing_output" in attributes or "jax.buffer_donor" in attributes:
+            yield position
 
 
 # ---- Building jaxprs ----

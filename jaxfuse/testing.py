@@ -1,18 +1,25 @@
 """For users' own test suites: does a fused function give what plain JAX gives?"""
 
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfuse.frontend.comparison import AS_WRITTEN, Comparison
+from jaxfuse.comparison import AS_WRITTEN, Comparison
+from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.custom.elementwise_primitive import elementwise_p
+from jaxfuse.report.explain import explain
 
 __all__ = ["assert_parity"]
 
 _RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 _MOST_REPORTED = 5
+_GRADIENT = "gradient of "
+_OUTLIER = 1000  # times the median
 
 
 def assert_parity(
@@ -34,7 +41,8 @@ def assert_parity(
         rtol: By default 1e-10 for float64, 1e-4 for float32, 4e-3 for float16, 2e-2 for bfloat16
             and one unit in the last place for fp8: the loosest that the output's dtype or a
             16-bit argument's calls for.
-        atol: By default `rtol` times the output's mean magnitude, which allows for cancellation.
+        atol: By default `rtol` times the output's usual magnitude, which allows for cancellation.
+            A gradient that is all below 1e-4 (or `rtol`, if less) of another counts as zero.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     for name, value in (("rtol", rtol), ("atol", atol)):
@@ -45,20 +53,36 @@ def assert_parity(
     if not comparison.kernels:
         raise AssertionError(
             "Nothing was fused, so there is nothing to compare. jaxfuse.explain gives the reasons "
-            'that lie in the function; others are JAXFUSE_DISABLE, fallback="xla" on a CPU, and '
-            "what `python -m jaxfuse doctor` finds."
+            'that lie in the function; others are JAXFUSE_DISABLE, fallback="xla" or a '
+            "source_kernel on a CPU, and what `python -m jaxfuse doctor` finds."
         )
+    if jaxprs.holds(comparison.jaxpr, elementwise_p):
+        _warn_of_unused_cuda(fun, args)
     arrays = comparison.arrays
     fused, plain = comparison.fused(*arrays), comparison.plain(*arrays)
     narrow = [_RTOL[x.dtype.name] for x in arrays if x.dtype in (jnp.float16, jnp.bfloat16)]
-    mismatches = [
-        f"{name}: {mismatch}"
-        for name in plain
-        if (mismatch := _mismatch(fused[name], plain[name], rtol, atol, max(narrow, default=0.0)))
-    ]
+    gradients = {
+        name: _usual_magnitude(x) for name, x in plain.items() if name.startswith(_GRADIENT)
+    }
+    mismatches = []
+    for name in plain:
+        beside = max(gradients.values()) if name in gradients else 0.0
+        tolerance = _Tolerance(rtol, atol, max(narrow, default=0.0), beside)
+        if mismatch := _mismatch(fused[name], plain[name], tolerance):
+            mismatches.append(f"{name}: {mismatch}")
     if mismatches:
         heading = f"{len(mismatches)} of {len(plain)} arrays differ between jaxfuse and jax.jit:"
         raise AssertionError("\n  ".join([heading, *mismatches[:_MOST_REPORTED]]))
+
+
+def _warn_of_unused_cuda(fun: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    for left in explain(fun, *args).left_to_xla:
+        if left.primitive == elementwise_p.name:
+            warnings.warn(
+                f"The CUDA of your op at {left.line} is not compared, as its reference runs on "
+                f"both sides: {left.reason}. Test the op by itself.",
+                stacklevel=3,
+            )
 
 
 def _is_inexact(array: Any) -> bool:
@@ -87,14 +111,47 @@ def _with_gradients(function: Callable[..., Any], arrays: dict[str, Any]) -> Cal
             for name, y in inexact.items()
         }
         (gradients,) = pullback(cotangents)
-        return outputs | {f"gradient of {name}": g for name, g in gradients.items()}
+        return outputs | {_GRADIENT + name: g for name, g in gradients.items()}
 
     return both
 
 
-def _mismatch(
-    fused: Any, plain: Any, rtol: float | None, atol: float | None, least_rtol: float
-) -> str | None:
+@dataclass(frozen=True)
+class _Tolerance:
+    """What the user gave, and what the defaults go by."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    least_rtol: float = 0.0
+    beside: float = 0.0  # for a gradient, the usual magnitude of the largest of them
+
+    def of(self, plain: Any) -> tuple[float, float]:
+        info = jnp.finfo(plain.dtype)
+        own = max(_RTOL.get(info.dtype.name, float(info.eps)), self.least_rtol)
+        rtol = own if self.rtol is None else self.rtol
+        if self.atol is not None:
+            return rtol, self.atol
+        # A gradient that cancels exactly, as that of a bias before a norm does, is only noise.
+        noise = min(rtol, _RTOL["float32"]) * self.beside
+        is_noise = _magnitudes(plain).max(initial=0.0) < noise
+        return rtol, noise if is_noise else rtol * _usual_magnitude(plain)
+
+
+def _magnitudes(array: Any) -> np.ndarray:
+    magnitudes = np.abs(np.asarray(array)).astype(np.float64)
+    return magnitudes[np.isfinite(magnitudes)]
+
+
+def _usual_magnitude(array: Any) -> float:
+    """The mean, but for what dwarfs the rest, such as the -1e9 of a mask."""
+    magnitudes = _magnitudes(array)
+    ordinary = magnitudes[(magnitudes > 0) & (magnitudes < magnitudes.max(initial=0.0))]
+    if ordinary.size:
+        magnitudes = magnitudes[magnitudes <= _OUTLIER * np.median(ordinary)]
+    return float(magnitudes.mean()) if magnitudes.size else 0.0
+
+
+def _mismatch(fused: Any, plain: Any, tolerance: _Tolerance) -> str | None:
     """Describes how two arrays differ, if they do."""
     if (fused.shape, fused.dtype) != (plain.shape, plain.dtype):
         return f"{jax.typeof(fused).str_short()} in place of {jax.typeof(plain).str_short()}"
@@ -107,11 +164,7 @@ def _mismatch(
         if _is_inexact(plain):
             got, want = got.astype(wide), want.astype(wide)
             finite = np.isfinite(want)
-            if rtol is None:
-                info = jnp.finfo(plain.dtype)
-                rtol = max(_RTOL.get(info.dtype.name, float(info.eps)), least_rtol)
-            if atol is None:
-                atol = rtol * float(np.abs(want[finite]).mean()) if finite.any() else 0.0
+            rtol, atol = tolerance.of(plain)
             allowed = atol + rtol * np.abs(want)
             same = (got == want) | (np.isnan(got) & np.isnan(want))
             wrong = ~(same | (finite & (error <= allowed)))

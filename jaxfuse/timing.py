@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfuse.frontend.comparison import Comparison
+from jaxfuse.comparison import Comparison
 
 Batch = Callable[[int], None]  # makes that many calls, and returns once all have finished
 

@@ -15,7 +15,7 @@ import jax
 from benchmarks import checks, workloads
 from benchmarks.trial import PATIENCE, describe, microseconds
 from jaxfuse import timing
-from jaxfuse.frontend.comparison import AS_WRITTEN
+from jaxfuse.comparison import AS_WRITTEN
 
 MOST_WORKERS = 10
 

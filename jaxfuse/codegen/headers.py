@@ -4,12 +4,14 @@ import re
 from functools import cache
 from pathlib import Path
 
+from jaxfuse.ir.device_code import Headers
+
 _DIRECTORY = Path(__file__).with_name("include")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"(\w+\.cuh)"', re.MULTILINE)
 
 
-def included(source: str) -> tuple[tuple[str, str], ...]:
-    """(name, text) of each of jaxfuse's headers that `source` includes, directly or not.
+def included(source: str) -> Headers:
+    """Each of jaxfuse's headers that `source` includes, directly or not.
 
     Other names are left for the compiler to find or to report.
     """
@@ -17,7 +19,7 @@ def included(source: str) -> tuple[tuple[str, str], ...]:
 
 
 @cache
-def _closure(names: frozenset[str]) -> tuple[tuple[str, str], ...]:
+def _closure(names: frozenset[str]) -> Headers:
     found: dict[str, str] = {}
     pending = list(names)
     while pending:

@@ -31,7 +31,7 @@ def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
     return DeviceCode(
         kernel.name,
         source,
-        included(source),
+        (*included(source), *dict.fromkeys(own for op in kernel.ops for own in op.headers)),
         grid=(sum(schedule.blocks for schedule in schedules), 1, 1),
         block=(first.threads, 1, 1),
         cluster=first.cluster,

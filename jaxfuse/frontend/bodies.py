@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.graph import Node
+from jaxfuse.planner.setting import Setting
 
 _PLAIN = Setting(is_body=True)
 

@@ -10,11 +10,12 @@ import jax
 
 from jaxfuse import compat, settings
 from jaxfuse.compat import Jaxpr
-from jaxfuse.frontend import linen, nnx, primitive, shortcuts
-from jaxfuse.frontend.arguments import Call, Form, abstractify
-from jaxfuse.frontend.options import Options, Selection, name_of, select, takes_any_keyword
-from jaxfuse.frontend.snapshot import Snapshot, can_look_inside
-from jaxfuse.frontend.tracing import Outcome, trace_call
+from jaxfuse.frontend import primitive
+from jaxfuse.frontend.calls import linen, nnx, shortcuts
+from jaxfuse.frontend.calls.arguments import Call, Form, abstractify
+from jaxfuse.frontend.calls.options import Options, Selection, name_of, select, takes_any_keyword
+from jaxfuse.frontend.calls.snapshot import Snapshot, can_look_inside
+from jaxfuse.frontend.calls.tracing import Outcome, trace_call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,7 +97,7 @@ def fuse(
 
 def unfused(fun: Callable[..., Any]) -> Callable[..., Any]:
     """The function or bound method that `fun` fuses, or `fun` itself if it is not fused."""
-    if (method := _as_method(fun)) is not None and (fused := _fused_behind(method[0])):
+    if (method := as_method(fun)) is not None and (fused := _fused_behind(method[0])):
         return MethodType(fused.fun, method[1])
     return fused.fun if (fused := _fused_behind(fun)) else fun
 
@@ -107,7 +108,7 @@ def trace(fun: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) 
     Its inputs are the arrays and `ShapeDtypeStruct`s among the arguments. Its outputs are the
     arrays of the result, and then those of the changes that the call would make.
     """
-    if (method := _as_method(fun)) is not None:
+    if (method := as_method(fun)) is not None:
         fun, args = method[0], (method[1], *args)
     owner, body = _split_owner(fun)
     if (fused := _fused_behind(fun)) is not None:
@@ -248,7 +249,7 @@ class _Fused:
             _check_distinct_refs(self._name, [*jaxpr.consts, *arrays])
         if fallback is None:
             return list(compat.eval_jaxpr(*compat.open_jaxpr(jaxpr), *arrays)), outcome
-        params = {"name": self._name, "fallback": fallback, "nested": False}
+        params = {"name": self._name, "fallback": fallback, "nested": None}
         return primitive.stage(jaxpr, arrays, **params), outcome
 
     def _blame_argument(self, call: Call) -> None:
@@ -274,7 +275,7 @@ def _fused_behind(fun: Any) -> _Fused | None:
     return fused if isinstance(fused, _Fused) and fused.front is fun else None
 
 
-def _as_method(fun: Any) -> tuple[Any, Any] | None:
+def as_method(fun: Any) -> tuple[Any, Any] | None:
     """The function and the object of a bound method, Equinox's own kind included."""
     if hasattr(fun, "__func__") and hasattr(fun, "__self__"):
         return fun.__func__, fun.__self__
@@ -286,7 +287,7 @@ def _split_owner(fun: Any) -> tuple[Any, Callable[..., Any]]:
 
     That object is an argument like any other. Anything else that `fun` holds is a constant.
     """
-    function, owner = _as_method(fun) or (type(fun).__call__, fun)
+    function, owner = as_method(fun) or (type(fun).__call__, fun)
     if isinstance(owner, nnx.object_types()) or linen.is_bound(owner):
         return owner, function
     if can_look_inside(owner) and Snapshot([owner]).can_change:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core.primitives import closed_call_p
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.planner.inline import DONATED
+from jaxfuse.planner.kinds import DONATED, PLAIN_CALLS
 
 Atom = Var | Literal
 
@@ -51,11 +52,9 @@ class Builder:
 
 def _plain_callee(eqn: JaxprEqn) -> Jaxpr | None:
     """The body of a call that has no rules of its own, so that inlining it loses nothing."""
-    if compat.is_plain_jit(eqn):
-        return eqn.params["jaxpr"]
-    if compat.primitive_name(eqn) in ("fuse", "closed_call", "eval_jaxpr"):
-        return eqn.params["call_jaxpr"]
-    return None
+    name = compat.primitive_name(eqn)
+    is_plain = compat.is_plain_jit(eqn) if name == "jit" else name in PLAIN_CALLS
+    return eqn.params[PLAIN_CALLS[name]] if is_plain else None
 
 
 def fresh_vars(avals: Iterable[Any]) -> list[Var]:
@@ -98,6 +97,20 @@ def edit_equations(value: Any, primitive: Any, edit: Callable[[Any], Any]) -> An
         return value
     edited = body.replace(eqns=eqns)
     return edited if body is value else type(value)(edited, consts)
+
+
+def as_call(eqn: JaxprEqn, body: Jaxpr) -> JaxprEqn:
+    """A plain call of `body` in an equation's place."""
+    return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
+
+
+def holds(jaxpr: Jaxpr, primitive: Any) -> bool:
+    """Whether a jaxpr uses a primitive, at any depth."""
+    return any(
+        eqn.primitive is primitive
+        or any(holds(body, primitive) for body in jaxprs_in_params(eqn.params))
+        for eqn in jaxpr.eqns
+    )
 
 
 def is_donation_marker(eqn: JaxprEqn) -> bool:

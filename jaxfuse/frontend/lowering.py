@@ -1,7 +1,6 @@
 """Lowers a fused call: plans its jaxpr, then traces the program of kernels and XLA's steps."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,16 +12,22 @@ from jaxfuse.compat import Jaxpr
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends, jaxprs, sharding
 from jaxfuse.frontend.bodies import map_bodies
-from jaxfuse.frontend.elementwise_primitive import with_references
+from jaxfuse.frontend.custom.elementwise_primitive import with_references
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding.devices import read
-from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.setting import Setting
 from jaxfuse.planner.steps import KernelStep, Program
 
 
 def _lower(
-    platform: str, ctx: Any, *args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: Any
+    platform: str,
+    ctx: Any,
+    *args: Any,
+    call_jaxpr: Jaxpr,
+    name: str,
+    fallback: str,
+    nested: Setting | None,
 ) -> Any:
     backend = backends.choose(platform, fallback)
     module = ctx.module_context
@@ -32,12 +37,9 @@ def _lower(
         return mlir.lower_fun(run_plainly)(ctx, *args)
     if isinstance(backend, backends.NumpyBackend):
         call_jaxpr = with_references(call_jaxpr)
-    donated = tuple((position, None) for position in compat.donated_operands(args))
-    setting = nested or Setting()
+    setting = (nested or Setting()).donating(compat.donated_operands(args))
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
-    program = plan_program(
-        call_jaxpr, name, replace(setting, reusable=setting.reusable or donated), devices.veto
-    )
+    program = plan_program(call_jaxpr, name, setting, devices.veto)
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     return mlir.lower_fun(run)(ctx, *args)
 
@@ -46,7 +48,7 @@ def _origin(program: Program, message: str) -> str:
     """The user's lines behind the kernel that an error names."""
     steps = [s for s in program.steps if isinstance(s, KernelStep) and s.kernel.name in message]
     lines = dict.fromkeys(node.line for step in steps for node in step.nodes if node.line)
-    return f"The kernel comes from {', '.join(list(lines)[:5]) or 'an unknown line'}."
+    return f"\nThe kernel comes from {', '.join(list(lines)[:5])}." if lines else ""
 
 
 def _run(
@@ -70,7 +72,7 @@ def _run(
     try:
         devices.warm_up()
     except JaxfuseError as error:
-        raise JaxfuseError(f"{error}\n{_origin(program, str(error))}") from None
+        raise JaxfuseError(f"{error}{_origin(program, str(error))}") from None
     return [read(var, arrays) for var in graph.outputs]
 
 

@@ -2,7 +2,7 @@
 
 JAX transforms the jaxpr inside it and binds it again, so plans need no rules of their own.
 Its params are `call_jaxpr` (closed, without constants), `name`, `fallback`, and `nested`, which
-is False but for a body of XLA's control flow, which lowering wraps with its `Setting`.
+is None but for a body of XLA's control flow, which lowering wraps with its `Setting`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,8 @@ from jax.extend.core import Primitive
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
-from jaxfuse.frontend.linearize import linearize_call
+from jaxfuse.frontend.gradients.linearize import linearize_call
+from jaxfuse.planner.setting import Setting
 
 
 class _CallPrimitive(Primitive):
@@ -39,12 +40,14 @@ def stage(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:
     return list(fuse_p.bind(*args, call_jaxpr=jaxpr, **params))
 
 
-def _run_eagerly(*args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: bool) -> Any:
+def _run_eagerly(
+    *args: Any, call_jaxpr: Jaxpr, name: str, fallback: str, nested: Setting | None
+) -> Any:
     return _jitted(call_jaxpr, name, fallback, nested)(*args)
 
 
 @compat.cache_while_alive
-def _jitted(jaxpr: Jaxpr, name: str, fallback: str, nested: bool) -> Callable[..., Any]:
+def _jitted(jaxpr: Jaxpr, name: str, fallback: str, nested: Setting | None) -> Callable[..., Any]:
     # This jit donates nothing, so a marker would cost a copy. And holding `jaxpr` itself would
     # keep the cache entry alive for ever.
     body = jaxprs.copy(jaxpr, flatten=False)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+Headers = tuple[tuple[str, str], ...]
+"""The name that each is included by, and its text."""
+
 
 @dataclass(frozen=True)
 class DeviceCode:
@@ -13,7 +16,7 @@ class DeviceCode:
 
     name: str
     source: str
-    headers: tuple[tuple[str, str], ...]  # (include name, text) of all that `source` includes
+    headers: Headers  # all that `source` includes
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_bytes: int = 0  # dynamic shared memory

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfuse.ir import numpy_exact as exact
 from jaxfuse.ir import numpy_functions as functions
+from jaxfuse.ir.device_code import Headers
 from jaxfuse.ir.dtypes import BF16, C64, F16, F32, F64, I32, U64, of_kind
 
 
@@ -27,11 +28,17 @@ class Op:
     tolerance: float = 0
     complex_tolerance: float = 0  # the same for complex operands, in ulps of the larger part
     preamble: str = ""  # source text that `cuda` needs, for a user's op
+    headers: Headers = ()  # the user's own, which that includes
     # A branch-free template for `quick_dtypes`. It clears the bool {ok} where the operands are out
     # of its range, and otherwise gives the same bits as `cuda`.
     quick: str | None = None
     quick_dtypes: frozenset[np.dtype] = frozenset()
     reinterprets: bool = False  # the result is the bits of `numpy`'s, not its value
+
+    @property
+    def label(self) -> str:
+        """Its name, less the digest of its code that a user's op ends in."""
+        return self.name.partition("#")[0]
 
     def evaluate(self, result_dtype: np.dtype, *arrays: np.ndarray | np.generic) -> np.ndarray:
         """The op's value in NumPy, over operands that broadcast together."""

@@ -21,9 +21,9 @@ from jaxfuse.ir.plan import (
     steps_in,
 )
 from jaxfuse.planner import limits
-from jaxfuse.planner.evaluator import Evaluator
+from jaxfuse.planner.evaluator import Evaluator, refuse
 from jaxfuse.planner.graph import Node, Refusal, Var
-from jaxfuse.planner.loops.builder import LoopBuilder, refuse
+from jaxfuse.planner.loops.builder import LoopBuilder
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.rules.views import joined_dimension, mirrored

@@ -5,15 +5,14 @@ names a neighbour that XLA would have done better with than a separate kernel ca
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from jaxfuse.planner import support
-from jaxfuse.planner.cuts import wanted_from
-from jaxfuse.planner.graph import Graph, Node, Var, producers
-from jaxfuse.planner.normalize import Veto
+from jaxfuse.planner import kinds
+from jaxfuse.planner.graph import Graph, Node, Var
 from jaxfuse.planner.partition import Partition, Unit
 from jaxfuse.planner.rules import MOVES, RULES, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
+from jaxfuse.planner.setting import Setting, Veto
+from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind
 
 FEW = 2  # elements: a scalar, or the words of a key
@@ -27,32 +26,6 @@ _XLA_MERGES = frozenset({
     "cummin", "cumlogsumexp",
 })  # fmt: skip
 _NEAR_CONVOLUTION = "XLA lays out and fuses the arrays around a convolution together with it"
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What surrounds a jaxpr, by the numbers of its inputs and outputs."""
-
-    is_body: bool = False  # of control flow that XLA runs
-    reusable: tuple[
-        tuple[int, int | None], ...
-    ] = ()  # an input's buffer, and the output to take it
-    sliced: tuple[int, ...] = ()  # inputs that are a step of a scan's xs
-    stacked: tuple[int, ...] = ()  # outputs that are a step of its ys
-
-
-def nodes_of(unit: Unit) -> list[Node]:
-    """Every node that a group computes, inlined or not."""
-    roots = [var for task in unit.tasks for var in task.node.outputs]
-    finished = {task.node for task in unit.tasks if task.kind is Kind.FINISH}
-    own = {task.node for task in unit.tasks}
-    return list(
-        producers(
-            roots,
-            lambda node: () if node in finished else node.inputs,
-            lambda var: var in unit.leaves and var.node not in own,
-        )
-    )
 
 
 def left_to_xla(
@@ -95,7 +68,7 @@ class _Judge:
                 self.xla_users.setdefault(wanted_from(var, node), []).append(node)
 
     def objection(self, unit: Unit) -> str | None:
-        nodes, results = nodes_of(unit), unit.results
+        nodes, results = unit.nodes(), unit.results
         only_moves = all(family_of(node) in MOVES for node in nodes)
         if only_moves and not unit.leaves:
             return "it is a constant"
@@ -109,7 +82,7 @@ class _Judge:
             return "XLA merges it with the slicing of the loop around it"
         before = [var.node for var in _large(unit.leaves, unit) if var.node and var.node.reason]
         after = [node for var in results for node in self.xla_users.get(var, ())]
-        if any(node.kind == support.CONVOLUTION for node in (*before, *after)):
+        if any(node.kind == kinds.CONVOLUTION for node in (*before, *after)):
             return _NEAR_CONVOLUTION
         if merging := next((n for n in before if _xla_merges(n) and n.kind not in UPDATES), None):
             return f"XLA merges it with the {merging.primitive} before it"
@@ -121,7 +94,7 @@ class _Judge:
         if after and only_xla_uses and all(map(_xla_merges, after)):
             return f"XLA merges it into the {after[0].primitive} after it"
         simple = all(_suits_an_epilogue(node, unit.size) for node in nodes)
-        if simple and any(node.kind in support.MATRIX_PRODUCTS for node in (*before, *after)):
+        if simple and any(node.kind in kinds.MATRIX_PRODUCTS for node in (*before, *after)):
             return "XLA merges it into the matrix product beside it"
         return None
 
@@ -142,6 +115,6 @@ def _large(arrays: Iterable[Var], unit: Unit) -> Iterator[Var]:
 
 
 def _xla_merges(node: Node) -> bool:
-    if node.kind in support.MATRIX_PRODUCTS or not any(var.size for var in node.outputs):
+    if node.kind in kinds.MATRIX_PRODUCTS or not any(var.size for var in node.outputs):
         return False
-    return node.kind in _XLA_MERGES or (node.kind in RULES and not node.kind.startswith("random_"))
+    return node.kind in _XLA_MERGES or (node.kind in RULES and not kinds.is_random(node.kind))

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jaxfuse.ir.plan import extent_of
-from jaxfuse.planner import limits, support
+from jaxfuse.planner import kinds, limits
 from jaxfuse.planner.graph import Graph, Node, Var, producers
 from jaxfuse.planner.parts import has_ragged_columns, parts_for
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind, Task
 
 CHEAP = 40  # instructions, which hide behind the time that storing and loading a value would take
@@ -24,18 +25,6 @@ class _Cone:
     cost: int
     leaves: frozenset[Var]
     splits: int = 1  # how often an index can come to stand in the position of a load
-
-
-def wanted_from(var: Var, user: Node | None) -> Var:
-    """What XLA needs in memory for `user` (None: the caller). It folds the views after that."""
-    folded = ["broadcast_in_dim"] if user else []
-    if user and (user.kind in support.MATRIX_PRODUCTS or user.kind == support.CONVOLUTION):
-        folded.append("transpose")
-    while (node := var.node) and node.reason is None:
-        if family_of(node) is not Family.RESHAPE and node.kind not in folded:
-            break
-        var = node.inputs[0]
-    return var
 
 
 class Cuts:
@@ -71,7 +60,7 @@ class Cuts:
                 share = min(1.0, var.size / sum(o.size for o in out))
                 reads = int(share * sum(self._reads[o] + o.size * (o in self.wanted) for o in out))
                 spread = sum(self._spread[o] + o.size * (o in self.wanted) for o in out)
-                spread = int(spread * share) if node.kind in ("concatenate", "stack") else spread
+                spread = int(spread * share) if node.kind in kinds.JOINS else spread
             else:
                 reads, spread = var.size, max(var.size, out[0].size)
             self._reads[var] += reads

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfuse.ir.affine import Position
 from jaxfuse.ir.plan import Value
-from jaxfuse.planner import limits
+from jaxfuse.planner import kinds, limits
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.table import Asking, T
@@ -34,6 +34,8 @@ class Evaluator:
         stack: list[tuple[Element | None, Asking[Any]]] = [(None, asking)]
         answer: Any = None
         while stack:
+            if self._limit and len(self.values) + len(self.known) // 8 > self._limit:
+                raise Refusal(f"a step takes a lane more than {self._limit} operations")
             element, rule = stack[-1]
             try:
                 wanted = rule.send(answer)
@@ -62,13 +64,16 @@ class Evaluator:
 
     def _ask(self, var: Var, position: Position) -> Asking[Value]:
         assert var.node is not None
-        if self._limit and len(self.values) + len(self.known) // 8 > self._limit:
-            raise Refusal(f"a step takes a lane more than {self._limit} operations")
         if self._limit and any(c.weight > limits.INDEX_WEIGHT for c in position):
             raise Refusal("it reshapes and reorders an array too many times over")
-        if var.node.kind in ("concatenate", "stack"):
+        if var.node.kind in kinds.JOINS:
             self.joins.append((var.node, position))
         return RULES[var.node.kind].element(self.values, var.node, var, position)
+
+
+def refuse(_: Position) -> Value:
+    """What an array in `held` answers, if no element but those in `known` is the thread's own."""
+    raise Refusal("it reads an element that another thread computes")
 
 
 def _just(var: Var, position: Position) -> Asking[Value]:

@@ -105,6 +105,13 @@ def constant(value: Any, dtype: np.dtype, shape: tuple[int, ...] = ()) -> Var:
     return Var(shape, dtype, constant=np.asarray(value, dtype).flat[0])
 
 
+def constant_in(var: Var) -> np.generic | None:
+    """The value of every element, if the array is only a scalar that has been spread out."""
+    while var.node and var.node.kind in ("broadcast_in_dim", "identity", "pvary", "transpose"):
+        var = var.node.inputs[0]
+    return var.constant
+
+
 def producers(
     roots: Iterable[Var], sources: Callable[[Node], Iterable[Var]], stop: Callable[[Var], bool]
 ) -> Iterator[Node]:

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jaxfuse.ir.plan import Buffer, Fold, Plan, steps_in
-from jaxfuse.planner import support
-from jaxfuse.planner.cost import Setting
-from jaxfuse.planner.cuts import wanted_from
+from jaxfuse.planner import kinds
 from jaxfuse.planner.graph import Graph, Var
+from jaxfuse.planner.setting import Setting
 from jaxfuse.planner.steps import KernelStep, ProgramStep
+from jaxfuse.planner.support import wanted_from
 
 
 def choose_aliases(graph: Graph, steps: Sequence[ProgramStep], setting: Setting) -> None:
@@ -86,7 +86,7 @@ def _same_type(a: Var, b: Var) -> bool:
 
 def _makes_new_buffers(step: ProgramStep) -> bool:
     """Other operations may hand on an operand's buffer, which then lives longer than it seems."""
-    return isinstance(step, KernelStep) or step.node.kind in support.MATRIX_PRODUCTS
+    return isinstance(step, KernelStep) or step.node.kind in kinds.MATRIX_PRODUCTS
 
 
 def _is_safe(plan: Plan, source: Buffer, target: Buffer) -> bool:

@@ -9,19 +9,8 @@ from jax.extend.core import Literal
 
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES
-from jaxfuse.planner import support
+from jaxfuse.planner import kinds, support
 from jaxfuse.planner.graph import Node, Var, constant
-
-DONATED = "jaxfuse_donated"
-_CALLS = {
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "fuse": "call_jaxpr",
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-}
 
 
 @dataclass
@@ -72,12 +61,14 @@ class Inliner:
 
     def _equation(self, eqn: Any, args: list[Var]) -> Sequence[Var]:
         kind = compat.primitive_name(eqn)
-        if kind in _CALLS and not compat.is_offloaded(eqn) and self.looks_into(eqn):
-            return self.inline(eqn.params[_CALLS[kind]], args, eqn)
+        if kind in kinds.CALLS and not compat.is_offloaded(eqn) and self.looks_into(eqn):
+            return self.inline(eqn.params[kinds.CALLS[kind]], args, eqn)
         if kind == "name":
-            marked = self.notes.donated if eqn.params["name"] == DONATED else self.notes.rounded
+            marked = (
+                self.notes.donated if eqn.params["name"] == kinds.DONATED else self.notes.rounded
+            )
             marked.update(args)
-        if kind in ("name", "stop_gradient", "copy", "stage"):
+        if kind in kinds.MARKERS:
             return args
         outputs = tuple(support.var_of(var.aval) for var in eqn.outvars)
         # A roll by zero slices off nothing and joins it on again, which must not cut a chain.

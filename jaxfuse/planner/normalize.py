@@ -1,13 +1,12 @@
 """From a jaxpr to a graph, in which each node is fusible or says why it is not."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from jaxfuse import compat
-from jaxfuse.ir.plan import Plan
-from jaxfuse.planner import support
+from jaxfuse.planner import kinds, support
 from jaxfuse.planner.contract import contract
 from jaxfuse.planner.graph import Graph, Node, Refusal, Var
 from jaxfuse.planner.inline import Inliner, Notes, simplified
@@ -15,8 +14,7 @@ from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
 from jaxfuse.planner.loops.expansions import expand, without_loop
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.views import as_roll
-
-Veto = Callable[[Plan], str | None]
+from jaxfuse.planner.setting import Veto
 
 
 def normalize(closed_jaxpr: Any, veto: Veto) -> Graph:
@@ -51,7 +49,7 @@ class _TopLevel(Inliner):
     def add(self, node: Node) -> tuple[Var, ...]:
         if function := without_loop(node):
             return expand(self, node, function)
-        if node.kind in ("scan", "while"):
+        if node.kind in kinds.LOOPS:
             try:
                 nodes, results = fuse_loop(node, self.notes, self.veto)
             except Refusal as refusal:
@@ -61,7 +59,7 @@ class _TopLevel(Inliner):
                 return results
         elif node.kind == "cond":
             node.reason = "XLA chooses the branch"
-        elif node.kind == "remat2":
+        elif node.kind == kinds.CHECKPOINT:
             node.reason = "it is the recomputation of a checkpoint"
         else:
             node.reason = support.objection(node, in_loop=False)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from jaxfuse.planner import limits
 from jaxfuse.planner.assembly import Assembly, assemble
-from jaxfuse.planner.cuts import LAUNCH, Cuts, wanted_from
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.cuts import LAUNCH, Cuts
+from jaxfuse.planner.graph import Node, Refusal, Var, producers
+from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind, Task
 
 
@@ -33,6 +34,15 @@ class Unit:
     @property
     def size(self) -> int:
         return max(task.size for task in self.tasks)
+
+    def nodes(self) -> list[Node]:
+        """Every node that a group computes, inlined or not."""
+        finished = {task.node for task in self.tasks if task.kind is Kind.FINISH}
+        roots = [var for task in self.tasks for var in task.node.outputs]
+        leaves = self.leaves.difference(roots)
+        return list(
+            producers(roots, lambda n: () if n in finished else n.inputs, leaves.__contains__)
+        )
 
     def has(self, *kinds: Kind) -> bool:
         return any(task.kind in kinds for task in self.tasks)

@@ -9,13 +9,15 @@ from typing import Any
 from jaxfuse.ir.plan import Apply, Kernel, Plan
 from jaxfuse.ir.verifier import verify
 from jaxfuse.planner import limits
-from jaxfuse.planner.cost import Setting, left_to_xla, nodes_of
-from jaxfuse.planner.cuts import Cuts, wanted_from
+from jaxfuse.planner.cost import left_to_xla
+from jaxfuse.planner.cuts import Cuts
 from jaxfuse.planner.graph import Graph, Node, Var, producers
 from jaxfuse.planner.in_place import choose_aliases
-from jaxfuse.planner.normalize import Veto, normalize
+from jaxfuse.planner.normalize import normalize
 from jaxfuse.planner.partition import Partition, Unit
+from jaxfuse.planner.setting import Setting, Veto
 from jaxfuse.planner.steps import KernelStep, Program, ProgramStep, XlaStep
+from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind
 from jaxfuse.planner.ties import with_tied_groups
 
@@ -24,7 +26,6 @@ FREE_VIEW = "it is a view that costs XLA nothing"
 
 
 def plan_program(jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _: None) -> Program:
-    """`veto` gives a reason where the caller cannot run a plan, which is then left to XLA."""
     graph = normalize(jaxpr, veto)
     partition = Partition(Cuts(graph))
     reasons = with_tied_groups(graph, partition, left_to_xla(graph, partition, setting, veto))
@@ -84,7 +85,7 @@ class _Sequencer:
         kernel = Kernel(_kernel_name(self.name, plans), plans)
         verify(kernel)
         var_of = {var.buffer: var for unit, _ in launch for var in (*unit.leaves, *unit.results)}
-        nodes: dict[Node, None] = dict.fromkeys(n for unit, _ in launch for n in nodes_of(unit))
+        nodes: dict[Node, None] = dict.fromkeys(n for unit, _ in launch for n in unit.nodes())
         return KernelStep(
             kernel,
             operands=tuple(var_of[buffer] for buffer in kernel.inputs),
@@ -148,5 +149,5 @@ def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
     words = [word for word, present in features.items() if present]
     ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
     ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
-    words += [re.sub("_element_type|#.*", "", op.name) for op in ranked[:3]] or ["copy"]
+    words += [op.label.removesuffix("_element_type") for op in ranked[:3]] or ["copy"]
     return "_".join(["fused", *re.findall("[A-Za-z0-9]+", " ".join([function[:40], *words]))])

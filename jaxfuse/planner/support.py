@@ -1,4 +1,4 @@
-"""Which arrays and equations kernels can handle at all. Whether they should is for `cost`."""
+"""Where XLA takes over: what kernels cannot handle at all. Whether they should is for `cost`."""
 
 from typing import Any
 
@@ -7,13 +7,12 @@ import numpy as np
 
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES, U64
-from jaxfuse.planner.graph import Node, Var
-from jaxfuse.planner.rules import RULES
+from jaxfuse.planner.graph import Node, Var, constant_in
+from jaxfuse.planner.kinds import CONVOLUTION, MATRIX_PRODUCTS
+from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, scattered_places
 
 UNSUPPORTED = np.dtype(object)
-MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])
-CONVOLUTION = "conv_general_dilated"
 
 
 def var_of(aval: Any) -> Var:
@@ -56,9 +55,18 @@ def objection(node: Node, in_loop: bool) -> str | None:
     return reason
 
 
+def wanted_from(var: Var, user: Node | None) -> Var:
+    """What XLA needs in memory for `user` (None: the caller). It folds the views after that."""
+    folded = ["broadcast_in_dim"] if user else []
+    if user and (user.kind in MATRIX_PRODUCTS or user.kind == CONVOLUTION):
+        folded.append("transpose")
+    while (node := var.node) and node.reason is None:
+        if family_of(node) is not Family.RESHAPE and node.kind not in folded:
+            break
+        var = node.inputs[0]
+    return var
+
+
 def _fills_a_constant(update: Node) -> bool:
     """True of the gradient of a slice or of `take_along_axis`, which writes all of it anyway."""
-    target = update.inputs[0]
-    while target.node and target.node.kind in ("broadcast_in_dim", "identity", "pvary"):
-        target = target.node.inputs[0]
-    return target.constant is not None and scattered_places(update) == 1
+    return constant_in(update.inputs[0]) is not None and scattered_places(update) == 1

@@ -8,14 +8,13 @@ and the other compared with it, no element would match and the gradient would si
 from collections.abc import Iterator
 
 from jaxfuse.ir import dtypes
-from jaxfuse.planner.cost import nodes_of
-from jaxfuse.planner.cuts import wanted_from
+from jaxfuse.planner import kinds
 from jaxfuse.planner.graph import Graph, Node
 from jaxfuse.planner.partition import Partition, Unit
 from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind
 
-COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 _ROUNDING = (Family.ARITHMETIC, Family.REDUCTION)
 _SHARES_A_TIE = "XLA also computes one of its values, and a comparison needs the same bits in both"
 
@@ -45,7 +44,7 @@ def with_tied_groups(
 def _compared(graph: Graph) -> Iterator[Node]:
     """The arithmetic whose floats are compared with another array."""
     for node in graph.nodes:
-        if node.kind in COMPARISONS and node.reason is None:
+        if node.kind in kinds.COMPARISONS and node.reason is None:
             sides = [wanted_from(var, node) for var in node.inputs]
             floats = dtypes.kind(node.inputs[0].dtype) == "float"
             if floats and all(side.constant is None for side in sides):
@@ -55,5 +54,5 @@ def _compared(graph: Graph) -> Iterator[Node]:
 
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:
     """What the group must do on the same side as others. The halves of a reduction are such."""
-    yield from compared.intersection(nodes_of(group))
+    yield from compared.intersection(group.nodes())
     yield from (task.node for task in group.tasks if task.kind in (Kind.PARTS, Kind.FINISH))

@@ -8,14 +8,16 @@ import jax
 
 from jaxfuse import compat, runtime, settings
 from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.calls.options import name_of
 from jaxfuse.frontend.fuse import trace
-from jaxfuse.frontend.options import name_of
+from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.ir.gpu import H100
-from jaxfuse.planner.cost import Setting
+from jaxfuse.planner.setting import Setting
 from jaxfuse.report import drawing, text
 from jaxfuse.report.kernels import Describer
 from jaxfuse.report.records import Entry, KernelReport, LeftToXla
-from jaxfuse.report.survey import Flow, Survey, holds_fused_call
+from jaxfuse.report.survey import Flow, Survey
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +56,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         jaxpr, arguments = _program(fun, trace(fun, args, kwargs))
     gpu = runtime.target() or H100
     survey = Survey(Describer(gpu))
-    if holds_fused_call(jaxpr):
+    if jaxprs.holds(jaxpr, fuse_p):
         survey.outside(jaxpr, arguments)
     else:
         survey.fused(jaxpr, name_of(fun), Setting(), arguments)

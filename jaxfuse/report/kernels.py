@@ -64,7 +64,7 @@ def _op_names(kernel: Kernel) -> Iterator[str]:
         yield from ("while" if loop.condition else "scan" for loop in plan.loops)
         for node in (*plan.values, *plan.stores):
             if isinstance(node, Apply):
-                yield node.op.name.partition("#")[0]  # a user's op ends in a digest of its code
+                yield node.op.label
             elif isinstance(node, Reduce | Fold):
                 yield f"reduce_{node.monoid.op.name}"
 

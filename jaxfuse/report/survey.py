@@ -1,29 +1,30 @@
 """Walks a traced program as lowering does, and notes what becomes of each part."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.bodies import map_bodies
+from jaxfuse.frontend.custom.source_primitive import source_kernel_p
+from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.primitive import fuse_p
-from jaxfuse.frontend.source_primitive import source_kernel_p
-from jaxfuse.frontend.work import Work, work_of
-from jaxfuse.planner.cost import Setting
+from jaxfuse.frontend.sharding import PARTLY_MANUAL
+from jaxfuse.planner import kinds
 from jaxfuse.planner.graph import Var
 from jaxfuse.planner.program import FREE_VIEW, plan_program
 from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.setting import Setting
 from jaxfuse.planner.steps import KernelStep, XlaStep
 from jaxfuse.report.kernels import Describer
 from jaxfuse.report.records import Entry, KernelReport, LeftToXla
 
 OUTSIDE = "it is outside any fused function"
 HAND_WRITTEN = "it is your own kernel, which is launched as it is and joins no other"
-
-_PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,6 @@ class Flow:
 
     makers: frozenset[int] = frozenset()  # entries
     donated: bool = False  # an argument that the directly enclosing `jit` donates
-
-
-def holds_fused_call(jaxpr: Jaxpr) -> bool:
-    return any(
-        eqn.primitive is fuse_p or any(map(holds_fused_call, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
 
 
 class Survey:
@@ -63,9 +57,9 @@ class Survey:
 
     def fused(self, jaxpr: Jaxpr, name: str, setting: Setting, args: Sequence[Flow]) -> list[Flow]:
         """The body of one fused call."""
-        donated = tuple((position, None) for position, arg in enumerate(args) if arg.donated)
-        setting = replace(setting, reusable=setting.reusable or donated)
-        program = plan_program(jaxpr, name, setting, lambda _: _mesh_objection(jaxpr))
+        setting = setting.donating(n for n, arg in enumerate(args) if arg.donated)
+        objection = _mesh_objection(jaxpr)
+        program = plan_program(jaxpr, name, setting, lambda _: objection)
         flows = dict(zip(program.graph.inputs, args, strict=True))
 
         def read(arrays: Iterable[Var]) -> list[Flow]:
@@ -85,8 +79,8 @@ class Survey:
         if eqn.primitive is fuse_p:
             return self.fused(params["call_jaxpr"], params["name"], Setting(), args)
         bodies = list(jaxprs_in_params(params))
-        leads_on = any(map(holds_fused_call, bodies))
-        if leads_on and kind in _PLAIN_CALLS:
+        leads_on = any(jaxprs.holds(body, fuse_p) for body in bodies)
+        if leads_on and kind in kinds.CALLS:
             return self.outside(bodies[0], [_merged([arg]) for arg in args])
         if work_of(eqn) is Work.VIEW and eqn.invars[0].aval.size == eqn.outvars[0].aval.size:
             return [_merged(args)] * len(eqn.outvars)
@@ -130,7 +124,7 @@ def _mesh_objection(jaxpr: Jaxpr) -> str | None:
     """Lowering reads this from its context, and here the types have to tell."""
     meshes = (aval.sharding.mesh for aval in jaxpr.in_avals if hasattr(aval, "sharding"))
     partly = any(mesh.manual_axes and not mesh.are_all_axes_manual for mesh in meshes)
-    return "only some axes of the mesh are manual" if partly else None
+    return PARTLY_MANUAL if partly else None
 
 
 def _merged(flows: Iterable[Flow]) -> Flow:

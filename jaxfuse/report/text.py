@@ -110,8 +110,9 @@ def _table(groups: Sequence[Sequence[KernelReport]]) -> Iterator[str]:
     for group in ranked[:ROWS]:
         kernel, saved = group[0], sum(kernel.bytes_saved for kernel in group)
         yield f"{len(group):5}{size(moved(group)):>9}{size(saved):>9}  {kernel.name}"
+        what = f"{tally(kernel.results, 1)}; {places(kernel.lines, 1)}"
         inside = f", inside {kernel.inside}" if kernel.inside else ""
-        yield " " * 27 + textwrap.shorten(places(kernel.lines, 1) + inside, 73, placeholder=" ...")
+        yield " " * 27 + textwrap.shorten(what + inside, WIDTH - 27, placeholder=" ...")
     if rest := [kernel for group in ranked[ROWS:] for kernel in group]:
         saved = sum(kernel.bytes_saved for kernel in rest)
         others = _count(len(ranked) - ROWS, "other")

@@ -1,6 +1,7 @@
 """A compiled kernel."""
 
 import hashlib
+import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,8 @@ from functools import cached_property
 POINTER_BYTES = 8
 
 _ENTRY = re.compile(rb"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
+_BOUND = re.compile(rb"\.maxntid\s+([\d, ]+)")
+_SHARED_ARRAY = re.compile(rb"^\s+\.shared\s+\.align\s+\d+\s+\.b8\s+[\w$]+\[(\d+)\]", re.MULTILINE)
 _PARAMETER = re.compile(rb"\.param[^,]*?\.([busf])(\d+)\b[^,\[]*(?:\[(\d+)\])?")
 
 
@@ -45,3 +48,19 @@ class Binary:
             )
             for symbol, parameters in _ENTRY.findall(self.ptx)
         }
+
+    @property
+    def most_threads(self) -> int | None:
+        """What its `__launch_bounds__` allow a block."""
+        bound = _BOUND.search(self._own_ptx.partition(b"{")[0])
+        return math.prod(map(int, bound[1].split(b","))) if bound else None
+
+    @property
+    def static_shared_bytes(self) -> int:
+        """Those of the arrays that only this kernel uses, so at most all that it needs."""
+        return sum(map(int, _SHARED_ARRAY.findall(self._own_ptx)))
+
+    @cached_property
+    def _own_ptx(self) -> bytes:
+        entry = next(each for each in _ENTRY.finditer(self.ptx) if each[1].decode() == self.name)
+        return self.ptx[entry.end() :].partition(b".entry")[0]

@@ -110,11 +110,9 @@ def _dump(job: _Job, folder: Path) -> None:
     """Writes the source and its headers to a folder of their own, ready for nvcc."""
     folder /= f"{job.code.name[:100]}-{job.key[:8]}"
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         for name, text in (("kernel.cu", job.code.source), *job.code.headers):
-            # A header named "../x.cuh" must not land outside the folder.
-            path = folder.joinpath(*(part for part in name.split("/") if part != ".."))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+            (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise JaxfuseError(
             f"Kernel {job.code.name} cannot be written to JAXFUSE_DUMP_DIR: {error}"

@@ -30,12 +30,17 @@ def check_launch(code: DeviceCode) -> None:
 def check_call(code: DeviceCode, binary: Binary, operands: int, results: int) -> None:
     """Checks the launch against the GPU, and the buffers against the compiled kernel."""
     check_launch(code)
-    if binary.arch in _SHARED_KIB and code.shared_bytes > (most := _SHARED_KIB[binary.arch] << 10):
+    _check_parameters(binary, operands, results)
+    shared = code.shared_bytes + binary.static_shared_bytes
+    if binary.arch in _SHARED_KIB and shared > (most := _SHARED_KIB[binary.arch] << 10):
         raise JaxfuseError(
-            f"Kernel {code.name} asks for {code.shared_bytes} bytes of shared memory, "
+            f"Kernel {code.name} asks for {shared} bytes of shared memory, static and dynamic, "
             f"and a block on sm_{binary.arch} can have {most}."
         )
-    _check_parameters(binary, operands, results)
+    if (bound := binary.most_threads) and math.prod(code.block) > bound:
+        raise JaxfuseError(
+            f"Kernel {code.name}: block {code.block} is past its __launch_bounds__ of {bound}."
+        )
 
 
 def _check_parameters(binary: Binary, operands: int, results: int) -> None:

@@ -14,6 +14,7 @@ from jaxfuse.runtime.binary import Binary
 # The planner alone decides what contracts into an FMA, and subnormals are kept.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 _FIRST_VERSION_WITH_CACHE = (12, 9)
+_UNKNOWN_ARCH = "Check JAXFUSE_CUDA_ARCH. A GPU older than sm_75 needs the `cuda12` extra."
 _INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
 
 
@@ -47,8 +48,8 @@ def options(code: DeviceCode, arch: int, nvrtc: Library) -> tuple[str, ...]:
     chosen = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]
     if nvrtc.version >= _FIRST_VERSION_WITH_CACHE:
         chosen.append("--no-cache")  # its cache ignores --ftz and --prec-div
-    if _includes_other_headers(code) and (folder := _toolkit_headers()):
-        chosen.append(f"--include-path={folder}")
+    if _includes_other_headers(code):
+        chosen += [f"--include-path={folder}" for folder in _toolkit_headers()]
     return tuple(chosen)
 
 
@@ -76,6 +77,8 @@ def compile_kernel(code: DeviceCode, arch: int, command_line: tuple[str, ...]) -
         return Binary(code.name, arch, nvrtc.getCUBIN(program) + b"\0", nvrtc.getPTX(program))
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program).strip() or error
+        if "--gpu-architecture" in str(log):
+            log = f"{log}\n{_UNKNOWN_ARCH}"
         raise JaxfuseError(f"Kernel {code.name} does not compile for sm_{arch}:\n{log}") from None
     finally:
         nvrtc.destroyProgram(program)
@@ -88,9 +91,9 @@ def _includes_other_headers(code: DeviceCode) -> bool:
 
 
 @functools.cache
-def _toolkit_headers() -> str | None:
-    """The folder with cuda_fp16.h and its kin, which users' kernels may include."""
+def _toolkit_headers() -> list[str]:
+    """The folders with cuda_fp16.h, cuda/std and their kin, which users' kernels may include."""
     from cuda import pathfinder
 
-    folder: str | None = pathfinder.find_nvidia_header_directory("cudart")
-    return folder
+    found = (pathfinder.find_nvidia_header_directory(part) for part in ("cudart", "cccl"))
+    return list(dict.fromkeys(filter(None, found)))

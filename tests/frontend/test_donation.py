@@ -74,11 +74,11 @@ def test_lowering_sees_what_the_enclosing_jit_donates():
     probe.def_abstract_eval(lambda *avals: avals[0])
 
     def lower(ctx, *args):
-        seen.append(compat.donated_operands(args))
+        seen.append(list(compat.donated_operands(args)))
         return args[:1]
 
     mlir.register_lowering(probe, lower, cacheable=False)
     jax.jit(lambda x, y: (x[0], probe.bind(x, y * 2, y)), donate_argnums=1).lower(X, X)
     in_loop = lambda x: jax.lax.while_loop(jnp.any, probe.bind, x)
     jax.jit(in_loop, donate_argnums=0).lower(X)
-    assert seen == [{2: 1}, {}]
+    assert seen == [[2], []]

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var, jaxprs_in_params
 
 import jaxfuse
-from jaxfuse.frontend.min_cut import cheapest_cut
+from jaxfuse.frontend.gradients.min_cut import cheapest_cut
 
 pytestmark = pytest.mark.jax_facing
 

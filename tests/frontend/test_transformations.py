@@ -16,7 +16,7 @@ import jaxfuse
 from jaxfuse import compat
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.primitive import fuse_p
-from jaxfuse.planner.cost import Setting
+from jaxfuse.planner.setting import Setting
 
 pytestmark = pytest.mark.jax_facing
 

@@ -14,8 +14,8 @@ from jaxfuse.codegen.kernel import generate, schedules_of
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.gpu import H100, LARGEST_GRID, Gpu
 from jaxfuse.launch.legality import check_schedules
-from jaxfuse.planner.cost import Setting
 from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.setting import Setting
 from launch import large_programs
 
 GPUS = [Gpu(80, 108), Gpu(90, 4)]

@@ -11,7 +11,7 @@ from benchmarks import checks
 from benchmarks.workloads import TARGETS, WORKLOADS
 from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
-from jaxfuse.frontend.comparison import AS_WRITTEN
+from jaxfuse.comparison import AS_WRITTEN
 from jaxfuse.ir.device_code import DeviceCode
 
 BY_NAME = {workload.name: workload for workload in WORKLOADS}

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 import jaxfuse
 from jaxfuse import runtime
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.frontend.source_template import SourceTemplate
+from jaxfuse.frontend.custom.source_template import SourceTemplate
 from runtime.kernels import needs_nvrtc
 
 pytestmark = pytest.mark.jax_facing

@@ -5,8 +5,8 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from jaxfuse.frontend.comparison import Comparison
-from jaxfuse.testing import _mismatch, assert_parity
+from jaxfuse.comparison import Comparison
+from jaxfuse.testing import _mismatch, _Tolerance, assert_parity
 
 X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(4, 6)
 
@@ -93,7 +93,7 @@ def test_a_wrong_gradient_is_found_only_on_request():
 )
 def test_default_tolerances(fused, plain, dtype, differs):
     arrays = jnp.array(fused, dtype), jnp.array(plain, dtype)
-    assert bool(_mismatch(*arrays, None, None, 0.0)) == differs
+    assert bool(_mismatch(*arrays, _Tolerance())) == differs
 
 
 def test_misuse_is_named():

@@ -98,7 +98,11 @@ JF_NARROW_UNARY(log1p, coarse::log1p)
 JF_NARROW_UNARY(logistic, coarse::logistic)
 
 // The instruction's relative error of 2^-11 is too much for f16 alone.
+#if JF_ARCH >= 750
 JF_NARROW_UNARY(tanh, ptx::tanh)
+#else
+JF_NARROW_UNARY(tanh, tanh)
+#endif
 JF_INLINE f16 tanh(f16 x) { return round_to<f16>(tanh(widen(x))); }
 
 // ---- complex numbers ----

@@ -11,7 +11,9 @@ from jaxfuse.frontend.sharding.auto import AutoDevices
 from jaxfuse.frontend.sharding.devices import Devices, NoKernels
 from jaxfuse.frontend.sharding.explicit import ExplicitDevices
 
-__all__ = ["Devices", "devices_of"]
+__all__ = ["PARTLY_MANUAL", "Devices", "devices_of"]
+
+PARTLY_MANUAL = "only some axes of the mesh are manual"
 
 
 def devices_of(ctx: Any, jaxpr: Jaxpr, backend: Backend) -> Devices:
@@ -20,7 +22,7 @@ def devices_of(ctx: Any, jaxpr: Jaxpr, backend: Backend) -> Devices:
     if hasattr(context, "manual_axes"):
         if set(context.manual_axes) == set(context.mesh.axis_names):
             return Devices(backend)
-        return NoKernels(backend, "only some axes of the mesh are manual")
+        return NoKernels(backend, PARTLY_MANUAL)
     count = getattr(context, "num_devices", 1)
     if count == 1:
         return Devices(backend)

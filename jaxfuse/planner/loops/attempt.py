@@ -1,7 +1,6 @@
 """Tries the ways to run a loop as one kernel, and says what stood in the way if none works."""
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxfuse.ir.plan import Plan
@@ -14,6 +13,7 @@ from jaxfuse.planner.loops.profit import check_profit
 from jaxfuse.planner.loops.reading import InLoop, read_loop
 from jaxfuse.planner.loops.summaries import summary_lengths
 from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.setting import Veto
 from jaxfuse.planner.tasks import Kind, Task
 
 
@@ -52,9 +52,7 @@ class _AroundLoop(Inliner):
         return node.outputs
 
 
-def fuse_loop(
-    loop: Node, notes: Notes, veto: Callable[[Plan], str | None]
-) -> tuple[list[Node], tuple[Var, ...]]:
+def fuse_loop(loop: Node, notes: Notes, veto: Veto) -> tuple[list[Node], tuple[Var, ...]]:
     """The nodes that replace a scan or while loop, and the arrays that replace its results."""
     written, _ = read_loop(loop, _AroundLoop(notes), InLoop(notes, None))
     # Stacking the terms of a result costs memory, so it comes after all else has failed.
@@ -86,7 +84,10 @@ def _trial_plan(node: Node) -> Plan:
     operands = set(node.inputs)
     task = Task(Kind.LOOP, node, node.outputs, frozenset(operands))
     assembly = Assembly([task], operands.__contains__, limit=limits.LOOP_VALUES)
-    return assembly.plan(set(node.outputs))
+    plan = assembly.plan(set(node.outputs))
+    if plan.instructions > limits.LOOP_INSTRUCTIONS:
+        raise Refusal(f"a step takes a lane more than {limits.LOOP_INSTRUCTIONS} instructions")
+    return plan
 
 
 def explain_refusal(refusal: Refusal) -> str:

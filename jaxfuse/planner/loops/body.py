@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxfuse.planner.contract import contract
-from jaxfuse.planner.graph import Node, Var, producers
+from jaxfuse.planner.graph import Node, Var, constant_in, producers
 from jaxfuse.planner.inline import Notes
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
@@ -82,7 +82,7 @@ class Body:
         like_carry: dict[Var, set[Node]] = {state.current: set()}
         like_zero: dict[Var, set[Node]] = {}
         for node in self.nodes:
-            like_zero |= {var: set() for var in node.inputs if _is_zero(var)}
+            like_zero |= {var: set() for var in node.inputs if constant_in(var) == 0}
             for known in (like_carry, like_zero):
                 if node.kind in UPDATES and node.inputs[0] in known:
                     known[node.output] = known[node.inputs[0]] | {node}
@@ -93,12 +93,6 @@ class Body:
                         if total in known and addend in like_zero:
                             known[node.output] = known[total] | like_zero[addend]
         return [node for node in self.nodes if node in like_carry.get(state.next, ())]
-
-
-def _is_zero(var: Var) -> bool:
-    while var.node and var.node.kind in ("broadcast_in_dim", "identity", "pvary", "transpose"):
-        var = var.node.inputs[0]
-    return var.constant is not None and var.constant == 0
 
 
 def is_as_written(node: Node) -> bool:

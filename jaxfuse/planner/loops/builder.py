@@ -7,7 +7,7 @@ from functools import partial, reduce
 from jaxfuse.ir.affine import Affine, Position, Step, along
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.plan import Carry, Final, Loop, Store, Value, axes_of
-from jaxfuse.planner.evaluator import Evaluator
+from jaxfuse.planner.evaluator import Evaluator, refuse
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body, State
 from jaxfuse.planner.loops.lanes import USES_INNER_RESULTS, Coordinates, Layout, time_of
@@ -119,7 +119,3 @@ class LoopBuilder:
 def _check_own(coordinates: Coordinates, position: Position) -> None:
     if any(own not in (None, asked) for own, asked in zip(coordinates, position, strict=True)):
         raise Refusal(_ANOTHER_LANE)
-
-
-def refuse(_: Position) -> Value:
-    raise Refusal("it reads an element that another thread computes")

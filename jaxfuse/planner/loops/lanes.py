@@ -19,7 +19,7 @@ from jaxfuse.planner.loops.body import Body, State
 from jaxfuse.planner.rules import RULES, Family
 from jaxfuse.planner.values import Values
 
-ROW_EXTENTS = range(8, 129)  # of a summed dimension that neighbouring threads can share
+ROW_EXTENTS = range(8, limits.SPREAD_TERMS + 1)  # of a sum that neighbouring threads can share
 SMALL = 16  # a dimension that a thread rather keeps whole than repeats the loop for
 UNBOUNDED = (1 << 31) - 1
 USES_INNER_RESULTS = (

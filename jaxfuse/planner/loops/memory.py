@@ -30,10 +30,8 @@ class InMemory:
         read = {value.buffer for value in postorder(roots) if isinstance(value, Load)}
         copies: dict[Loop, Store] = {}
         for state, some in updates.items():
-            is_read, coordinates = (
-                state.final.buffer in read,
-                self.layout.coordinates[state.current],
-            )
+            is_read = state.final.buffer in read
+            coordinates = self.layout.coordinates[state.current]
             if is_read and any(along(axis) not in coordinates for axis in self.layout.lanes):
                 reason = "it reads back an array that all lanes share and the loop changes"
                 raise Refusal(reason, self.layout.in_memory[state][0])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxfuse import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, I32
-from jaxfuse.planner import limits, support
+from jaxfuse.planner import kinds, limits, support
 from jaxfuse.planner.graph import Node, Refusal, Var, constant
 from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.accumulators import move_sums
@@ -51,7 +51,7 @@ class InLoop(Inliner):
             return self._select_branch(node)
         if node.kind == "scan" and _is_short_and_stacks(node):
             return self._unroll(node)
-        if node.kind in ("scan", "while"):
+        if node.kind in kinds.LOOPS:
             return read_loop(node, self, self._inner(node, self.enabled))[1]
         # Only a branch asks for the platform, and it is refused if that matters to it.
         if node.kind != "platform_index" and (reason := support.objection(node, in_loop=True)):

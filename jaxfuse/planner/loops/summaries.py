@@ -12,7 +12,7 @@ import jax
 from jax import Array, lax
 
 from jaxfuse import compat
-from jaxfuse.planner import support
+from jaxfuse.planner import kinds, support
 from jaxfuse.planner.graph import Node, Refusal, Var, producers
 from jaxfuse.planner.inline import Inliner
 from jaxfuse.planner.loops.body import Body, is_as_written, terms_of
@@ -80,7 +80,7 @@ class _Summaries:
         for node in nodes:
             if changing.intersection(node.inputs):
                 changing.update(node.outputs)
-                if node.kind in support.MATRIX_PRODUCTS:  # nothing is fused into it
+                if node.kind in kinds.MATRIX_PRODUCTS:  # nothing is fused into it
                     new.update(changing.intersection([*node.inputs, node.output]))
         # The rest is fused into the reductions, but it must not be huge in case some of it is not.
         made = changing.intersection(var for node in nodes for var in node.outputs)

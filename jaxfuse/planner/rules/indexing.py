@@ -66,7 +66,7 @@ def _vector_starts(
     return starts
 
 
-@rule("step", Family.VIEW)
+@rule("step", Family.INDEXING)
 def _step(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     """What a scan's body sees of one of its `xs`."""
     xs, count = node.inputs
@@ -75,7 +75,7 @@ def _step(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
     return (yield xs, (last - t if node.params["reverse"] else t, *position))
 
 
-@rule("dynamic_slice", Family.VIEW, "slice_sizes", cost=1)
+@rule("dynamic_slice", Family.INDEXING, "slice_sizes", cost=1)
 def _dynamic_slice(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source, *scalars = node.inputs
     window = _window(values, source.shape, out.shape, (yield from _scalar_starts(scalars)))
@@ -88,7 +88,11 @@ def _known_mode(node: Node) -> str | None:
 
 
 @rule(
-    "gather", Family.VIEW, f"{_INDEXING_PARAMS} slice_sizes fill_value out_sharding", 4, _known_mode
+    "gather",
+    Family.INDEXING,
+    f"{_INDEXING_PARAMS} slice_sizes fill_value out_sharding",
+    4,
+    _known_mode,
 )
 def _gather(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source, indices = node.inputs
@@ -173,10 +177,10 @@ def _update_element(node: Node, within: Position, place: Position) -> tuple[Var,
     )
 
 
-@rule("dynamic_update_slice", Family.VIEW, cost=3)
+@rule("dynamic_update_slice", Family.INDEXING, cost=3)
 @rule(
     " ".join(_SCATTER_OPS),
-    Family.VIEW,
+    Family.INDEXING,
     f"{_INDEXING_PARAMS} update_jaxpr update_consts",
     cost=lambda node: 4 * scattered_places(node),
     objection=_scatter_objection,

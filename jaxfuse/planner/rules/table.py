@@ -24,10 +24,11 @@ class Family(Enum):
     ARITHMETIC = auto()  # computes each element from the same position, or from its own index
     RESHAPE = auto()  # keeps the bytes as they are, and is free in XLA
     VIEW = auto()  # moves elements
+    INDEXING = auto()  # moves elements to or from places that only the kernel knows
     REDUCTION = auto()
 
 
-MOVES = (Family.VIEW, Family.RESHAPE)  # the families that compute nothing
+MOVES = (Family.RESHAPE, Family.VIEW, Family.INDEXING)  # the families that compute nothing
 
 
 @dataclass(frozen=True)

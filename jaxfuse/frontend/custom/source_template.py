@@ -1,18 +1,19 @@
-"""Turns a user's CUDA text into a translation unit: placeholders filled, includes gathered."""
+"""Fills the placeholders of a user's CUDA text."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxfuse.frontend.custom.includes import line_directive
+from jaxfuse.ir.device_code import Headers
+
 _PLACEHOLDER = re.compile(r"\$\{([^{}\n]*)\}")
 _QUERY = re.compile(r"(in|out)([0-9]+)\.(\w+)(?:\[(-?[0-9]+)\])?")
-_LOCAL_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 _C_TYPES = {
     "bool": "bool",
     "int8": "signed char",
@@ -46,27 +47,7 @@ class SourceTemplate:
 
     file_name: str
     text: str
-    headers: tuple[tuple[str, str], ...] = ()
-
-    @classmethod
-    def from_file(cls, path: Path) -> "SourceTemplate":
-        """Reads the file and the headers beside it, so that the cache's key covers them too."""
-        text = path.read_text(encoding="utf-8")
-        headers: dict[str, str] = {}
-        pending = [(path, text)]
-        while pending:
-            includer, content = pending.pop()
-            for name in _LOCAL_INCLUDE.findall(content):
-                header = includer.parent / name
-                if not header.is_file():
-                    continue  # a toolkit header, or else NVRTC will report it
-                included = header.read_text(encoding="utf-8")
-                if name not in headers:
-                    headers[name] = included
-                    pending.append((header, included))
-                elif headers[name] != included:
-                    raise ValueError(f'{path} includes two different files as "{name}".')
-        return cls(path.name, text, tuple(headers.items()))
+    headers: Headers = ()
 
     def fill(self, values: Mapping[str, Any], operands: Arrays, results: Arrays) -> str:
         """The text with every `${...}` replaced, and the user's line numbers kept."""
@@ -86,7 +67,7 @@ class SourceTemplate:
                 return _answer(query, operands if query[1] == "in" else results)
             raise _BadPlaceholder("has no value: pass one in template={...}")
 
-        lines = ['#line 1 "{}"'.format(re.sub(r"[^\w.+-]", "_", self.file_name, flags=re.ASCII))]
+        lines = [line_directive(self.file_name)]
         for number, line in enumerate(self.text.split("\n"), 1):
             for placeholder in reversed(list(_PLACEHOLDER.finditer(line))):
                 try:

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
-from jaxfuse import runtime, settings
+from jaxfuse import compat, runtime, settings
+from jaxfuse.compat import Jaxpr
 from jaxfuse.errors import JaxfuseError
+from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.custom import references
 from jaxfuse.ir.device_code import DeviceCode
 
 
@@ -32,7 +36,7 @@ class SourceCall:
     def run_reference(self, *operands: jax.Array) -> list[jax.Array]:
         assert self.reference is not None
         values = jax.tree.leaves(self.reference(*operands, **dict(self.options)))
-        values = [jax.numpy.asarray(value) for value in values]
+        values = [jnp.asarray(value) for value in values]
         if _describe(values) != _describe(self.results):
             raise ValueError(
                 f"The reference of kernel {self.code.name} returns {_describe(values)}, "
@@ -49,20 +53,58 @@ source_kernel_p = Primitive("jaxfuse_source_kernel")
 source_kernel_p.multiple_results = True
 
 
+def run(call: SourceCall, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The kernel's results."""
+    if not any(jnp.issubdtype(result.dtype, jnp.inexact) for result in call.results):
+        operands = jax.lax.stop_gradient(operands)  # they have no derivative to ask for
+    return apply(call, *map(_gathered, operands))
+
+
+def _gathered(operand: jax.Array) -> jax.Array:
+    """The kernel sees all of an array. With Explicit axes, its reference must see the same."""
+    sharding = jax.typeof(operand).sharding
+    if not any(sharding.spec):
+        return operand
+    return jax.sharding.reshard(operand, NamedSharding(sharding.mesh, PartitionSpec()))
+
+
+def with_references(jaxpr: Jaxpr) -> Jaxpr:
+    """Each kernel that has a reference replaced by it."""
+
+    def replaced(eqn: Any) -> Any:
+        call = eqn.params["call"]
+        if call.reference is None:
+            return eqn
+        avals = [atom.aval for atom in eqn.invars]
+        return jaxprs.as_call(
+            eqn, compat.trace_flat(call.run_reference, avals, call.reference, None)
+        )
+
+    return jaxprs.edit_equations(jaxpr, source_kernel_p, replaced)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def apply(call: SourceCall, *operands: jax.Array) -> list[jax.Array]:
-    """The kernel's results."""
     return source_kernel_p.bind(*operands, call=call)
 
 
 @apply.defjvp
 def _jvp(call: SourceCall, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    _need_reference(call, "differentiated")
+    return apply(call, *primals), jax.jvp(call.run_reference, primals, tangents)[1]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: SourceCall) -> list[Any]:
+    _need_reference(call, "transposed")
+    return references.transpose(call.run_reference, list(cotangents), operands)
+
+
+def _need_reference(call: SourceCall, transformed: str) -> None:
     if call.reference is None:
         raise JaxfuseError(
-            f"Kernel {call.code.name} cannot be differentiated: pass reference= to "
+            f"Kernel {call.code.name} cannot be {transformed}: pass reference= to "
             "source_kernel, or wrap the call in jax.custom_vjp."
         )
-    return apply(call, *primals), jax.jvp(call.run_reference, primals, tangents)[1]
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,9 +146,7 @@ def _batch(
         return apply(call, *(example.get(i, shared) for i, shared in enumerate(operands)))
 
     batch = {
-        i: jax.numpy.moveaxis(operands[i], axis, 0)
-        for i, axis in enumerate(axes)
-        if axis is not None
+        i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
     return jax.lax.map(launch, batch), [0] * len(call.results)
 
@@ -145,6 +185,7 @@ def _lower_elsewhere(ctx: Any, *operands: Any, call: SourceCall) -> Any:
     return mlir.lower_fun(call.run_reference)(ctx, *operands)
 
 
+ad.primitive_transposes[source_kernel_p] = _transpose
 batching.primitive_batchers[source_kernel_p] = _batch
 mlir.register_lowering(source_kernel_p, _lower_for_cuda, platform="cuda")
 mlir.register_lowering(source_kernel_p, _lower_elsewhere)

@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxfuse.frontend import source_primitive
-from jaxfuse.frontend.source_template import SourceTemplate
+from jaxfuse.frontend.calls.snapshot import is_hashable
+from jaxfuse.frontend.custom import source_primitive
+from jaxfuse.frontend.custom.includes import read_source, with_headers
+from jaxfuse.frontend.custom.references import as_operand
+from jaxfuse.frontend.custom.source_template import SourceTemplate
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import limits
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 def source_kernel(
@@ -34,7 +40,7 @@ def source_kernel(
             `${out0.size}` or `${in1.type}` from its arrays.
         name: the kernel's name in `source`.
         reference: a JAX function of the operands with the same results. It runs where the
-            kernel cannot, and gives derivatives and `vmap`. Its keyword-only parameters
+            kernel cannot, and gives derivatives and `vmap`. Its further parameters
             receive the template entries of the same name.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -42,12 +48,16 @@ def source_kernel(
     if reference is not None and not callable(reference):
         raise TypeError(f"reference must be a function, not a {type(reference).__name__}.")
     if isinstance(source, os.PathLike):
-        return SourceKernel(SourceTemplate.from_file(Path(source)), name, reference)
+        path = Path(source)
+        template = SourceTemplate(path.name, *with_headers(read_source(path), path.parent))
+        return SourceKernel(template, name, reference)
     if not isinstance(source, str):
         raise TypeError(f"source must be CUDA text or a Path, not a {type(source).__name__}.")
     if re.fullmatch(r"[^\n;{]+\.cuh?", source):
         raise ValueError(f"A str is taken as CUDA text. To read a file, pass Path({source!r}).")
-    return SourceKernel(SourceTemplate(f"{name}.cu", source), name, reference)
+    return SourceKernel(
+        SourceTemplate(f"{name}.cu", *with_headers(source, Path())), name, reference
+    )
 
 
 class SourceKernel:
@@ -58,8 +68,11 @@ class SourceKernel:
     ) -> None:
         self._source = source
         self._name = name
-        self._reference = reference
-        self._option_names = _keyword_only_parameters(reference)
+        self._parameters = _parameters_of(reference)
+        # Calls are cached by their reference, and a module that holds arrays has no hash.
+        self._reference = reference and (
+            reference if is_hashable(reference) else partial(reference)
+        )
 
     def __repr__(self) -> str:
         return f"<jaxfuse.source_kernel {self._name}>"
@@ -86,7 +99,9 @@ class SourceKernel:
                 and both pointers are the same. XLA copies an operand that is still needed.
             template: a bool, int, float, dtype or piece of CUDA text for each placeholder.
         """
-        operands = [self._operand(array, position) for position, array in enumerate(arrays)]
+        operands = [
+            as_operand(x, f"Operand {n} of kernel {self._name}") for n, x in enumerate(arrays)
+        ]
         leaves, structure = jax.tree.flatten(out)
         if not leaves:
             raise ValueError(f"Kernel {self._name}: `out` must describe at least one result.")
@@ -105,28 +120,32 @@ class SourceKernel:
         if not any(result.size for result in results):  # a grid computed from them is empty too
             return jax.tree.unflatten(structure, [jnp.zeros(r.shape, r.dtype) for r in results])
         limits.check_launch(code)
-        options = tuple((name, values[name]) for name in self._option_names if name in values)
+        options = self._options(values, len(operands))
         call = source_primitive.SourceCall(code, results, pairs, self._reference, options)
-        return jax.tree.unflatten(structure, source_primitive.apply(call, *operands))
+        return jax.tree.unflatten(structure, source_primitive.run(call, operands))
 
-    def _operand(self, array: Any, position: int) -> jax.Array:
-        if not isinstance(array, jax.Array | np.ndarray | np.generic | int | float | complex):
-            raise TypeError(
-                f"Kernel {self._name}: operand {position} must be an array or a number, "
-                f"not a {type(array).__name__}."
-            )
-        return jnp.asarray(array)
+    def _options(self, template: Mapping[str, Any], operands: int) -> tuple[tuple[str, Any], ...]:
+        """The entries of the template that the reference has a parameter for."""
+        positional = [p for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        taken = {p.name for p in positional[:operands]}
+        names = {p.name for p in self._parameters if p.kind in _NAMED}
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        return tuple(
+            (name, value)
+            for name, value in template.items()
+            if name not in taken and (takes_all or name in names)
+        )
 
     def _array_type(self, array: Any) -> jax.ShapeDtypeStruct:
         if not (hasattr(array, "shape") and hasattr(array, "dtype")):
             raise TypeError(
                 f"Kernel {self._name}: `out` must hold jax.ShapeDtypeStructs, not {array!r}."
             )
-        if not all(isinstance(size, int) for size in array.shape):
+        if not all(isinstance(size, int | np.integer) for size in array.shape):
             raise ValueError(f"Kernel {self._name} needs static shapes, not {array.shape}.")
         if jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True) != array.dtype:
             raise ValueError(f"Kernel {self._name}: a {array.dtype} array needs jax_enable_x64.")
-        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+        return jax.ShapeDtypeStruct(tuple(map(int, array.shape)), array.dtype)
 
     def _mapping(self, option: str, value: Any) -> Mapping[Any, Any]:
         if value is not None and not isinstance(value, Mapping):
@@ -171,9 +190,8 @@ class SourceKernel:
         return tuple(sorted(pairs))
 
 
-def _keyword_only_parameters(function: Callable[..., Any] | None) -> tuple[str, ...]:
+def _parameters_of(reference: Callable[..., Any] | None) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(function).parameters.values() if function else ()
+        return list(inspect.signature(reference).parameters.values()) if reference else []
     except ValueError:  # a built-in with no signature
-        return ()
-    return tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        return []

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxfuse import compat
-from jaxfuse.frontend import equinox, nnx
-from jaxfuse.frontend.options import Options, positional_names
-from jaxfuse.frontend.snapshot import Snapshot
+from jaxfuse.frontend.calls import equinox, nnx
+from jaxfuse.frontend.calls.options import Options, positional_names
+from jaxfuse.frontend.calls.snapshot import Snapshot
 
 
 class Slot(enum.Enum):

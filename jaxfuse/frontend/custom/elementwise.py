@@ -1,12 +1,12 @@
 """`jaxfuse.elementwise`: a user's own op, as CUDA for kernels and a reference for all else."""
 
 import functools
-import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NoReturn, ParamSpec
+from pathlib import Path
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,22 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxfuse import compat
-from jaxfuse.codegen.literals import literal
-from jaxfuse.errors import JaxfuseError
-from jaxfuse.frontend.elementwise_primitive import Reference, elementwise_p
-from jaxfuse.frontend.options import name_of
-from jaxfuse.ir.dtypes import C128, C_TYPES, F32, F64, I32, I64
+from jaxfuse.frontend.calls.options import name_of
+from jaxfuse.frontend.custom.elementwise_primitive import Reference, elementwise_p
+from jaxfuse.frontend.custom.includes import with_headers
+from jaxfuse.frontend.custom.op_source import OpSource
+from jaxfuse.frontend.custom.references import as_operand
+from jaxfuse.ir.dtypes import C_TYPES, F32
 from jaxfuse.ir.ops import OPS, Op
+from jaxfuse.ir.plan import WHILE_STEPS
 
 P = ParamSpec("P")
 
 _Parameter = inspect.Parameter
-_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*", re.MULTILINE)
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_NEED_INTEGERS = frozenset({
+    "and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic",
+    "population_count", "clz", "mulhi", "div", "rem", "bitcast_convert_type",
+})  # fmt: skip
 
 
 def elementwise(
@@ -74,8 +78,7 @@ class _Definition:
     signature: inspect.Signature
     operands: tuple[str, ...]
     options: tuple[str, ...]
-    cuda: str
-    preamble: str
+    source: OpSource
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ def _define(function: Callable[..., Any], cuda: str, preamble: str) -> _Definiti
     operands = tuple(p.name for p in parameters if p.name not in options)
     if not operands:
         raise TypeError(f"{name} needs at least one operand, which is a positional parameter.")
-    return _Definition(name, function, signature, operands, options, cuda, preamble)
+    source = OpSource(name, operands, cuda, *with_headers(preamble, Path()))
+    return _Definition(name, function, signature, operands, options, source)
 
 
 def _apply(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.Array:
@@ -107,7 +111,10 @@ def _apply(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any
     except TypeError as error:
         raise TypeError(f"{definition.name}{definition.signature}: {error}") from None
     call.apply_defaults()
-    operands = [_operand(definition, name, call.arguments[name]) for name in definition.operands]
+    operands = [
+        as_operand(call.arguments[name], f"Operand {name} of {definition.name}")
+        for name in definition.operands
+    ]
     options = tuple(_option(definition, name, call.arguments[name]) for name in definition.options)
 
     common = jnp.result_type(*operands)
@@ -116,7 +123,8 @@ def _apply(definition: _Definition, args: tuple[Any, ...], kwargs: dict[str, Any
     # Casts and broadcasts stay outside the primitive, where the planner folds them as usual.
     operands = [_cast(_cast(x, common) if narrow else x, reference.dtype) for x in operands]
     result = elementwise_p.bind(*jnp.broadcast_arrays(*operands), op=op, reference=reference)
-    return _cast(result, common) if narrow and result.dtype == F32 else result
+    narrows_again = narrow and result.dtype == F32 and not _widens(definition, common, options)
+    return _cast(result, common) if narrows_again else result
 
 
 def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -125,15 +133,6 @@ def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
     if jax.typeof(x).weak_type and dtype == jnp.result_type(float, x):
         return x * 1.0  # a cast would make it strong
     return lax.convert_element_type(x, dtype)
-
-
-def _operand(definition: _Definition, name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
-        raise TypeError(
-            f"Operand {name} of {definition.name} must be an array or a number, not "
-            f"{type(value).__name__}."
-        )
-    return jnp.asarray(value)
 
 
 def _option(definition: _Definition, name: str, value: Any) -> _Option:
@@ -156,38 +155,53 @@ def _specialize(
     """The op for operands of `dtype`, or for floats if it makes floats of them, as `sin` does."""
     if dtype not in C_TYPES:
         raise TypeError(f"{definition.name} cannot take {dtype}, which has no CUDA type.")
-    scalar = functools.partial(definition.function, **{o.name: o.value for o in options})
+    scalar = _with_options(definition, options)
     jaxpr = _traced(definition, scalar, dtype)
     result = jaxpr.out_avals[0].dtype
-    if jnp.issubdtype(result, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+    makes_floats = jnp.issubdtype(result, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact)
+    if makes_floats and not _needs_integers(jaxpr):
         return _specialize(definition, np.promote_types(result, F32), options)
-
-    label = "_".join(re.findall("[A-Za-z0-9]+", definition.name))[:40] or "op"
-    code = _device_code(definition, label, dtype, options)
-    # Plans are compared by their text, so ops that differ in code must differ in name.
-    digest = hashlib.sha256(code.encode()).hexdigest()[:12]
-    namespace, arity = f"jaxfuse_op_{digest}", len(definition.operands)
-    arguments = ", ".join(f"{{{n}}}" for n in range(arity))
-    op = Op(
-        f"{label}#{digest}",
-        arity,
-        frozenset([dtype]),
-        cuda=f"jf::convert<{{T}}>({namespace}::jaxfuse_apply({arguments}))",
-        header="convert.cuh",
-        numpy=_no_numpy_form,
-        cost=max(_cost(jaxpr), 1),
-        preamble=_enclosed(code, namespace),
-    )
+    values = {option.name: option.value for option in options}
+    op = definition.source.op(dtype, values, max(_cost(jaxpr), 1))
     return op, Reference(definition.name, scalar, dtype)
+
+
+@compat.cache_while_alive
+def _widens(definition: _Definition, narrow: np.dtype, options: tuple[_Option, ...]) -> bool:
+    """Whether the reference itself makes a float32 of narrow floats."""
+    elements = [jax.ShapeDtypeStruct((), narrow)] * len(definition.operands)
+    try:
+        return bool(jax.eval_shape(_with_options(definition, options), *elements).dtype == F32)
+    except (TypeError, ValueError):  # it was written for float32 alone, which is what it gets
+        return False
+
+
+def _with_options(definition: _Definition, options: Iterable[_Option]) -> Callable[..., Any]:
+    return functools.partial(definition.function, **{o.name: o.value for o in options})
+
+
+def _needs_integers(jaxpr: compat.Jaxpr) -> bool:
+    """Whether it does to integers what would mean something else, or nothing, for floats."""
+    return any(
+        (
+            eqn.primitive.name in _NEED_INTEGERS
+            and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)
+        )
+        or any(map(_needs_integers, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _traced(definition: _Definition, scalar: Callable[..., Any], dtype: np.dtype) -> compat.Jaxpr:
     """The reference on one element, which must give one number and do nothing else."""
     name, element = definition.name, jax.ShapeDtypeStruct((), dtype)
-    with compat.stage_constants():
-        jaxpr, out = jax.make_jaxpr(scalar, return_shape=True)(
-            *[element] * len(definition.operands)
-        )
+    trace = jax.make_jaxpr(scalar, return_shape=True)
+    try:
+        with compat.stage_constants():
+            jaxpr, out = trace(*[element] * len(definition.operands))
+    except (TypeError, ValueError) as error:
+        error.add_note(f"{name} gets each operand as a {dtype} scalar: they are promoted alike.")
+        raise
     if not isinstance(out, jax.ShapeDtypeStruct) or out.shape or out.dtype not in C_TYPES:
         found = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", out)
         raise TypeError(f"{name} must return one number for each element, but returns {found}.")
@@ -204,62 +218,6 @@ def _cost(jaxpr: compat.Jaxpr) -> int:
     for eqn in jaxpr.eqns:
         op = eqn.params.get("op") if eqn.primitive is elementwise_p else OPS.get(eqn.primitive.name)
         inner = sum(map(_cost, jaxprs_in_params(eqn.params)))
-        turns = {"scan": eqn.params.get("length"), "while": 100}.get(eqn.primitive.name, 1)
+        turns = {"scan": eqn.params.get("length"), "while": WHILE_STEPS}.get(eqn.primitive.name, 1)
         total += op.cost if op else turns * inner or 1
     return total
-
-
-def _no_numpy_form(*operands: np.ndarray) -> NoReturn:
-    raise JaxfuseError("A user's op reached NumPy, where its reference should have been planned.")
-
-
-def _device_code(
-    definition: _Definition, label: str, dtype: np.dtype, options: Iterable[_Option]
-) -> str:
-    """A parameter's name gets into the code only if the user's expression holds that word."""
-    used = set(re.findall(r"\w+", definition.cuda))
-    parameters = ", ".join(f"T {name}" if name in used else "T" for name in definition.operands)
-    constants = [
-        f"  const auto {option.name} = {_literal(option.value, dtype)};"
-        for option in options
-        if option.name in used
-    ]
-    preamble = [f'#line 1 "{label}.preamble"', definition.preamble, ""]
-    return "\n".join(
-        [
-            f"using T = {C_TYPES[dtype]};",
-            *(preamble if definition.preamble else []),
-            f'#line 1 "{label}.parameters"',
-            f"JF_INLINE auto jaxfuse_apply({parameters}) {{",
-            *constants,
-            "  return (",
-            f'#line 1 "{label}.cuda"',
-            definition.cuda,
-            "  );",
-            "}",
-        ]
-    )
-
-
-def _literal(value: Any, dtype: np.dtype) -> str:
-    """A Python float is weak, as in JAX: it does not make a `float` compute in `double`."""
-    if isinstance(value, np.generic | bool):
-        return literal(np.asarray(value))
-    if isinstance(value, int):
-        return literal(np.asarray(value, I32 if -(1 << 31) <= value < 1 << 31 else I64))
-    with np.errstate(over="ignore"):
-        return literal(np.asarray(value, F64 if dtype in (F64, C128) else F32))
-
-
-def _enclosed(code: str, namespace: str) -> str:
-    """Keeps an op's names and macros from all other code. Headers belong outside a namespace."""
-    return "\n".join(
-        [
-            *_INCLUDE.findall(code),
-            f"namespace {namespace} {{",
-            _INCLUDE.sub("", code),
-            "}",
-            *(f"#undef {macro}" for macro in dict.fromkeys(_DEFINE.findall(code))),
-            '#line 1 "generated"',
-        ]
-    )

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core.primitives import closed_call_p
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
-from jaxfuse.frontend.fuse import fuse, unfused
+from jaxfuse.frontend.custom.source_primitive import with_references
+from jaxfuse.frontend.fuse import as_method, fuse, unfused
 from jaxfuse.frontend.primitive import fuse_p
 
 Function = Callable[..., Any]
@@ -45,8 +45,8 @@ class Comparison:
             )
         inputs: dict[str, Any] = {"args": args, "kwargs": kwargs}
         # The object of a method, or a callable module, holds arrays like any other argument.
-        if hasattr(fun, "__func__") and hasattr(fun, "__self__"):
-            inputs["self"], fun = fun.__self__, fun.__func__
+        if method := as_method(fun):
+            fun, inputs["self"] = method
         elif jax.tree_util.is_tree_node(type(fun)):
             fun, inputs["self"] = type(fun).__call__, fun
         named = _named_arrays(inputs)
@@ -70,8 +70,8 @@ class Comparison:
         if fused is given:  # it holds no fused call
             positions, names = compat.jit_static_arguments(fun)
             fused = trace(fuse(fun, static_argnums=positions, static_argnames=names))[0]
-        self.fused = compile_(fused, shapes)
-        plain = jaxprs.edit_equations(plain, fuse_p, _as_plain_call)
+        self.jaxpr, self.fused = fused, compile_(fused, shapes)
+        plain = with_references(jaxprs.edit_equations(plain, fuse_p, _as_plain_call))
         self.plain = compile_(plain, shapes, plain_options)
 
     @functools.cached_property
@@ -138,4 +138,4 @@ def _without_donation(eqn: Any) -> Any:
 
 
 def _as_plain_call(eqn: Any) -> Any:
-    return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": eqn.params["call_jaxpr"]})
+    return jaxprs.as_call(eqn, eqn.params["call_jaxpr"])

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from jaxfuse.frontend import nnx
-from jaxfuse.frontend.arguments import is_traced
-from jaxfuse.frontend.options import Selection
-from jaxfuse.frontend.snapshot import Snapshot
+from jaxfuse.frontend.calls import nnx
+from jaxfuse.frontend.calls.arguments import is_traced
+from jaxfuse.frontend.calls.options import Selection
+from jaxfuse.frontend.calls.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import jax
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.frontend import equinox, jaxprs, nnx
-from jaxfuse.frontend.arguments import Call, Form, Slot, is_traced
-from jaxfuse.frontend.options import name_of
-from jaxfuse.frontend.snapshot import (
+from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.calls import equinox, nnx
+from jaxfuse.frontend.calls.arguments import Call, Form, Slot, is_traced
+from jaxfuse.frontend.calls.options import name_of
+from jaxfuse.frontend.calls.snapshot import (
     Snapshot,
     can_look_inside,
     changed_keys,

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from jaxfuse import compat
-from jaxfuse.frontend import linen
+from jaxfuse.frontend.calls import linen
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _SEALED_PACKAGES = frozenset({"jax", "jaxlib", "numpy", "ml_dtypes", "jaxfuse"})
@@ -77,7 +77,7 @@ class Snapshot:
             return _Identity(value)
         if not can_look_inside(value):
             self.holds_tracer |= isinstance(value, compat.Tracer)
-            return kind, value if _is_hashable(value) else _Identity(value)
+            return kind, value if is_hashable(value) else _Identity(value)
         if id(value) in self._seen:
             return self._seen[id(value)]
         self._seen[id(value)] = len(self._seen)
@@ -85,7 +85,7 @@ class Snapshot:
         parts = contents(value)
         if not _is_frozen(value):
             self._mutable.append((value, parts))
-        itself = value if _is_hashable(value) else None
+        itself = value if is_hashable(value) else None
         if _is_container(value) and hasattr(value, "__dict__"):  # a subclass, with attributes too
             itself = self._visit(vars(value))
         return kind, itself, *((name, self._visit(part)) for name, part in parts.items())
@@ -176,7 +176,7 @@ def _is_container(value: Any) -> bool:
     return isinstance(value, dict | list | set | deque)
 
 
-def _is_hashable(value: Any) -> bool:
+def is_hashable(value: Any) -> bool:
     try:
         hash(value)
     except TypeError:

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from jaxfuse import compat
+from jaxfuse.frontend.gradients.min_cut import cheapest_cut
+from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.jaxprs import Atom
-from jaxfuse.frontend.min_cut import cheapest_cut
-from jaxfuse.frontend.work import Work, work_of
-from jaxfuse.planner.ties import COMPARISONS
+from jaxfuse.planner import kinds
 
 # What saving a byte costs, in eighths of one transfer. The first two are only read, as the third
 # is, but they come first in a tie because they take no new memory.
@@ -26,7 +26,7 @@ _READ = 8
 _WRITE_AND_READ = 16
 
 # The user chose what these get: by a checkpoint policy, or in the forward rule of a custom_vjp.
-_USERS_CHOICE = ("remat2", "custom_lin")
+_USERS_CHOICE = (kinds.CHECKPOINT, "custom_lin")
 
 
 class Forward:
@@ -119,7 +119,7 @@ class Forward:
         computed: set[Var] = set()
         for eqn, work in zip(self.eqns, self._work, strict=True):
             sources = self._sources(eqn.invars)
-            compares = eqn.primitive.name in COMPARISONS and len(sources) == 2
+            compares = eqn.primitive.name in kinds.COMPARISONS and len(sources) == 2
             if compares and computed.issuperset(sources) and _is_float(sources[0].aval):
                 yield from eqn.outvars
             if sources and work is not Work.VIEW:
@@ -138,7 +138,8 @@ class Forward:
             if work is Work.WALL:
                 written.update(eqn.outvars)
                 name, walls = eqn.primitive.name, walls + 1
-                convolved = name == "conv_general_dilated" or (convolved and name != "dot_general")
+                convolved &= name not in kinds.MATRIX_PRODUCTS
+                convolved |= name == kinds.CONVOLUTION
             # What is used on the far side of a wall must wait in memory.
             written.update(var for var in operands if depth[var][0] < walls)
             depth.update(dict.fromkeys(eqn.outvars, (walls, convolved)))

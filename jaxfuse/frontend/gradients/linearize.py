@@ -11,12 +11,14 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.gradients.residuals import Forward
 from jaxfuse.frontend.jaxprs import Atom, Builder, fresh_vars
-from jaxfuse.frontend.residuals import Forward
-from jaxfuse.frontend.work import ELEMENTWISE
+from jaxfuse.planner import kinds
+from jaxfuse.planner.rules import RULES, Family
 
-_PRODUCTS = ("mul", "square", "integer_pow", "custom_jvp_call", "custom_vjp_call")
-_OPAQUE = ELEMENTWISE - {"neg", "convert_element_type"}
+_PRODUCTS = ("mul", "square", "integer_pow", *kinds.CUSTOM_CALLS)
+_ARITHMETIC = {kind for kind, rule in RULES.items() if rule.family is Family.ARITHMETIC}
+_OPAQUE = _ARITHMETIC - {"neg", "convert_element_type"}
 _ROUNDED = "jaxfuse_rounded"
 
 

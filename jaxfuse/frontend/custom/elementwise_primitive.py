@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching, mlir
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.custom import references
 from jaxfuse.ir.ops import Op
 
 
@@ -46,7 +46,7 @@ def with_references(jaxpr: Jaxpr) -> Jaxpr:
 
     def as_call(eqn: Any) -> Any:
         body = _traced(eqn.params["reference"], tuple(atom.aval for atom in eqn.invars))
-        return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
+        return jaxprs.as_call(eqn, with_references(body))
 
     return jaxprs.edit_equations(jaxpr, elementwise_p, as_call)
 
@@ -79,6 +79,10 @@ def _jvp(
     return result, jax.jvp(of_live, ({n: primals[n] for n in live},), (live,))[1]
 
 
+def _transpose(cotangent: Any, *operands: Any, op: Op, reference: Reference) -> list[Any]:
+    return references.transpose(reference, cotangent, operands)
+
+
 def _taylor(
     expand: Callable[..., Any], primals: Any, series: Any, *, op: Op, reference: Reference
 ) -> tuple[Any, Any]:
@@ -99,6 +103,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
 elementwise_p.def_impl(_run_reference)
 elementwise_p.def_abstract_eval(_result_type)
 ad.primitive_jvps[elementwise_p] = _jvp
+ad.primitive_transposes[elementwise_p] = _transpose
 compat.define_taylor_rule(elementwise_p, _taylor)
 batching.primitive_batchers[elementwise_p] = _batch
 mlir.register_lowering(elementwise_p, mlir.lower_fun(_run_reference, multiple_results=False))

@@ -1,0 +1,1 @@
+"""A Python call as JAX needs it: arrays, static values, and the changes to its arguments."""

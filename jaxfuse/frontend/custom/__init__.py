@@ -1,0 +1,1 @@
+"""Users' own CUDA: ops that fuse, and whole kernels."""

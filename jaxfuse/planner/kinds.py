@@ -1,0 +1,27 @@
+"""The kinds of equation that have no rule, or that several passes tell apart, by their names."""
+
+# Calls, each with the parameter that holds its body. Plain ones have no rules of their own, so they
+# may be inlined even before JAX has transformed the program.
+PLAIN_CALLS = {
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "fuse": "call_jaxpr",
+    "jit": "jaxpr",
+}
+CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+CHECKPOINT = "remat2"
+CALLS = PLAIN_CALLS | CUSTOM_CALLS | {CHECKPOINT: "jaxpr"}
+
+MARKERS = frozenset(["name", "stop_gradient", "copy", "stage"])  # they only return their operands
+DONATED = "jaxfuse_donated"  # the name that marks a donated input
+
+LOOPS = frozenset(["scan", "while"])
+MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])
+CONVOLUTION = "conv_general_dilated"
+COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+JOINS = frozenset(["concatenate", "stack"])
+RESHARDINGS = frozenset(["reshard", "sharding_constraint"])
+
+
+def is_random(kind: str) -> bool:
+    return kind.startswith("random_")
