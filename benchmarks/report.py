@@ -60,10 +60,7 @@ def tables(runs):
 
 def _setup(run):
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    return (
-        f"Measured on {run['date'][:10]} on one {run['device']}, where `x + 1` moves "
-        f"{run['bandwidth'] / 1e12:.2f} TB/s, with {versions}.\n"
-    )
+    return f"Measured on {run['date'][:10]} on one {run['device']}, with {versions}.\n"
 
 
 def _summary(rows):

@@ -1,6 +1,5 @@
 """Devices, caches and fixtures that all tests share."""
 
-import contextlib
 import logging
 import os
 import tempfile
@@ -10,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import emulator
+from jaxfuse import timing
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
@@ -41,9 +41,20 @@ def backend(request):
     if request.param == "numpy":
         context = jax.default_device(jax.devices("cpu")[0])
     else:
-        context = contextlib.nullcontext() if emulator.has_gpu() else emulator.emulated()
+        context = emulator.kernels()
     with context:
         yield request.param
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Whatever is benchmarked runs once for each batch, and takes a second."""
+
+    def run_once(batch, calls):
+        batch(1)
+        return 1.0
+
+    monkeypatch.setattr(timing, "_seconds_per_call", run_once)
 
 
 @pytest.fixture

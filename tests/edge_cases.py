@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 NAN, INF = float("nan"), float("inf")
-I32_MIN, I32_MAX = -(2**31), 2**31 - 1
+I32_MIN = -(2**31)
 
 
 @dataclass(frozen=True)

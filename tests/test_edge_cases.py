@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import emulator
 import jaxfuse
+from benchmarks.rivals.loops import CUDA_GRAPHS
 from edge_cases import CASES
 
 
@@ -110,11 +111,7 @@ def test_first_launch_may_be_captured_in_a_cuda_graph(launches):
     case = CASES["first_launch_inside_captured_loop"]
     # A constant that no other test uses keeps the kernel out of every cache.
     fn = lambda x: case.fn(x) + 0.8125
-    graphs = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUSTOM_CALL,CONDITIONAL,WHILE",
-        "xla_gpu_graph_min_graph_size": 1,
-    }
-    program = jax.jit(case.wrap(jaxfuse.fuse(fn)), compiler_options=graphs)
+    program = jax.jit(case.wrap(jaxfuse.fuse(fn)), compiler_options=CUDA_GRAPHS)
     inputs = [case.args()[0] + shift for shift in range(4)]
     assert_same([program(x) for x in inputs], [jax.jit(case.wrap(fn))(x) for x in inputs])
     assert launches

@@ -1,5 +1,8 @@
 """Users' own ops: in NumPy, in kernels, in XLA and under transformations."""
 
+import re
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import emulator
 import jaxfuse
+from common import assert_trees_close
 from jaxfuse.testing import assert_parity
 
 X, Y = np.random.default_rng(0).normal(size=(2, 6, 20)).astype(np.float32)
@@ -33,13 +37,9 @@ def plain_ease(a, b, t=0.5):
 
 
 @pytest.fixture
-def kernels():
-    """Only generated kernels: on the GPU, or else emulated."""
-    if emulator.has_gpu():
+def in_kernels():
+    with emulator.kernels():
         yield
-    else:
-        with emulator.emulated():
-            yield
 
 
 @pytest.fixture
@@ -53,10 +53,7 @@ def compile_for_gpu(monkeypatch):
     return lower
 
 
-def assert_close(actual, expected):
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
+assert_close = partial(assert_trees_close, rtol=1e-5, atol=1e-6)
 
 
 def test_ops_join_a_chain_and_broadcast(backend, launches):
@@ -106,7 +103,7 @@ def test_derivatives_and_vmap(backend, launches):
 
 
 @pytest.mark.jax_facing
-def test_a_reference_keeps_its_own_derivative_rule():
+def test_a_reference_keeps_its_own_derivative_rule(launches):
     @jax.custom_vjp
     def spike(x):
         return (x > 0).astype(x.dtype)
@@ -114,6 +111,7 @@ def test_a_reference_keeps_its_own_derivative_rule():
     spike.defvjp(lambda x: (spike(x), x), lambda x, g: (g * x,))
     op = jaxfuse.elementwise("T(x > 0)")(lambda x: spike(x))
     assert_close(jax.grad(jaxfuse.fuse(lambda x: op(x).sum()))(X), X)
+    assert launches
 
 
 def test_a_backward_pass_recomputes_the_op():
@@ -178,12 +176,62 @@ def test_a_reference_may_branch_and_loop_on_its_element(backend):
     assert_parity(lambda x: halve(x * 100), X)
 
 
+def test_integers_stay_where_the_reference_needs_them(backend, launches):
+    digit = jaxfuse.elementwise("float(x % 10) / 8")(lambda x: x % 10 / 8)
+    unit = jaxfuse.elementwise("(x >> 8) * 0x1p-24f")(lambda x: (x >> 8) / 2**24)
+    n = np.array([123456789, 16777217], np.uint32)
+    expected = np.float32([9 / 8, 7 / 8]), ((n >> 8) / 2**24).astype(np.float32)
+    assert_close(jaxfuse.fuse(lambda n: (digit(n), unit(n)))(n), expected)
+    assert launches
+
+
+def test_a_reference_may_widen_its_result(backend, launches):
+    square = jaxfuse.elementwise("x * x")(lambda x: x.astype(jnp.float32) ** 2)
+    assert_close(jaxfuse.fuse(square)(np.float16([300])), np.float32([90000]))
+    assert launches
+
+
+def test_a_reference_may_use_another_op(backend, launches):
+    twice = jaxfuse.elementwise("x > 0 ? x : x / 4")(
+        lambda x: leaky(leaky(x, slope=0.5), slope=0.5)
+    )
+    assert_close(jaxfuse.fuse(twice)(X), np.maximum(X, X / 4))
+    assert launches
+
+
+@pytest.mark.jax_facing
+def test_a_linear_op_transposes(launches):
+    scale = jaxfuse.elementwise("a * x")(lambda a, x: a * x)
+    transposed = jax.linear_transpose(jaxfuse.fuse(lambda x: scale(Y, x)), X[0])
+    assert_close(transposed(X), ((X * Y).sum(0),))
+    assert launches
+
+
+def test_a_preamble_s_headers_are_keyed_and_stay_under_their_guards(compile_for_gpu, tmp_path):
+    header, modules = tmp_path / "gain.cuh", set()
+    preamble = f"""
+    /* #include <absent> */
+    #ifndef __CUDACC_RTC__
+    #include <cmath>
+    #endif
+    #ifndef OWN
+    #define OWN
+    #include "{header}"
+    __device__ T amplified(T x) {{ return x * gain; }}
+    #endif"""
+    for gain in (2, 3):
+        header.write_text(f"constexpr float gain = {gain};")
+        op = jaxfuse.elementwise("amplified(x)", preamble)(lambda x: x)
+        modules.add(re.search(r'hash = "\w+"', compile_for_gpu(op, X))[0])
+    assert len(modules) == 2
+
+
 def scaling(factor):
     preamble = f"#define FACTOR {factor}\n__device__ T scaled(T x) {{ return x * FACTOR; }}"
     return jaxfuse.elementwise("scaled(x)", preamble)(lambda x: x * factor)
 
 
-def test_equal_names_and_other_options_never_collide(kernels, launches):
+def test_equal_names_and_other_options_never_collide(in_kernels, launches):
     ops = [scaling(2), scaling(3), lambda x: leaky(x, slope=0.0), lambda x: leaky(x, slope=-0.0)]
     results = jaxfuse.fuse(lambda *xs: [op(x) for op, x in zip(ops, xs)])(*[-abs(X)] * 4)
     assert_close(results[:2], [-2 * abs(X), -3 * abs(X)])
@@ -192,7 +240,7 @@ def test_equal_names_and_other_options_never_collide(kernels, launches):
 
 
 @pytest.mark.jax_facing
-def test_sharded_operands(kernels):
+def test_sharded_operands(in_kernels, launches):
     rows = PartitionSpec("rows")
     mesh = Mesh(jax.devices("cpu")[:2], ("rows",))
     sharded = jax.shard_map(
@@ -206,6 +254,7 @@ def test_sharded_operands(kernels):
         x = jax.device_put(X, NamedSharding(explicit, rows))
         assert_close(gradient(jaxfuse.fuse(ease))(x, Y[0]), expected)
         assert_close(jaxfuse.fuse(ease)(x, Y), plain_ease(X, Y))
+    assert launches
 
 
 def test_nvrtc_compiles_ops_and_names_stay_out_of_the_code(compile_for_gpu):
@@ -267,6 +316,7 @@ define = jaxfuse.elementwise("x")
         (lambda: jax.jit(lambda y: define(lambda x: x + y)(X))(1.0), TypeError, "closes over"),
         (lambda: define(lambda x: x)(jnp.zeros(2, jnp.int4)), TypeError, "int4"),
         (lambda: leaky(X, 0.2), TypeError, r"leaky\(x, \*, slope=0.1\): too many"),
+        (lambda: define(lambda x, n: jnp.ldexp(x, n))(X, 2), ValueError, "promoted alike"),
         (lambda: leaky([1.0]), TypeError, "Operand x of leaky"),
         (lambda: leaky(X, slope="1); //"), TypeError, "Option slope of leaky.*not str"),
         (lambda: leaky(X, slope=1 << 70), OverflowError, "64 bits"),

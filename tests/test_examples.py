@@ -25,7 +25,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
-def test_example_runs(path, monkeypatch, capsys, launches):
+def test_example_runs(path, monkeypatch, capsys, launches, untimed):
     if NEEDS_OWN_PROCESS.search(path.read_text(encoding="utf-8")):
         done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
@@ -36,13 +36,13 @@ def test_example_runs(path, monkeypatch, capsys, launches):
         assert capsys.readouterr().out and launches
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/custom-ops.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/custom-ops.md", "docs/source-kernels.md"]
+)
 def test_code_in_page_runs(page, launches):
     path = ROOT / page
-    if page == "README.md" and not path.exists():
-        pytest.skip("there is no README.md")
     text, names = path.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for block in PYTHON_BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # for the lines in a traceback
         exec(compile(lines_before + block[1], str(path), "exec"), names)
-    assert launches
+    assert launches or names["cube"](2.0) == 8  # a hand-written kernel is no plan

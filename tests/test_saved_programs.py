@@ -16,10 +16,10 @@ import pytest
 
 import emulator
 import jaxfuse
+from common import needs_nvrtc, run_python
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends
 from jaxfuse.runtime import compiler, devices, requirements
-from runtime.kernels import needs_nvrtc, run_python
 from sharding.meshes import make_mesh, place
 
 pytestmark = pytest.mark.jax_facing

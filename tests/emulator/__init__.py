@@ -7,16 +7,23 @@ twice, with its threads in opposite orders, and must give the same bytes. `sanit
 and UBSan.
 """
 
-import importlib
+import contextlib
 
+from emulator.backend import EmulatedBackend, emulated
 from emulator.build import EmulatorError
 from emulator.launch import emulate, has_gpu, run_code
 
-__all__ = ["EmulatorError", "emulate", "has_gpu", "run_code"]
+__all__ = [
+    "EmulatedBackend",
+    "EmulatorError",
+    "emulate",
+    "emulated",
+    "has_gpu",
+    "kernels",
+    "run_code",
+]
 
 
-def __getattr__(name):
-    # These two need jaxfuse's front end, which tests of bare kernels do without.
-    if name in ("EmulatedBackend", "emulated"):
-        return getattr(importlib.import_module("emulator.backend"), name)
-    raise AttributeError(name)
+def kernels(**options):
+    """A context in which generated kernels run: on the GPU, or else emulated."""
+    return contextlib.nullcontext() if has_gpu() else emulated(**options)

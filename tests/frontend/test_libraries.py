@@ -1,6 +1,7 @@
 """Flax, Equinox and Optax, as their users write them."""
 
 import sys
+from functools import partial
 
 import equinox as eqx
 import flax.linen as nn
@@ -12,6 +13,7 @@ import pytest
 from flax import nnx
 
 import jaxfuse
+from common import assert_trees_close
 from jaxfuse.frontend.fuse import trace, unfused
 
 pytestmark = pytest.mark.jax_facing
@@ -20,12 +22,7 @@ X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 KEY = jax.random.key(0)
 
 
-def assert_same(got, expected):
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
-        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
-            a, b = jax.random.key_data(a), jax.random.key_data(b)
-        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+assert_same = partial(assert_trees_close, rtol=1e-4, atol=1e-5)
 
 
 def test_flax_is_not_needed(monkeypatch):
@@ -77,7 +74,7 @@ def test_an_nnx_training_step_trains(make, trained, launches):
     assert launches
 
 
-def test_a_fused_nnx_module_follows_its_state_and_mode():
+def test_a_fused_nnx_module_follows_its_state_and_mode(launches):
     model, plain = Net(), Net()
     fused, reference = jaxfuse.fuse(model), nnx.jit(Net.__call__)
     trace(fused, [X], {})
@@ -87,6 +84,7 @@ def test_a_fused_nnx_module_follows_its_state_and_mode():
         getattr(plain, mode)()
         assert_same(fused(X), reference(plain, X))
     assert_same(nnx.state(model), nnx.state(plain))
+    assert launches
 
 
 def test_nnx_objects_are_returned_as_themselves_and_keep_their_structure():

@@ -11,6 +11,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Var, jaxprs_in_params
 
 import jaxfuse
+from benchmarks.workloads.chains import mish_residual, swiglu
+from benchmarks.workloads.rows import rms_norm
+from common import array
 from jaxfuse.frontend.gradients.min_cut import cheapest_cut
 
 pytestmark = pytest.mark.jax_facing
@@ -18,11 +21,7 @@ pytestmark = pytest.mark.jax_facing
 bf16, f32 = jnp.bfloat16, jnp.float32
 
 
-def shaped(*shape, dtype=f32):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-ROWS, WEIGHT, MATRIX = shaped(8, 64, dtype=bf16), shaped(64), shaped(64, 64, dtype=bf16)
+ROWS, WEIGHT, MATRIX = array(8, 64, dtype=bf16), array(64), array(64, 64, dtype=bf16)
 
 
 def saved(fun, *args):
@@ -44,20 +43,6 @@ def gradient_jaxpr(fun, *args):
     return jax.make_jaxpr(jax.value_and_grad(loss))(args)
 
 
-def swiglu(x):
-    gate, up = jnp.split(x, 2, axis=-1)
-    return jax.nn.silu(gate) * up
-
-
-def mish(x, y):
-    return x * jnp.tanh(jax.nn.softplus(x)) + 0.5 * y
-
-
-def rms_norm(x, weight):
-    h = x.astype(f32)
-    return (h * lax.rsqrt(jnp.mean(h * h, -1, keepdims=True) + 1e-6) * weight).astype(x.dtype)
-
-
 def layer_norm(x, residual, weight):
     return (jax.nn.standardize((x + residual).astype(f32)) * weight).astype(x.dtype)
 
@@ -66,7 +51,7 @@ def cross_entropy(logits, labels):
     return -jnp.sum(jax.nn.one_hot(labels, 64) * jax.nn.log_softmax(logits.astype(f32)), -1)
 
 
-@pytest.mark.parametrize(("fun", "args"), [(swiglu, [ROWS]), (mish, [ROWS, ROWS])])
+@pytest.mark.parametrize(("fun", "args"), [(swiglu, [ROWS]), (mish_residual, [ROWS, ROWS])])
 def test_a_chain_saves_only_its_inputs(fun, args):
     assert saved(fun, *args) and not saved(jaxfuse.fuse(fun), *args)
 
@@ -76,7 +61,7 @@ def test_a_chain_saves_only_its_inputs(fun, args):
     [
         (rms_norm, [ROWS, WEIGHT]),
         (layer_norm, [ROWS, ROWS, WEIGHT]),
-        (cross_entropy, [ROWS, shaped(8, dtype=jnp.int32)]),
+        (cross_entropy, [ROWS, array(8, dtype=jnp.int32)]),
         (lambda x: jax.nn.softmax(x.astype(f32)).astype(bf16), [ROWS]),
     ],
 )
@@ -114,7 +99,7 @@ def test_nothing_is_recomputed_after_a_convolution():
     def layer(x, kernel):
         return jnp.sin(lax.conv(x, kernel, (1, 1), "SAME") * 2)
 
-    jaxpr = gradient_jaxpr(jaxfuse.fuse(layer), shaped(1, 2, 4, 4), shaped(2, 2, 3, 3))
+    jaxpr = gradient_jaxpr(jaxfuse.fuse(layer), array(1, 2, 4, 4), array(2, 2, 3, 3))
     _, backward = (eqn.params["call_jaxpr"] for eqn in jaxpr.eqns if eqn.primitive.name == "fuse")
     assert "cos" not in primitives(backward)
 
@@ -129,7 +114,7 @@ def spiking(current, leak):
 
 
 def test_a_scan_saves_only_its_carries():
-    args = shaped(5, 8, 64), WEIGHT
+    args = array(5, 8, 64), WEIGHT
     assert saved(spiking, *args).count("f32[5,8,64]") > 3
     assert saved(jaxfuse.fuse(jax.jit(spiking)), *args) == ["f32[5,8,64]"]
     assert primitives(gradient_jaxpr(jaxfuse.fuse(spiking), *args))["scan"] == 2
@@ -139,7 +124,7 @@ def test_a_scan_saves_less_than_its_carries_where_it_can():
     def clipped_sum(xs):
         return lax.scan(lambda c, x: (jnp.where(c + x > 0, c + x, 0), None), xs[0], xs)[0]
 
-    assert saved(jaxfuse.fuse(clipped_sum), shaped(5, 64)) == ["bool[5,64]"]
+    assert saved(jaxfuse.fuse(clipped_sum), array(5, 64)) == ["bool[5,64]"]
 
 
 def test_nested_scans_and_scans_without_tangents(launches):

@@ -121,5 +121,4 @@ def program(seed, largest=1 << 34):
     def function(*xs):
         return [part(x, axes) for (part, axes), x in zip(parts, xs, strict=True)]
 
-    function.parts = parts
     return function, arguments

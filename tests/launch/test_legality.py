@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxfuse
+from common import array
 from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.kernel import generate, schedules_of
@@ -19,10 +20,6 @@ from jaxfuse.planner.setting import Setting
 from launch import large_programs
 
 GPUS = [Gpu(80, 108), Gpu(90, 4)]
-
-
-def array(*shape, dtype="float32"):
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
 def kernels_of(function, *arguments):

@@ -4,8 +4,6 @@ Without a GPU they run in the emulator under ASan and UBSan. On one, this is the
 compute-sanitizer.
 """
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,7 +113,7 @@ def test_schedule_is_right(name, launches):
     assert any(described in schedule for schedule in schedules), schedules
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(function)(*args)
-    with contextlib.nullcontext() if emulator.has_gpu() else emulator.emulated(sanitize=True):
+    with emulator.kernels(sanitize=True):
         results = jaxfuse.fuse(lambda *xs: function(*xs))(*args)
         jax.tree.map(np.testing.assert_array_equal, results, expected)
     assert launches

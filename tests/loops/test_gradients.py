@@ -9,6 +9,7 @@ import pytest
 from jax import lax, vmap
 
 import jaxfuse
+from benchmarks.workloads.loops import selective_scan
 from loops.loop_checks import LANES, STEPS, assert_fuses, loops_left, normal, uniform
 
 pytestmark = pytest.mark.jax_facing
@@ -111,15 +112,6 @@ def test_a_forward_and_a_reverse_kernel(name, backend, launches):
     assert all(plan.size in (LANES, 12 * 20) for plan in loops), "lanes repeat each other's work"
 
 
-def selective(x, dt, b, c, a):
-    def step(h, inputs):
-        x, dt, b, c = inputs
-        h = jnp.exp(dt[..., None] * a) * h + (dt * x)[..., None] * b[:, None, :]
-        return h, jnp.sum(h * c[:, None, :], axis=-1)
-
-    return lax.scan(step, jnp.zeros((x.shape[1], *a.shape)), (x, dt, b, c))[1]
-
-
 def selective_shapes(steps, batch, channels, states):
     wide, narrow = (steps, batch, channels), (steps, batch, states)
     return [wide, wide, narrow, narrow, (channels, states)]
@@ -135,7 +127,7 @@ def driven(rates, signal):
 
 x, dt, b, c, a = (normal(*s, seed=n) for n, s in enumerate(selective_shapes(5, 2, LANES, 8)))
 SHARED_XS = {
-    "selective": (selective, x, np.abs(dt) / 9, b, c, -np.abs(a)),
+    "selective": (selective_scan, x, np.abs(dt) / 9, b, c, -np.abs(a)),
     "one_signal": (driven, uniform(0, 1, LANES), normal(STEPS)),
 }
 
@@ -151,7 +143,7 @@ def test_the_gradient_of_xs_that_lanes_share(name, backend, launches):
 def test_a_large_selective_scan_stacks_no_more_than_jax(fuse_first, launches):
     args = [jax.ShapeDtypeStruct(s, jnp.float32) for s in selective_shapes(2048, 8, 1536, 16)]
     inner, outer = (jaxfuse.fuse, lambda f: f)[:: 1 if fuse_first else -1]
-    jax.jit(outer(pulled_back(inner(selective)))).lower(*args)
+    jax.jit(outer(pulled_back(inner(selective_scan)))).lower(*args)
     loops = [kernel for kernel in launches if any(plan.loops for plan in kernel.plans)]
     assert len(loops) == 2
     new = [out for k in loops for out in k.outputs if out not in k.in_place.values()]

@@ -79,6 +79,17 @@ def test_one_thread_does_not_copy_a_huge_array_to_change_a_few_elements():
     assert "one thread would do" in reason
 
 
+@pytest.mark.parametrize(("op", "count"), [(lax.neg, 6100), (lax.sin, 1300)])
+def test_one_long_chain_counts_against_the_size_of_a_step(op, count):
+    def step(x):
+        for _ in range(count):
+            x = op(x)
+        return x
+
+    (reason,) = loops_left(jaxfuse.explain(repeated(step), normal(LANES)))
+    assert "a step takes a lane more than" in reason
+
+
 def test_chains_in_the_body_are_still_fused(backend, launches):
     function = repeated(lambda h, w: jax.nn.gelu(h @ w) + jnp.sin(h))
     assert_same(jaxfuse.fuse(function), function, normal(4, LANES), normal(LANES, LANES) / LANES)

@@ -5,7 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from benchmarks.ulps import Batch, Call, true_value, ulp, ulp_errors
+from benchmarks.op_calls import Batch, Call, true_value, ulp, ulp_errors
 from emulator import run_code
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, C_TYPES, F64, I32, bits_dtype, is_narrow, kind

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.ulps import Batch, Call, function_calls, samples
+from benchmarks.op_calls import Batch, Call, function_calls, samples
 from jaxfuse import runtime
 from jaxfuse.ir.dtypes import BF16, BOOL, C64, E4M3, E5M2, F16, F32, F64, U32, is_narrow, of_kind
 from jaxfuse.ir.numpy_exact import make_complex
@@ -13,7 +13,7 @@ from ops import cases
 CONVERT = OPS["convert_element_type"]
 NARROW = [dtype for dtype in cases.DTYPES if is_narrow(dtype)]
 # The ops that each architecture does its own way.
-BY_ARCHITECTURE = {"add", "sub", "mul", "max", "min", "eq", "lt", "le", CONVERT.name}
+BY_ARCHITECTURE = {"add", "sub", "mul", "max", "min", "eq", "lt", "le", "tanh", CONVERT.name}
 
 
 def check(calls, **options):
@@ -44,7 +44,7 @@ def test_no_undefined_behaviour():
     check([*edge_calls("signed"), *cases.calls(np.dtype(np.uint16)), *floats], sanitize=True)
 
 
-@pytest.mark.parametrize("arch", [750, 800])
+@pytest.mark.parametrize("arch", [700, 750, 800])
 def test_paths_of_older_architectures(arch):
     check(architecture_calls(), arch=arch)
 
@@ -202,7 +202,6 @@ def test_nvrtc_compiles(arch):
     if arch < 90:
         calls = [call for call in architecture_calls() if call.dtype in (*NARROW, F32, BOOL)]
     else:
-        chosen = [d for d in cases.DTYPES if d.name in ("bool", "int8", "uint64", "int64")]
-        calls = [call for d in (*chosen, BF16, F32, C64) for call in cases.calls(d)]
+        calls = [call for dtype in cases.DTYPES for call in cases.calls(dtype)]
     (binary,) = runtime.compile_all([Batch(calls).code], arch)
     assert binary.cubin.startswith(b"\x7fELF")

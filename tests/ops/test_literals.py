@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.ulps import Call
+from benchmarks.op_calls import Call
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.literals import literal
 from jaxfuse.ir.dtypes import BF16, C_TYPES

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from jaxfuse.comparison import AS_WRITTEN
 from jaxfuse.ir.dtypes import BF16, C64, C128, F16, F32, F64, I32, U32, U64, kind
 from jaxfuse.ir.ops import OPS
 from ops import cases
@@ -60,7 +61,7 @@ def in_jax(call, operands):
 def referee(calls):
     program = jax.jit(
         lambda operands: [in_jax(call, x) for call, x in zip(calls, operands)],
-        compiler_options={"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False},
+        compiler_options={"xla_backend_optimization_level": 0} | AS_WRITTEN,
     )
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), warnings.catch_warnings():
         warnings.simplefilter("ignore", np.exceptions.ComplexWarning)

@@ -6,10 +6,6 @@ import numpy as np
 import jaxfuse
 
 
-def array(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
 def whole_numbers(*shape, dtype=np.float32, seed=0):
     """Sums and products of these are exact, in any order."""
     return np.random.default_rng([seed, *shape]).integers(-4, 5, shape).astype(dtype)

@@ -11,9 +11,9 @@ def running_sum(xs):
     return lax.scan(lambda total, x: (total + x,) * 2, jnp.ones(xs.shape[1:]), xs)
 
 
-def test_a_scan_of_one_step_stores_inside_its_loop(backend, launches):
+def test_a_scan_of_one_step_is_plain_code(backend, launches):
     assert_as_in_jax(running_sum, whole_numbers(1, 5))
-    assert launches
+    assert [plan.loops for kernel in launches for plan in kernel.plans] == [()]
 
 
 def test_a_chain_on_the_stacked_results_joins_the_loop(backend, launches):

@@ -9,9 +9,12 @@ from jax.experimental import io_callback
 
 import jaxfuse
 from benchmarks import planning
+from common import array
 from jaxfuse.planner import limits, program
 from jaxfuse.planner.setting import Setting
-from planner.helpers import array, assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+from planner.helpers import assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+
+pytestmark = pytest.mark.jax_facing
 
 X = array(512, 1024)
 

@@ -9,6 +9,8 @@ from jax import lax
 import jaxfuse
 from planner.helpers import whole_numbers
 
+pytestmark = pytest.mark.jax_facing
+
 
 def aliases(launches, function, *args, donate=(0,)):
     """The shapes taken over in each kernel, once the results have been checked."""

@@ -10,9 +10,12 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from common import array
 from jaxfuse.planner import cuts
 from jaxfuse.reference.interpreter import run_kernel
-from planner.helpers import array, assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+from planner.helpers import assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+
+pytestmark = pytest.mark.jax_facing
 
 inf, nan = np.inf, np.nan
 EDGES = np.array(

@@ -3,8 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxfuse
+
+pytestmark = pytest.mark.jax_facing
 
 _numbers = np.random.default_rng(0)
 ARGS = [_numbers.normal(size=shape).astype(np.float32) for shape in [(1024, 8), (8, 256), (256,)]]

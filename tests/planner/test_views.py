@@ -7,7 +7,10 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from planner.helpers import array, assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+from common import array
+from planner.helpers import assert_as_in_jax, kernels_of, reasons_of, whole_numbers
+
+pytestmark = pytest.mark.jax_facing
 
 X = whole_numbers(6, 8)
 WILD = np.array([-9, -6, -1, 0, 5, 6, 7, 2**31 - 1, -(2**31)], np.int32)

@@ -1,18 +1,11 @@
 """Hand-written kernels that the runtime's tests share."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
-import pytest
 
 from jaxfuse import runtime
 from jaxfuse.ir.device_code import DeviceCode
-from jaxfuse.runtime import requirements
-
-needs_nvrtc = pytest.mark.skipif(requirements.compiler() is not None, reason="needs NVRTC")
 
 # `axpy` for 256 floats, exported by jax 0.10.2 for sm_80 in call format 1. Never make it again:
 # it stands for the programs that users have saved.
@@ -36,14 +29,3 @@ def launch(code, *operands, arch=None, aliases=None):
     (binary,) = runtime.compile_all([code], arch or runtime.target().arch)
     result = jax.ShapeDtypeStruct(operands[0].shape, operands[0].dtype)
     return runtime.call(code, binary, operands, [result], aliases or {})[0]
-
-
-def run_python(script, *arguments, **environment):
-    """What the script prints in a new process."""
-    root = Path(__file__).parents[2]
-    path = os.pathsep.join([str(root), str(root / "tests"), os.environ.get("PYTHONPATH", "")])
-    return subprocess.check_output(
-        [sys.executable, "-c", script, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, **environment},
-        text=True,
-    ).strip()

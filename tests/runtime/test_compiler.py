@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from common import needs_nvrtc, run_python
 from jaxfuse import runtime
 from jaxfuse.__main__ import main
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.runtime import compiler, disk_cache, nvrtc
-from runtime.kernels import axpy_code, needs_nvrtc, run_python
+from runtime.kernels import axpy_code
 
 KEY, OTHER_KEY = "a" * 64, "b" * 64
 

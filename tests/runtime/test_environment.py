@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from common import needs_nvrtc
 from jaxfuse import runtime, settings
 from jaxfuse.__main__ import main
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.runtime import devices, ffi, nvrtc
-from runtime.kernels import needs_nvrtc
 
 READERS = {
     "JAXFUSE_DISABLE": settings.disabled,

@@ -1,6 +1,7 @@
 """The launcher on a real driver."""
 
 import dataclasses
+import gc
 import resource
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxfuse
+from common import run_python
 from jaxfuse import runtime
 from jaxfuse.ir.device_code import DeviceCode
-from jaxfuse.runtime import ffi
-from runtime.kernels import SAVED_PROGRAM, axpy_code, launch, run_python
+from jaxfuse.runtime import ffi, limits
+from runtime.kernels import SAVED_PROGRAM, axpy_code, launch
 
 pytestmark = pytest.mark.gpu
 
@@ -99,7 +102,8 @@ def test_threads():
     np.testing.assert_array_equal(results, 105 * X + np.arange(200)[:, None])
 
 
-def test_a_refused_launch_names_the_kernel():
+def test_a_refused_launch_names_the_kernel(monkeypatch):
+    monkeypatch.setattr(limits, "check_call", lambda *_: None)  # which would refuse it first
     source = axpy_code().source.replace("void", "void __launch_bounds__(32)")
     code = dataclasses.replace(axpy_code(), source=source)
     with pytest.raises(jax.errors.JaxRuntimeError, match="jaxfuse kernel axpy: cannot launch"):
@@ -108,18 +112,22 @@ def test_a_refused_launch_names_the_kernel():
 
 
 def test_calls_and_retraces_leave_memory_and_modules_level():
+    def traced_anew():
+        return jaxfuse.fuse(lambda x: jnp.tanh(x) * x + 0.4375)
+
     def usage(calls, retraces):
         for _ in range(calls):
-            step(x, x).block_until_ready()
+            step(x).block_until_ready()
         for _ in range(retraces):
-            axpy(0)(x, x).block_until_ready()
+            traced_anew()(x).block_until_ready()
+        gc.collect()
         host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
         return ffi.loaded_modules(), x.device.memory_stats()["bytes_in_use"], host
 
-    step, x = axpy(0), jnp.asarray(X)
-    modules, device, host = usage(1000, 5)
-    modules_after, device_after, host_after = usage(10_000, 20)
-    assert modules_after == modules > 0
+    step, x, before = traced_anew(), jnp.asarray(X), ffi.loaded_modules()
+    modules, device, host = usage(1000, 100)
+    modules_after, device_after, host_after = usage(10_000, 1000)
+    assert modules_after == modules == before + 1
     assert device_after <= device + (64 << 10)
     assert host_after <= host + (16 << 20)
 

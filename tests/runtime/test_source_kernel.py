@@ -9,10 +9,10 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import jaxfuse
+from common import needs_nvrtc
 from jaxfuse import runtime
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend.custom.source_template import SourceTemplate
-from runtime.kernels import needs_nvrtc
 
 pytestmark = pytest.mark.jax_facing
 
@@ -23,6 +23,10 @@ POWER = """extern "C" __global__ void power(const ${in0.type}* x, ${out0.type}* 
   for (int k = 0; k < ${n}; ++k) product *= x[i];
   y[i] = product;
 }"""
+WITH_SHARED = POWER.replace(
+    "y[i] = product;",
+    "__shared__ float s[10000]; s[i] = product; __syncthreads(); y[i] = s[i / 2];",
+)
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
@@ -65,6 +69,41 @@ def test_derivatives_and_vmap_come_from_the_reference():
     np.testing.assert_array_equal(jax.jit(jax.grad(total))(X), 3 * X**2)
     np.testing.assert_array_equal(jax.jit(jax.hessian(total))(X[1]), np.diag(6 * X[1]))
     np.testing.assert_array_equal(jax.jit(jax.vmap(cube, 1, 1))(X), X**3)
+
+
+@pytest.mark.parametrize(
+    "reference", [lambda x, n: x**n, lambda x, n=1: x**n, lambda x, **template: x ** template["n"]]
+)
+def test_the_reference_gets_the_template_however_it_asks(reference):
+    gradient = jax.grad(lambda x: cube(x, reference=reference).sum())
+    np.testing.assert_array_equal(gradient(X), 3 * X**2)
+
+
+def test_a_reference_needs_no_hash_and_out_no_python_ints():
+    class Cube(list):
+        def __call__(self, x):
+            return x.ravel() ** 3
+
+    out = jax.ShapeDtypeStruct((np.prod(X.shape),), X.dtype)
+    np.testing.assert_array_equal(cube(X, reference=Cube(), out=out), X.ravel() ** 3)
+
+
+def test_a_linear_kernel_transposes():
+    same = lambda x: cube(x, reference=lambda x: x, template={"n": 1})
+    np.testing.assert_array_equal(jax.linear_transpose(same, X)(X + 1), [X + 1])
+
+
+def test_a_gradient_on_explicit_axes():
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, jax.NamedSharding(mesh, PartitionSpec("x")))
+        np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: cube(x).sum()))(x), 3 * X**2)
+
+
+@needs_nvrtc
+def test_integer_results_need_no_derivative(lower):
+    picks = lambda x: cube(x, reference=None, out=jax.ShapeDtypeStruct(X.shape, np.int32))
+    assert "@jaxfuse_launch" in lower(jax.grad(lambda x: x.ravel()[picks(x)].sum()))
 
 
 def test_shard_map():
@@ -112,13 +151,31 @@ def test_a_missing_part_falls_back_to_the_reference(lower, monkeypatch):
 
 
 @needs_nvrtc
-def test_files_and_their_headers_are_keyed_by_content(lower, tmp_path):
+@pytest.mark.parametrize("as_text", [False, True])
+def test_headers_are_keyed_by_content(lower, tmp_path, monkeypatch, as_text):
+    monkeypatch.chdir(tmp_path if as_text else "/")
     path, modules = tmp_path / "power.cu", set()
     path.write_text('#include "n.cuh"\n' + POWER.replace("${n}", "N"))
     for n in (2, 3):
         (tmp_path / "n.cuh").write_text(f"#define N {n}")
-        modules.add(re.search(r'hash = "\w+"', lower(source=path, template={}))[0])
+        module = lower(source=path.read_text() if as_text else path, template={})
+        modules.add(re.search(r'hash = "\w+"', module)[0])
     assert len(modules) == 2
+
+
+@needs_nvrtc
+def test_files_as_people_write_them(lower, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "n.cuh").write_bytes(b"#pragma once\n// \xb5s\nconstexpr int N = 3;")
+    (tmp_path / "deep" / "m.cuh").write_text('#include "../n.cuh"')
+    text = '#include "n.cuh"\n#include "deep/m.cuh"\n' + POWER.replace("${n}", "N")
+    (tmp_path / "power.cu").write_text(text, encoding="utf-8-sig")
+    assert "@jaxfuse_launch" in lower(source=tmp_path / "power.cu", template={})
+
+
+@needs_nvrtc
+def test_cooperative_groups_compile(lower):
+    assert "@jaxfuse_launch" in lower(source="#include <cooperative_groups.h>\n" + POWER)
 
 
 @needs_nvrtc
@@ -131,6 +188,11 @@ def test_files_and_their_headers_are_keyed_by_content(lower, tmp_path):
         ({"source": POWER.replace("* y)", "* y, double m)")}, "parameter 3 is not a pointer"),
         ({"source": POWER.replace("* y)", "* y, int* z)")}, "takes 3 pointer(s), but is called"),
         ({"shared_bytes": 300_000}, "a block on sm_90 can have 232448"),
+        ({"source": WITH_SHARED, "shared_bytes": 200_000}, "asks for 240000 bytes of shared"),
+        (
+            {"source": POWER.replace("void", "void __launch_bounds__(16)")},
+            "__launch_bounds__ of 16",
+        ),
     ],
 )
 def test_errors_at_compile_time(lower, changes, message):
@@ -177,3 +239,10 @@ def test_the_kernel_itself_runs():
     own = lambda x: cube(x, reference=None, aliases={0: 0})
     np.testing.assert_array_equal(own(X), X**3)
     np.testing.assert_array_equal(jax.jit(jax.vmap(own))(X), X**3)
+
+
+@pytest.mark.gpu
+def test_assert_parity_compares_a_kernel_with_its_reference():
+    jaxfuse.testing.assert_parity(cube, X, grad=True)
+    with pytest.raises(AssertionError, match="10 of 12 elements differ"):
+        jaxfuse.testing.assert_parity(lambda x: cube(x, reference=lambda x: x * x), X)

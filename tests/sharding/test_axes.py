@@ -127,6 +127,7 @@ def test_a_row_across_devices_is_reduced_as_xla_does(kernels, function):
 def test_a_row_across_explicit_devices(kernels):
     compiled = compare(jax.nn.softmax, place(make_mesh("Explicit"), normal(8, 32), None, "x"))
     assert set(collectives(compiled)) == {"all-reduce"}
+    assert not kernels.received
 
 
 def test_a_shifted_read_gathers_nothing(kernels):
@@ -183,6 +184,7 @@ def test_a_loop_over_sharded_steps(kernels):
     gradient = lambda f: jax.jit(pulled_back(f))(xs, rate, xs)
     for got, want in zip(gradient(jaxfuse.fuse(decay)), gradient(decay)):
         np.testing.assert_allclose(got, want, atol=1e-5)
+    assert kernels.received
 
 
 def test_uneven_shards_and_a_constraint_inside_a_chain(kernels):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from runtime.kernels import run_python
+from common import run_python
 
 pytestmark = pytest.mark.jax_facing
 

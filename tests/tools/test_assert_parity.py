@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from jax import lax
 
+import emulator
 import jaxfuse
 from jaxfuse.comparison import Comparison
 from jaxfuse.testing import _mismatch, _Tolerance, assert_parity
+
+pytestmark = pytest.mark.jax_facing
 
 X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(4, 6)
 
@@ -84,6 +87,8 @@ def test_a_wrong_gradient_is_found_only_on_request():
         ([1, 1], [np.nan, 1], "float32", True),
         ([np.nan, 1], [1, 1], "float32", True),
         ([1e30, 1], [np.inf, 1], "float32", True),
+        ([-1e9, -1e9, -1e9, 1, 2], [-1e9, -1e9, -1e9, 1, 2.1], "float32", True),
+        ([1e-5, 1, 2], [0, 1, 2], "float32", False),
         ([1e-9], [1.01e-9], "float32", True),
         (1, 1.0078125, "bfloat16", False),
         (1 + 1j, 1 - 1j, "complex64", True),
@@ -94,6 +99,20 @@ def test_a_wrong_gradient_is_found_only_on_request():
 def test_default_tolerances(fused, plain, dtype, differs):
     arrays = jnp.array(fused, dtype), jnp.array(plain, dtype)
     assert bool(_mismatch(*arrays, _Tolerance())) == differs
+
+
+def test_a_gradient_that_cancels_is_not_held_to_its_own_noise(backend):
+    def normalized(x, bias):
+        return jnp.tanh(jax.nn.standardize(x + bias, axis=0))
+
+    x = np.random.default_rng(0).normal(size=(64, 6)).astype(np.float32)
+    assert_parity(normalized, x, x[0], grad=True)
+
+
+def test_it_warns_of_an_op_whose_cuda_never_runs():
+    double = jaxfuse.elementwise("not even C")(lambda x: x * 2)
+    with emulator.kernels(), pytest.warns(UserWarning, match="op at test_assert_parity.*matrix"):
+        assert_parity(lambda x: (double(x @ x.T) @ x, chain(x)), X)
 
 
 def test_misuse_is_named():

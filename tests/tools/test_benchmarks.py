@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import checks, programs, report, run, workloads
-from jaxfuse import timing
 
 COMPILED = """HloModule m
 
@@ -61,14 +60,9 @@ def test_wrong_results_are_caught():
     assert not ok([ones, counts.at[5].set(0)], [ones, counts])
 
 
-def test_a_run_survives_a_failure_and_feeds_the_report(tmp_path, monkeypatch):
-    def run_once(batch, calls):
-        batch(1)
-        return 1.0
-
+def test_a_run_survives_a_failure_and_feeds_the_report(tmp_path, monkeypatch, untimed):
     broken = workloads.Workload("broken", "chain", jax.lax.sort, lambda d, s: (d.normal(),))
     monkeypatch.setattr(workloads, "WORKLOADS", [broken, *workloads.WORKLOADS])
-    monkeypatch.setattr(timing, "_seconds_per_call", run_once)
     assert run.main(["broken", "biquad", "--small", "--out", str(tmp_path / "run.json")]) == 1
     rows = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert "failure" in rows["broken"]

@@ -44,12 +44,7 @@ def test_timing_reads_well():
     assert "Nothing was fused" in str(dataclasses.replace(gpu, kernels=0))
 
 
-def test_benchmark_runs_both_forms(monkeypatch):
-    def run_once(batch, calls):
-        batch(1)
-        return 1.0
-
-    monkeypatch.setattr(timing, "_seconds_per_call", run_once)
+def test_benchmark_runs_both_forms(untimed):
     x = np.ones(100, np.float32)
     found = jaxfuse.benchmark(lambda x, *, scale: x * x * scale + 1, x, scale=2.0)
     assert (found.kernels, found.least_bytes, found.speedup) == (1, 800, 1)

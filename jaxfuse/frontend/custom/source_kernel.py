@@ -70,9 +70,9 @@ class SourceKernel:
         self._name = name
         self._parameters = _parameters_of(reference)
         # Calls are cached by their reference, and a module that holds arrays has no hash.
-        self._reference = reference and (
-            reference if is_hashable(reference) else partial(reference)
-        )
+        if reference is not None and not is_hashable(reference):
+            reference = partial(reference)
+        self._reference = reference
 
     def __repr__(self) -> str:
         return f"<jaxfuse.source_kernel {self._name}>"
@@ -192,6 +192,6 @@ class SourceKernel:
 
 def _parameters_of(reference: Callable[..., Any] | None) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(reference).parameters.values()) if reference else []
+        return [] if reference is None else list(inspect.signature(reference).parameters.values())
     except ValueError:  # a built-in with no signature
         return []

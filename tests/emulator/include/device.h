@@ -20,9 +20,7 @@ using dim3 = uint3;
 
 #define EMULATOR_VECTORS(name, T)                                                  \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                               \
-  struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };                         \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                       \
-  inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+  struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };
 EMULATOR_VECTORS(uint, unsigned)
 EMULATOR_VECTORS(int, int)
 EMULATOR_VECTORS(float, float)
@@ -85,7 +83,6 @@ constexpr unsigned long count_pointers(void (*)(P...)) {
 #define __syncthreads() emulator::block_barrier()
 
 inline void __syncwarp(unsigned mask = ~0u) { emulator::exchange(mask, 0, emulator::lane()); }
-inline void __threadfence() {}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {
@@ -102,12 +99,6 @@ template <class T>
 T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
   unsigned self = emulator::lane(), source = self + delta;
   return emulator::shuffle(mask, value, source <= (self | (width - 1)) ? source : self);
-}
-
-template <class T>
-T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
-  unsigned self = emulator::lane();
-  return emulator::shuffle(mask, value, (self & (width - 1)) >= delta ? self - delta : self);
 }
 
 template <class T>

@@ -1,0 +1,40 @@
+"""What tests of several parts share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxfuse.runtime import requirements
+
+needs_nvrtc = pytest.mark.skipif(requirements.compiler() is not None, reason="needs NVRTC")
+
+
+def array(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def assert_trees_close(got, want, *, rtol, atol):
+    """A Python number in `want` stands for any dtype."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
+        assert (a.shape, a.dtype) == (np.shape(b), getattr(b, "dtype", a.dtype))
+        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        np.testing.assert_allclose(a, b, rtol, atol)
+
+
+def run_python(script, *arguments, **environment):
+    """What the script prints in a new process."""
+    root = Path(__file__).parents[1]
+    path = os.pathsep.join([str(root), str(root / "tests"), os.environ.get("PYTHONPATH", "")])
+    return subprocess.check_output(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        text=True,
+    ).strip()
