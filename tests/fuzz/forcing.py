@@ -25,6 +25,7 @@ _LOW_LIMITS = (
     (cuts, "CHEAP", 0),
     (cuts, "LAUNCH", 1),
     (partition, "LAUNCH", 1),
+    (cuts, "_is_written_out", lambda reduction, _: reduction.length <= 8),
 )
 
 
