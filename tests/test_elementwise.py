@@ -226,6 +226,21 @@ def test_a_preamble_s_headers_are_keyed_and_stay_under_their_guards(compile_for_
     assert len(modules) == 2
 
 
+def test_ops_share_a_header_only_if_they_set_it_up_alike(compile_for_gpu, tmp_path):
+    def including(folder, scale):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "api.cuh").write_text('#include "impl.cuh"')
+        body = f"#pragma once\n__device__ float {folder}(float x) {{ return x * SCALE; }}"
+        (tmp_path / folder / "impl.cuh").write_text(body)
+        include = f'#include "{tmp_path / folder}/api.cuh" /* a comment\n of two lines */'
+        return jaxfuse.elementwise(f"{folder}(x)", f"#define SCALE {scale}\n{include}")(lambda x: x)
+
+    first, other, clashing = including("p", 2), including("q", 3), including("p", 3)
+    assert "@jaxfuse" in compile_for_gpu(lambda x: first(x) + other(x), X)
+    with pytest.raises(jaxfuse.JaxfuseError, match=r"include impl\.cuh under different macros"):
+        compile_for_gpu(lambda x: first(x) + clashing(x), X)
+
+
 def scaling(factor):
     preamble = f"#define FACTOR {factor}\n__device__ T scaled(T x) {{ return x * FACTOR; }}"
     return jaxfuse.elementwise("scaled(x)", preamble)(lambda x: x * factor)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from jaxfuse.planner import kinds
 from jaxfuse.planner.graph import Graph, Node, Var
 from jaxfuse.planner.partition import Partition, Unit
-from jaxfuse.planner.rules import MOVES, RULES, family_of
+from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.setting import Setting, Veto
 from jaxfuse.planner.support import wanted_from
@@ -102,7 +102,8 @@ class _Judge:
 def _suits_an_epilogue(node: Node, size: int) -> bool:
     """Work on arrays far smaller than `size` is done beforehand, and so is a reciprocal."""
     costly = wanted_from(node.inputs[1], node) if node.kind == "div" else node.output
-    return RULES[node.kind].cost(node) <= EPILOGUE_COST or 4 * costly.size < size
+    cheap = RULES[node.kind].cost(node) <= EPILOGUE_COST and family_of(node) is not Family.REDUCTION
+    return cheap or 4 * costly.size < size
 
 
 def _large(arrays: Iterable[Var], unit: Unit) -> Iterator[Var]:

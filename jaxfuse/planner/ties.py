@@ -3,19 +3,20 @@
 The gradient of a maximum asks where `y == max(y)`, and `y` is often recomputed for that. Kernels
 agree with each other bit for bit, but XLA rounds in its own way. If one of them found the maximum
 and the other compared with it, no element would match and the gradient would silently be zero.
+Likewise `sqrt(y - min(y))` would be a NaN.
 """
 
 from collections.abc import Iterator
 
 from jaxfuse.ir import dtypes
 from jaxfuse.planner import kinds
-from jaxfuse.planner.graph import Graph, Node
+from jaxfuse.planner.graph import Graph, Node, Var, constant_in, producers
 from jaxfuse.planner.partition import Partition, Unit
-from jaxfuse.planner.rules import Family, family_of
-from jaxfuse.planner.support import wanted_from
+from jaxfuse.planner.rules import MOVES, family_of
 from jaxfuse.planner.tasks import Kind
 
-_ROUNDING = (Family.ARITHMETIC, Family.REDUCTION)
+_EXTREMES = frozenset(["reduce_max", "reduce_min", "argmax", "argmin"])
+_NEVER_ROUND = frozenset(["select_n", "neg", "abs", "max", "min", "clamp"])
 _SHARES_A_TIE = "XLA also computes one of its values, and a comparison needs the same bits in both"
 
 
@@ -23,9 +24,10 @@ def with_tied_groups(
     graph: Graph, partition: Partition, reasons: dict[Unit, str]
 ) -> dict[Unit, str]:
     """`reasons`, and one for each group that must follow those to XLA."""
-    compared = set(_compared(graph))
-    if not compared or not reasons:
+    if not reasons:
         return reasons
+    inlined = producers(_compared(graph), lambda node: node.inputs, partition.cuts.is_in_memory)
+    compared = set(filter(_rounds, inlined))
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
     links = {group: list(_links(group, compared)) for group in groups}
     sharing: dict[Node, list[Unit]] = {}
@@ -41,15 +43,21 @@ def with_tied_groups(
     return reasons
 
 
-def _compared(graph: Graph) -> Iterator[Node]:
-    """The arithmetic whose floats are compared with another array."""
+def _compared(graph: Graph) -> Iterator[Var]:
+    """The floats that are compared with each other."""
     for node in graph.nodes:
-        if node.kind in kinds.COMPARISONS and node.reason is None:
-            sides = [wanted_from(var, node) for var in node.inputs]
-            floats = dtypes.kind(node.inputs[0].dtype) == "float"
-            if floats and all(side.constant is None for side in sides):
-                sources = (side.node for side in sides if side.node)
-                yield from (source for source in sources if family_of(source) in _ROUNDING)
+        if node.kind in _EXTREMES or node.kind in kinds.COMPARISONS:
+            varying = all(constant_in(var) is None for var in node.inputs)
+            if varying and node.reason is None and dtypes.kind(node.inputs[0].dtype) == "float":
+                yield from node.inputs
+
+
+def _rounds(node: Node) -> bool:
+    if family_of(node) in (None, *MOVES) or node.kind in _NEVER_ROUND:
+        return False
+    result = node.output.dtype
+    widens = node.kind == "convert_element_type" and node.inputs[0].dtype.itemsize < result.itemsize
+    return dtypes.kind(result) in ("float", "complex") and not widens
 
 
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:

@@ -44,3 +44,30 @@ def test_the_maximum_follows_the_comparison_to_xla():
     report = jaxfuse.explain(jax.grad(max_pooled), *ARGS)
     reasons = {left.primitive: left.reason for left in report.left_to_xla}
     assert "same bits" in reasons["reduce_max"]
+
+
+def distances(a, b):
+    return ((a[:, None] - b) ** 2).sum(-1)
+
+
+def scaled_sums(a, b):
+    return (a[:, :1] * 1.1 + b[:, 0]) / 3
+
+
+@pytest.mark.parametrize("pairs", [distances, scaled_sums])
+def test_nothing_lies_below_its_own_minimum(backend, pairs):
+    def lowest_gaps(a, b):
+        d = pairs(a, b)
+        return jax.ops.segment_min(d - d.min(0), jnp.arange(len(d)) % 20, 20)
+
+    a, b = ARGS[0][:200, :3], ARGS[0][200:350, :3]
+    np.testing.assert_array_equal(jaxfuse.fuse(lowest_gaps)(a, b).min(0), 0)
+
+
+def test_an_inlined_sum_is_no_epilogue_of_a_product(backend, launches):
+    def nearest_counts(a, b):
+        d = distances(a, b)
+        return (d.min(1) == d.T).astype(a.dtype) @ jnp.ones((len(a), 4))
+
+    assert jaxfuse.fuse(nearest_counts)(ARGS[0][:200, :3], ARGS[0][200:350, :3]).sum() == 800
+    assert launches

@@ -35,9 +35,8 @@ def with_headers(text: str, folder: Path) -> tuple[str, Headers]:
                 return include[0]
             if path not in names:
                 pending.append((path, content := read_source(path)))
-                digest = hashlib.sha256(content.encode()).hexdigest()[:8]
-                name = f"{digest}_{_harmless(path.name)}"
-                names[path] = f"{len(names)}_{name}" if name in names.values() else name
+                digest = hashlib.sha256(repr((path, content)).encode()).hexdigest()[:12]
+                names[path] = f"{digest}_{_harmless(path.name)}"
             return f'{include[1]}"{names[path]}"'
 
         return _INCLUDE.sub(rename, source)

@@ -15,8 +15,8 @@ from jaxfuse.ir.device_code import Headers
 from jaxfuse.ir.dtypes import C128, C_TYPES, F32, F64, I32, I64
 from jaxfuse.ir.ops import Op
 
-_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include\b.*", re.MULTILINE)
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:<.*?>|".*?"|\w+)', re.MULTILINE)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\\\n|.)*", re.MULTILINE)
 _DIRECTIVE_OR_LINE = re.compile(
     r"^([ \t]*#[ \t]*(?:if|el|endif|include|define|undef)(?:\\\n|.)*)|.+", re.MULTILINE
 )
@@ -86,7 +86,9 @@ class OpSource:
         Headers belong outside a namespace, so the preamble's directives alone come once before it.
         """
         undefine = [f"#undef {macro}" for macro in dict.fromkeys(_DEFINE.findall(self.preamble))]
-        includes = [self._line("preamble"), _only_directives(self.preamble), *undefine]
+        directives = _only_directives(self.preamble)
+        checks = [_same_macros(name, text, directives) for name, text in self.headers]
+        includes = [*checks, self._line("preamble"), directives, *undefine]
         return "\n".join(
             [
                 *(includes if _INCLUDE.search(self.preamble) else []),
@@ -100,6 +102,19 @@ class OpSource:
 
     def _line(self, part: str) -> str:
         return line_directive(f"{self.label}.{part}")
+
+
+def _same_macros(name: str, header: str, directives: str) -> str:
+    """Fails to compile where another op of the kernel has set up the same header in another way."""
+    words = set(re.findall(r"\w+", header))
+    settings = [found[0].split() for found in _DEFINE.finditer(directives) if found[1] in words]
+    digest = hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+    mark, _, file_name = name.partition("_")
+    return (
+        f"#ifndef JAXFUSE_{mark}\n#define JAXFUSE_{mark} 0x{digest}\n"
+        f"#elif JAXFUSE_{mark} != 0x{digest}\n"
+        f'#error "two ops include {file_name} under different macros: make it a template"\n#endif'
+    )
 
 
 def _only_directives(text: str) -> str:
