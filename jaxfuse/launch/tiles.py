@@ -14,6 +14,7 @@ from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, powe
 SQUARE = 4  # points along each side of a thread's patch
 TILE_SIDE = 16  # threads, where both sides are long
 NARROW = 16  # elements across, up to which a flat walk finds its operands in the L1 cache
+FEW_WARPS = 4  # side by side, that a short row would take
 SMALL_CELL = 8  # elements
 SHORT_ACCESS = 8  # bytes, which suit the side where a warp touches many lines at once
 
@@ -61,10 +62,12 @@ def _of_elements(plan: Plan, down: tuple[Run, ...], across: Run) -> Schedule | N
 
 def _with_odd_rows(down: tuple[Run, ...], across: Run, tall: int, wide: int, size: int) -> Schedule:
     """Such rows start anywhere. A whole warp along one fills all but the ends of its sectors."""
-    if is_long := extent_of(across) > WARP * wide:
+    warps, unroll = ceil_div(extent_of(across), WARP * wide), 1
+    if warps > 1:
         tall = min(tall, max(SHORT_ACCESS // size, 1))
+        unroll = 2 if tall < SQUARE or (tall == SQUARE and warps <= FEW_WARPS) else 1
     lanes = Spread(down, tall, SQUARE if tall == 1 else 1, BLOCK // WARP)
-    return Schedule(lanes, Spread((across,), wide, 2 if is_long and tall < SQUARE else 1, WARP))
+    return Schedule(lanes, Spread((across,), wide, unroll, WARP))
 
 
 def _of_cells(down: tuple[Run, ...], across: Run, cell: Run, size: int) -> Schedule | None:

@@ -16,6 +16,7 @@ from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind
 
 FEW = 2  # elements: a scalar, or the words of a key
+SHORT_STEP = 1 << 23  # points, up to which a kernel takes about as long as a launch or two
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
 
 # What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
@@ -62,6 +63,9 @@ class _Judge:
         self.outputs = {wanted_from(var, None) for var in graph.outputs}
         self.per_step = {graph.inputs[i] for i in setting.sliced}
         self.per_step |= {wanted_from(graph.outputs[i], None) for i in setting.stacked}
+        self.carries = {
+            graph.inputs[i]: graph.outputs[o] for i, o in setting.reusable if o is not None
+        }
         self.xla_users: dict[Var, list[Node]] = {}
         for node in graph.nodes:
             for var in node.inputs if node.reason else ():
@@ -80,6 +84,8 @@ class _Judge:
             return "it is a few scalars between other operations"
         if self.per_step.intersection([*unit.leaves, *results]):
             return "XLA merges it with the slicing of the loop around it"
+        if unit.size <= SHORT_STEP and self._sweeps_its_own_carry(unit):
+            return "the loop around it would copy its carry on every step, as XLA need not"
         before = [var.node for var in _large(unit.leaves, unit) if var.node and var.node.reason]
         after = [node for var in results for node in self.xla_users.get(var, ())]
         if any(node.kind == kinds.CONVOLUTION for node in (*before, *after)):
@@ -97,6 +103,12 @@ class _Judge:
         if simple and any(node.kind in kinds.MATRIX_PRODUCTS for node in (*before, *after)):
             return "XLA merges it into the matrix product beside it"
         return None
+
+    def _sweeps_its_own_carry(self, unit: Unit) -> bool:
+        """A reduction cannot write over a carry that other threads are still reading."""
+        read = (carry for carry in unit.leaves if carry in self.carries and carry.size < unit.size)
+        replaced = (wanted_from(self.carries[carry], None) for carry in read)
+        return unit.has(Kind.REDUCE) and not set(unit.results).isdisjoint(replaced)
 
 
 def _suits_an_epilogue(node: Node, size: int) -> bool:

@@ -90,6 +90,12 @@ def test_one_long_chain_counts_against_the_size_of_a_step(op, count):
     assert "a step takes a lane more than" in reason
 
 
+@pytest.mark.parametrize(("bodies", "kernels"), [(1000, 0), (10_000, 1)])
+def test_a_short_step_is_not_made_to_copy_its_carry(bodies, kernels):
+    attract = repeated(lambda x: x + jnp.tanh(x - x[:, None]).mean(1))
+    assert len(jaxfuse.explain(attract, normal(bodies)).kernels) == kernels
+
+
 def test_chains_in_the_body_are_still_fused(backend, launches):
     function = repeated(lambda h, w: jax.nn.gelu(h @ w) + jnp.sin(h))
     assert_same(jaxfuse.fuse(function), function, normal(4, LANES), normal(LANES, LANES) / LANES)
