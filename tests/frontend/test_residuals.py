@@ -166,3 +166,16 @@ def test_cheapest_cut():
     assert cheapest_cut(inputs, sinks, huge, {}) == {"sum"}
     assert cheapest_cut(inputs, sinks, huge | {"a": 2**38, "b": 2**38}, {}) == {"a", "b"}
     assert cheapest_cut(inputs, sinks, huge, {"sin": 2**41}) == {"sin", "cos"}
+
+
+def test_a_scan_without_tangents_may_lose_a_result(launches):
+    def loss(x):
+        def step(count, _):
+            return count + 1, (count * 2, count * 3)
+
+        _, (_, kept) = lax.scan(step, jnp.floor(x), length=3)
+        return (kept * x).sum()
+
+    x = np.arange(4, dtype=np.float32)
+    np.testing.assert_array_equal(jax.grad(jaxfuse.fuse(loss))(x), jax.grad(loss)(x))
+    assert launches

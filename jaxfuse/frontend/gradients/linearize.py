@@ -66,8 +66,7 @@ def _split(
     first, second = Builder(flatten=True), Builder(flatten=True)
     invars, count = fresh_vars(jaxpr.in_avals), len(jaxpr.out_avals)
     first.consts.update(zip(fresh_vars(flat.in_avals[: len(consts)]), consts, strict=True))
-    results = first.inline(primal, [*first.consts, *invars])
-    first.eqns = [_unmark_step(eqn) for eqn in first.eqns]
+    results = first.inline(_without_marks(primal), [*first.consts, *invars])
     outputs, needed = results[:count], results[count:]
     tangents = fresh_vars(tangent.in_avals[len(needed) :])
     tangents_out = second.inline(tangent, [*needed, *tangents])
@@ -173,9 +172,8 @@ def _mark_step(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(params={**eqn.params, "jaxpr": marked})
 
 
-def _unmark_step(eqn: JaxprEqn) -> JaxprEqn:
-    """Restores a scan that had no tangents, and so was not linearized."""
-    steps = eqn.params["jaxpr"].eqns if eqn.primitive.name == "scan" else []
-    if len(steps) != 1 or steps[0].primitive is not _step_p:
-        return eqn
-    return eqn.replace(params={**eqn.params, "jaxpr": steps[0].params["call_jaxpr"]})
+def _without_marks(jaxpr: Jaxpr) -> Jaxpr:
+    """A scan that had no tangents still has its mark. The call stays, as JAX may have pruned it."""
+    return jaxprs.edit_equations(
+        jaxpr, _step_p, lambda step: jaxprs.as_call(step, step.params["call_jaxpr"])
+    )
