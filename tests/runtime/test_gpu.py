@@ -1,5 +1,6 @@
 """The launcher on a real driver."""
 
+import ctypes
 import dataclasses
 import gc
 import resource
@@ -111,25 +112,40 @@ def test_a_refused_launch_names_the_kernel(monkeypatch):
     np.testing.assert_array_equal(axpy(2)(X, X), 3 * X)
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def allocated_bytes():
+    """What malloc has handed out. XLA's compiler threads keep freed pages, so those say little."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Counts
+    gc.collect()
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().values
+    return mapped + in_arenas
+
+
 def test_calls_and_retraces_leave_memory_and_modules_level():
     def traced_anew():
         return jaxfuse.fuse(lambda x: jnp.tanh(x) * x + 0.4375)
 
-    def usage(calls, retraces):
-        for _ in range(calls):
-            step(x).block_until_ready()
-        for _ in range(retraces):
-            traced_anew()(x).block_until_ready()
-        gc.collect()
-        host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-        return ffi.loaded_modules(), x.device.memory_stats()["bytes_in_use"], host
+    def usage_after(times, function):
+        for _ in range(times):
+            function()(x).block_until_ready()
+        return allocated_bytes(), x.device.memory_stats()["bytes_in_use"], resident_bytes()
 
-    step, x, before = traced_anew(), jnp.asarray(X), ffi.loaded_modules()
-    modules, device, host = usage(1000, 100)
-    modules_after, device_after, host_after = usage(10_000, 1000)
-    assert modules_after == modules == before + 1
+    step, x, modules = traced_anew(), jnp.asarray(X), ffi.loaded_modules()
+    usage_after(100, traced_anew)
+    host, device, resident = usage_after(1000, lambda: step)
+    assert usage_after(10_000, lambda: step)[2] <= resident + (16 << 20)
+    host_after, device_after, _ = usage_after(1000, traced_anew)
+    assert ffi.loaded_modules() == modules + 1
     assert device_after <= device + (64 << 10)
-    assert host_after <= host + (16 << 20)
+    assert host_after <= host + (4 << 20)
 
 
 def test_saved_programs_run_after_a_bare_import(tmp_path):
