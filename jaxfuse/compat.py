@@ -37,6 +37,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 _LIBRARY = re.compile(r"-packages[/\\](flax|optax|equinox|haiku)[/\\]")  # not the user's lines
 
+# Whether a scan saves once, and not in each step, a residual computed from its constants alone.
+SCAN_HOISTS_RESIDUALS = jax.__version_info__ < (0, 12, 2)
+
 DropVar = core.DropVar
 Tracer = core.Tracer
 Zero = ad.Zero

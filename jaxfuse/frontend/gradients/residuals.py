@@ -62,7 +62,7 @@ class Forward:
         self._rates |= dict.fromkeys(self._sources(outputs), _OUTPUT)
         if loop is not None:
             self._rates |= dict.fromkeys(loop[1], _WRITE_AND_READ)
-            self._rates |= dict.fromkeys(self._invariants(loop[0]), 0)
+            self._rates |= dict.fromkeys(self._saved_once(loop[0]), 0)
 
     def choose(self, residuals: Sequence[Atom], backward: Sequence[JaxprEqn]) -> set[Var]:
         """The values to save, where the equations of `backward` need `residuals`."""
@@ -145,9 +145,11 @@ class Forward:
             depth.update(dict.fromkeys(eqn.outvars, (walls, convolved)))
         return written, {var for var, (_, convolved) in depth.items() if convolved}
 
-    def _invariants(self, constants: Sequence[Var]) -> set[Var]:
-        """The values that are the same in every step, which a scan saves only once."""
+    def _saved_once(self, constants: Sequence[Var]) -> set[Var]:
+        """The values that are the same in every step, and that a scan therefore does not stack."""
         found = set(constants)
+        if not compat.SCAN_HOISTS_RESIDUALS:
+            return found
         for eqn in self.eqns:
             if not eqn.effects and found.issuperset(_variables(eqn.invars)):
                 found.update(eqn.outvars)
