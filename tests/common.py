@@ -29,6 +29,17 @@ def assert_trees_close(got, want, *, rtol, atol):
         np.testing.assert_allclose(a, b, rtol, atol)
 
 
+def import_nnx():
+    """Skips where Flax is installed, but reaches for a private name that this JAX has dropped."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if not (error.name or "").startswith("jax._src"):
+            raise
+        pytest.skip(f"flax.nnx does not yet support jax {jax.__version__}", allow_module_level=True)
+    return nnx
+
+
 def run_python(script, *arguments, **environment):
     """What the script prints in a new process."""
     root = Path(__file__).parents[1]

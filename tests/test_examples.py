@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from common import import_nnx
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
@@ -26,7 +28,10 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example_runs(path, monkeypatch, capsys, launches, untimed):
-    if NEEDS_OWN_PROCESS.search(path.read_text(encoding="utf-8")):
+    text = path.read_text(encoding="utf-8")
+    if "import nnx" in text:
+        import_nnx()
+    if NEEDS_OWN_PROCESS.search(text):
         done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
         assert done.stdout
@@ -36,13 +41,21 @@ def test_example_runs(path, monkeypatch, capsys, launches, untimed):
         assert capsys.readouterr().out and launches
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/custom-ops.md", "docs/source-kernels.md"]
-)
-def test_code_in_page_runs(page, launches):
+def run_page(page):
+    """The names that a page's code defines."""
     path = ROOT / page
     text, names = path.read_text(encoding="utf-8"), {"__name__": "__main__"}
     for block in PYTHON_BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))  # for the lines in a traceback
         exec(compile(lines_before + block[1], str(path), "exec"), names)
-    assert launches or names["cube"](2.0) == 8  # a hand-written kernel is no plan
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/custom-ops.md"])
+def test_code_in_page_runs(page, launches):
+    run_page(page)
+    assert launches
+
+
+def test_the_hand_written_kernel_in_its_page_runs():
+    assert run_page("docs/source-kernels.md")["cube"](2.0) == 8
