@@ -61,13 +61,12 @@ def assert_parity(
     arrays = comparison.arrays
     fused, plain = comparison.fused(*arrays), comparison.plain(*arrays)
     narrow = [_RTOL[x.dtype.name] for x in arrays if x.dtype in (jnp.float16, jnp.bfloat16)]
-    gradients = {
-        name: _usual_magnitude(x) for name, x in plain.items() if name.startswith(_GRADIENT)
-    }
+    least_rtol = max(narrow, default=0.0)
+    gradients = {name for name in plain if name.startswith(_GRADIENT)}
+    largest = max((_usual_magnitude(plain[name]) for name in gradients), default=0.0)
     mismatches = []
     for name in plain:
-        beside = max(gradients.values()) if name in gradients else 0.0
-        tolerance = _Tolerance(rtol, atol, max(narrow, default=0.0), beside)
+        tolerance = _Tolerance(rtol, atol, least_rtol, largest if name in gradients else 0.0)
         if mismatch := _mismatch(fused[name], plain[name], tolerance):
             mismatches.append(f"{name}: {mismatch}")
     if mismatches:

@@ -1,6 +1,6 @@
 """Edits of jaxprs that need no tracing: inlining calls, and marking donated inputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
@@ -104,13 +104,16 @@ def as_call(eqn: JaxprEqn, body: Jaxpr) -> JaxprEqn:
     return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
 
 
+def all_equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Those of a jaxpr, and of the jaxprs inside it at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in jaxprs_in_params(eqn.params):
+            yield from all_equations(body)
+
+
 def holds(jaxpr: Jaxpr, primitive: Any) -> bool:
-    """Whether a jaxpr uses a primitive, at any depth."""
-    return any(
-        eqn.primitive is primitive
-        or any(holds(body, primitive) for body in jaxprs_in_params(eqn.params))
-        for eqn in jaxpr.eqns
-    )
+    return any(eqn.primitive is primitive for eqn in all_equations(jaxpr))
 
 
 def is_donation_marker(eqn: JaxprEqn) -> bool:

@@ -7,6 +7,11 @@ LARGEST_BLOCK = 1024  # threads
 LARGEST_CLUSTER = 8  # blocks
 LARGEST_GRID = (1 << 31) - 1  # blocks
 
+# The longest innermost extents that one thread takes whole. The planner splits a reduction for the
+# schedule that it expects, so both go by these.
+SHORT_LANE_RUN = 4
+SHORT_ROW_RUN = 16
+
 
 @dataclass(frozen=True, order=True)
 class Gpu:

@@ -53,7 +53,7 @@ class Value:
     @property
     def cost(self) -> int:
         """About how many instructions it takes."""
-        return int(isinstance(self, Load | Reduce))
+        return 0
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,10 @@ class Load(Value):
     def affines(self) -> tuple[Affine, ...]:
         return (self.offset, *self.guards)
 
+    @property
+    def cost(self) -> int:
+        return 1
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Value):
@@ -143,6 +147,10 @@ class Reduce(Value):
     @property
     def operands(self) -> tuple[Value, ...]:
         return (self.operand,)
+
+    @property
+    def cost(self) -> int:
+        return 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)

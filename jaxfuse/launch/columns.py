@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.gpu import SHORT_LANE_RUN, SHORT_ROW_RUN, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.rows import BATCH_POINTS, ROW_THREADS, SHORT_LANE_RUN
+from jaxfuse.launch.rows import BATCH_POINTS, ROW_THREADS
 from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
 from jaxfuse.launch.sweeps import passes_over_memory
 
-SHORT_ROW_RUN = 16  # an innermost extent of the row that one thread takes whole
 FEWEST_NEIGHBOURS = 8  # threads side by side, whose wide accesses fill a cache line
 WANTED_BLOCKS, SHORT_BLOCKS = 4, 24  # for each multiprocessor
 ROWS_AT_A_TIME = 8  # of a thread

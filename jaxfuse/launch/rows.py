@@ -6,7 +6,7 @@ Where `block` is given the launch is shared, and a block must have exactly that 
 import math
 from dataclasses import replace
 
-from jaxfuse.ir.gpu import LARGEST_BLOCK, WARP, Gpu
+from jaxfuse.ir.gpu import LARGEST_BLOCK, SHORT_LANE_RUN, WARP, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
@@ -26,7 +26,6 @@ STREAMED_GROUPS = 4  # that it takes at a time in a smaller one
 FEWEST_LOADED = 6  # elements that it should have in flight
 
 SHORT_ROW = 4  # a length that one thread takes whole
-SHORT_LANE_RUN = 4  # an innermost extent of the lanes that one thread takes whole
 SHARING_LANES = 8  # that one thread takes of more, where they share most of their work
 SHORTEST_REALIGNED = 256  # groups in an odd row, from which its two ragged ends cost little
 L1_SHARE = 110 << 10  # bytes, for each of two blocks

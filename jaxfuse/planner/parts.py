@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 
-from jaxfuse.ir.gpu import H100
+from jaxfuse.ir.gpu import H100, SHORT_LANE_RUN, SHORT_ROW_RUN
 from jaxfuse.planner.graph import Var
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
@@ -23,8 +23,6 @@ SMALL_ARRAY, CACHED_ARRAY = 1 << 18, 1 << 22  # elements
 COLUMNS_PART, PARTS_SIZE = 2048, 1 << 21  # the least that a part reads, and the most that all write
 THREAD_COLUMN, HELD_COLUMN = 32, 2048  # lengths that a thread, and a block, can keep in registers
 
-FEW_NEIGHBOURS = 4  # columns that one thread takes together
-SHORT_RUN = 16  # elements that one thread takes whole
 SEARCH_DEPTH = 32  # nodes, which keeps planning linear
 
 
@@ -44,7 +42,7 @@ def has_ragged_columns(reduction: Reduction) -> bool:
     Reading them so costs little. Writing them costs more than a second pass over the array.
     """
     neighbours = _neighbours(reduction, _memory_order(reduction.operand))
-    if neighbours <= FEW_NEIGHBOURS or reduction.operand.size < CACHED_ARRAY:
+    if neighbours <= SHORT_LANE_RUN or reduction.operand.size < CACHED_ARRAY:
         return False
     alignment = 32 if reduction.length > HELD_COLUMN else 2
     return reduction.length > THREAD_COLUMN and neighbours % alignment != 0
@@ -78,7 +76,7 @@ def _neighbours(reduction: Reduction, order: list[int]) -> int:
 def _contiguous_dimension(var: Var, order: list[int]) -> int | None:
     """The innermost, but for short ones that one thread takes whole."""
     together = itertools.accumulate((var.shape[d] for d in order), operator.mul)
-    return next((d for d, n in zip(order, together, strict=True) if n > SHORT_RUN), None)
+    return next((d for d, n in zip(order, together, strict=True) if n > SHORT_ROW_RUN), None)
 
 
 def _memory_order(var: Var) -> list[int]:

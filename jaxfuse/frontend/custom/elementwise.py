@@ -20,6 +20,7 @@ from jaxfuse.frontend.custom.elementwise_primitive import Reference, elementwise
 from jaxfuse.frontend.custom.includes import with_headers
 from jaxfuse.frontend.custom.op_source import OpSource
 from jaxfuse.frontend.custom.references import as_operand
+from jaxfuse.frontend.jaxprs import all_equations
 from jaxfuse.ir.dtypes import C_TYPES, F32
 from jaxfuse.ir.ops import OPS, Op
 from jaxfuse.ir.plan import WHILE_STEPS
@@ -183,12 +184,9 @@ def _with_options(definition: _Definition, options: Iterable[_Option]) -> Callab
 def _needs_integers(jaxpr: compat.Jaxpr) -> bool:
     """Whether it does to integers what would mean something else, or nothing, for floats."""
     return any(
-        (
-            eqn.primitive.name in _NEED_INTEGERS
-            and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)
-        )
-        or any(map(_needs_integers, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
+        eqn.primitive.name in _NEED_INTEGERS
+        and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)
+        for eqn in all_equations(jaxpr)
     )
 
 
