@@ -12,8 +12,8 @@ from jaxfuse.planner.graph import Graph, Node, Refusal, Var
 from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
 from jaxfuse.planner.loops.expansions import expand, without_loop
+from jaxfuse.planner.rolls import as_roll
 from jaxfuse.planner.rules import Family, family_of
-from jaxfuse.planner.rules.views import as_roll
 from jaxfuse.planner.setting import Veto
 
 

@@ -57,6 +57,26 @@ def test_a_roll_computes_what_it_rolls_once():
     assert kernel.plan.count("exp %") == 1 and "select" not in kernel.ops
 
 
+def pulled_back(view):
+    return lambda x: jax.linear_transpose(view, x)(x)[0]
+
+
+def test_the_gradient_of_a_roll_is_a_roll(backend, launches):
+    unroll = pulled_back(lambda x: jnp.roll(x, (2, -3), (0, 1)))
+    got = assert_as_in_jax(lambda x: unroll(-x), X)
+    assert (got == 0).any() and not np.signbit(got[got == 0]).any()  # JAX adds padded pieces
+    assert [len(kernel.plans[0].loads) for kernel in launches] == [1]
+
+
+def test_other_sums_of_padded_pieces_are_no_rolls(backend, launches):
+    def joined(first, second):
+        return pulled_back(lambda x: jnp.concatenate([x[first], x[second]]))
+
+    pieces = [np.s_[2:, 1:3], np.s_[1:5, :2], np.s_[:2, 2:], np.s_[::2, 1::2], np.s_[3:, :5:2]]
+    assert_as_in_jax(lambda x: [joined(*pair)(x * x) for pair in pieces], X)
+    assert launches
+
+
 def test_an_empty_slice_is_an_array_like_any_other(backend, launches):
     def step(row, x):
         return jnp.roll(row, 0, 1) + x, None

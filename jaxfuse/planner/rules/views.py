@@ -118,26 +118,14 @@ def _join(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
 
 @rule("roll", Family.VIEW, cost=1)
 def _roll(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
-    d = node.params["dimension"]
+    """In a gradient, a second input is the zero that JAX adds, which makes -0.0 positive."""
+    (source, *zero), d = node.inputs, node.params["dimension"]
     coordinate, extent = position[d], out.shape[d]
     if isinstance(atom := coordinate.atom, Remainder) and atom.divisor == extent:
         coordinate = atom.operand  # so that a roll there and back again is no roll
     _, wrapped = divmod(coordinate + node.params["start"], extent)
-    return (yield node.inputs[0], _with(position, d, wrapped))
-
-
-def as_roll(join: Node) -> Node:
-    """Read an array's end and then its start at one position, where a join would ask for both."""
-    pieces = [var.node for var in join.inputs if var.node and var.node.kind == "slice"]
-    if join.kind != "concatenate" or join.reason or not len(pieces) == len(join.inputs) == 2:
-        return join
-    (end, start), d = pieces, joined_dimension(join)
-    source, cut = end.inputs[0], end.params["start_indices"][d]
-    plain = all(not p.reason and set(p.params["strides"] or [1]) == {1} for p in pieces)
-    meet = (start.params["start_indices"][d], start.params["limit_indices"][d]) == (0, cut)
-    if plain and meet and start.inputs[0] is source and source.shape == join.output.shape:
-        join.kind, join.inputs, join.params = "roll", (source,), {"dimension": d, "start": cut}
-    return join
+    value = yield source, _with(position, d, wrapped)
+    return values.apply("add", value, (yield zero[0], ())) if zero else value
 
 
 @rule("pad", Family.VIEW, "padding_config", cost=1)
