@@ -102,6 +102,18 @@ def laplace_step_grad(u):
     return jax.value_and_grad(lambda u: jnp.sum(laplace_step(u) ** 2))(u)
 
 
+@program((4000, 4000))
+def sobel_grad(image):
+    def energy(image):
+        p = jnp.pad(image, 1, mode="edge")
+        across = p[:-2, 2:] + 2 * p[1:-1, 2:] + p[2:, 2:] - p[:-2, :-2] - 2 * p[1:-1, :-2]
+        down = p[2:, :-2] + 2 * p[2:, 1:-1] + p[2:, 2:] - p[:-2, :-2] - 2 * p[:-2, 1:-1]
+        across, down = across - p[2:, :-2], down - p[:-2, 2:]
+        return jnp.sum(jnp.sqrt(across * across + down * down) ** 2)
+
+    return jax.value_and_grad(energy)(image)
+
+
 @program((1 << 20, 40), (1 << 20, 3))
 def join_features(a, b):
     return jnp.concatenate([jnp.tanh(a), b * 2], -1)
@@ -175,6 +187,33 @@ def batch_norm_channels_first(x):
 @program((64, 56, 56, 256))
 def pool_channels_last(x):
     return jax.nn.relu(x).mean((1, 2))
+
+
+def upsample_grad(x, skip, axes):
+    def energy(x, skip):
+        for axis in axes:
+            x = jnp.repeat(x, 2, axis)
+        return jnp.sum((x[tuple(map(slice, skip.shape))] + skip).astype(f32) ** 2)
+
+    return jax.value_and_grad(energy, (0, 1))(x, skip)
+
+
+@program((32, 64, 64, 128), (32, 128, 128, 128), dtype=bf16)
+def upsample_grad_last(x, skip):
+    return upsample_grad(x, skip, (1, 2))
+
+
+@program((32, 128, 64, 64), (32, 128, 128, 128), dtype=bf16)
+def upsample_grad_first(x, skip):
+    return upsample_grad(x, skip, (2, 3))
+
+
+def divergence(a, b):
+    return jnp.sum(jax.nn.softmax(b) * (jax.nn.log_softmax(b) - jax.nn.log_softmax(a)))
+
+
+program(*[(4096, 8192)] * 2, name="kl_grad_inside")(jax.grad(divergence))
+program(*[(4096, 8192)] * 2, name="kl_grad_outside", outer=jax.grad)(divergence)
 
 
 @program((32, 64, 64, 320))

@@ -85,6 +85,29 @@ def test_distances_between_all_pairs_never_reach_memory(backend, launches):
     assert [[buffer.shape for buffer in kernel.outputs] for kernel in launches] == [[(40,)]]
 
 
+def pooled_columns(x):
+    return x.reshape(6, 5, 2, 8).max(2)
+
+
+def pooled_rows(x):
+    return x.reshape(3, 2, 5, 8).sum(1)
+
+
+def test_pooling_one_axis_after_the_other_is_one_kernel(backend, launches):
+    assert_as_in_jax(lambda x: pooled_rows(pooled_columns(x) / 2), whole_numbers(6, 10, 8))
+    assert [[buffer.shape for buffer in kernel.outputs] for kernel in launches] == [[(3, 5, 8)]]
+
+
+def test_a_short_reduction_with_another_use_is_computed_once():
+    def both(x):
+        half = pooled_columns(x)
+        return pooled_rows(half), jnp.tanh(half)
+
+    kernels = kernels_of(both, array(6, 10, 8))
+    assert sum("reduce_max" in kernel.ops for kernel in kernels) == 1
+    assert not any("= max" in kernel.plan for kernel in kernels)
+
+
 def test_empty_rows_give_the_identity():
     def f(x, y):
         return x.sum(-1) + y, x.prod(-1) * y, jnp.max(x, -1, initial=-inf), (x > 0).all(-1)
