@@ -68,7 +68,9 @@ class Cuts:
             self._note_reduction(var, node)
             self._reads[var] += reads
             self._spread[var] += spread
-            passes_on = family in (*MOVES, Family.ARITHMETIC) and out[0] in self._broadcast_later
+            # A broadcast sliver, such as an edge, says nothing of the array that it is from.
+            broadcast = sum(o.size for o in out if o in self._broadcast_later)
+            passes_on = family in (*MOVES, Family.ARITHMETIC) and 4 * broadcast > var.size
             if passes_on or spread >= 4 * reads > 0:
                 self._broadcast_later.add(var)
 

@@ -77,6 +77,14 @@ def test_other_sums_of_padded_pieces_are_no_rolls(backend, launches):
     assert launches
 
 
+def test_a_padded_edge_does_not_have_costly_work_repeated():
+    def f(x):
+        y = jnp.sin(jnp.exp(x)) * jnp.tanh(x)
+        return jnp.pad(y[:1] * 2, [(0, 4095), (0, 0)]) + sum(jnp.roll(y, n, 0) for n in (-1, 0, 1))
+
+    assert sum(kernel.plan.count("= sin") for kernel in kernels_of(f, array(4096, 4096))) == 1
+
+
 def test_an_empty_slice_is_an_array_like_any_other(backend, launches):
     def step(row, x):
         return jnp.roll(row, 0, 1) + x, None
