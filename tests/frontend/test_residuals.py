@@ -120,6 +120,15 @@ def test_a_scan_saves_only_its_carries():
     assert primitives(gradient_jaxpr(jaxfuse.fuse(spiking), *args))["scan"] == 2
 
 
+@pytest.mark.parametrize("prepare", [jnp.transpose, jnp.tril, lambda w: w / jnp.linalg.norm(w)])
+def test_a_scan_keeps_no_copy_of_its_weights_for_each_step(prepare):
+    def rnn(xs, w):
+        return lax.scan(lambda h, x: (jnp.tanh(h @ prepare(w) + x), None), xs[0], xs)[0]
+
+    residuals = saved(jaxfuse.fuse(rnn), array(5, 8, 64), array(64, 64))
+    assert "f32[5,8,64]" in residuals and not any("[5,64,64]" in r for r in residuals)
+
+
 def test_a_scan_saves_less_than_its_carries_where_it_can():
     def clipped_sum(xs):
         return lax.scan(lambda c, x: (jnp.where(c + x > 0, c + x, 0), None), xs[0], xs)[0]

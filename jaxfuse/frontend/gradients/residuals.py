@@ -60,9 +60,12 @@ class Forward:
         self._rates = {} if self._in_loop else dict.fromkeys(written, _READ)
         self._rates |= dict.fromkeys(invars, _INPUT)
         self._rates |= dict.fromkeys(self._sources(outputs), _OUTPUT)
+        self._invariant: set[Var] = set()
         if loop is not None:
-            self._rates |= dict.fromkeys(loop[1], _WRITE_AND_READ)
-            self._rates |= dict.fromkeys(self._saved_once(loop[0]), 0)
+            constants, carries = loop
+            self._invariant = self._invariants(constants)
+            saved_once = self._invariant if compat.SCAN_HOISTS_RESIDUALS else constants
+            self._rates |= dict.fromkeys(carries, _WRITE_AND_READ) | dict.fromkeys(saved_once, 0)
 
     def choose(self, residuals: Sequence[Atom], backward: Sequence[JaxprEqn]) -> set[Var]:
         """The values to save, where the equations of `backward` need `residuals`."""
@@ -73,6 +76,8 @@ class Forward:
                 pinned.update(self._sources(eqn.invars))
             elif work_of(eqn, in_loop=self._in_loop) is Work.WALL:
                 operands.update(self._sources(eqn.invars))
+        if not compat.SCAN_HOISTS_RESIDUALS:
+            operands -= self._invariant  # a copy of `w.T` for each step would fill the memory
 
         inputs: dict[Var, list[Var] | None] = {}
         pending = list(needed)
@@ -145,11 +150,9 @@ class Forward:
             depth.update(dict.fromkeys(eqn.outvars, (walls, convolved)))
         return written, {var for var, (_, convolved) in depth.items() if convolved}
 
-    def _saved_once(self, constants: Sequence[Var]) -> set[Var]:
-        """The values that are the same in every step, and that a scan therefore does not stack."""
+    def _invariants(self, constants: Sequence[Var]) -> set[Var]:
+        """The values that are the same in every step."""
         found = set(constants)
-        if not compat.SCAN_HOISTS_RESIDUALS:
-            return found
         for eqn in self.eqns:
             if not eqn.effects and found.issuperset(_variables(eqn.invars)):
                 found.update(eqn.outvars)
