@@ -187,6 +187,19 @@ def test_a_loop_over_sharded_steps(kernels):
     assert kernels.received
 
 
+@pytest.mark.parametrize("spec", [("x",), (None, "x")], ids=["steps", "lanes"])
+def test_a_loop_whose_sum_has_moved_in_front_of_it(kernels, spec):
+    def run(w, xs):
+        rates = jnp.tanh(w @ w[0] / 8)
+        return lax.scan(lambda h, x: (h * jax.nn.softmax(rates) + x,) * 2, xs[0], xs)[1]
+
+    mesh = make_mesh("Auto")
+    args = place(mesh, normal(160, 8)), place(mesh, normal(8, 160), *spec)
+    compare(run, *args)
+    assert any("loop" in kernel.name for kernel in jaxfuse.explain(run, *args).kernels)
+    assert bool(kernels.received) == (spec[0] is None)  # over sharded steps XLA runs it as written
+
+
 def test_uneven_shards_and_a_constraint_inside_a_chain(kernels):
     mesh = make_mesh("Auto")
     rows = lambda x: lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P("x")))

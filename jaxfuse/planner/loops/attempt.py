@@ -8,6 +8,7 @@ from jaxfuse.planner import limits, support
 from jaxfuse.planner.assembly import Assembly
 from jaxfuse.planner.graph import Node, Refusal, Var
 from jaxfuse.planner.inline import Inliner, Notes, simplified
+from jaxfuse.planner.loops.invariants import Invariants
 from jaxfuse.planner.loops.lanes import find_layout
 from jaxfuse.planner.loops.profit import check_profit
 from jaxfuse.planner.loops.reading import InLoop, read_loop
@@ -54,16 +55,15 @@ class _AroundLoop(Inliner):
 
 def fuse_loop(loop: Node, notes: Notes, veto: Veto) -> tuple[list[Node], tuple[Var, ...]]:
     """The nodes that replace a scan or while loop, and the arrays that replace its results."""
-    written, _ = read_loop(loop, _AroundLoop(notes), InLoop(notes, None))
+    written = _read(loop, notes, None, None).loop
     # Stacking the terms of a result costs memory, so it comes after all else has failed.
     summaries = [None, *summary_lengths(written.params["body"])[:_SUMMARY_TRIES]]
     nodes = [node for body in written.params["body"].nested() for node in body.nodes]
     has_sums = any(family_of(node) is Family.REDUCTION for node in nodes)
     refusals = []
     for summary, way in itertools.product(summaries, _WAYS if has_sums else _WAYS[-1:]):
-        around = _AroundLoop(notes)
         try:
-            node, results = read_loop(loop, around, InLoop(notes, way.shortest_moved), summary)
+            node, replacement, results = _read(loop, notes, way.shortest_moved, summary)
             body = node.params["body"]
             node.params = {"body": body, "layout": find_layout(body, way.spread)}
             plan = _trial_plan(node)
@@ -76,8 +76,23 @@ def fuse_loop(loop: Node, notes: Notes, veto: Veto) -> tuple[list[Node], tuple[V
         # On several devices XLA may yet have to run the loop as it was written.
         node.operands = loop.operands
         node.params = {**node.params, "moved_sums": node.outputs != results}
-        return around.nodes, results
+        return replacement, results
     raise refusals[0]
+
+
+class _Reading(NamedTuple):
+    loop: Node
+    nodes: list[Node]  # the loop, with what has been moved before and after it
+    results: tuple[Var, ...]
+
+
+def _read(
+    loop: Node, notes: Notes, shortest_sum: int | None, shortest_summary: int | None
+) -> _Reading:
+    before, after = _AroundLoop(notes), _AroundLoop(notes)
+    inner = InLoop(Invariants(loop, before), shortest_sum)
+    node, results = read_loop(loop, after, inner, shortest_summary)
+    return _Reading(node, [*before.nodes, *after.nodes], results)
 
 
 def _trial_plan(node: Node) -> Plan:

@@ -166,3 +166,4 @@ _ON_MATRICES: dict[str, Expansion] = {
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
 }
+SMALL_ONLY = frozenset([*_RUNNING, "sort", *_ON_MATRICES])  # kinds that are written out if small

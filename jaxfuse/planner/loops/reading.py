@@ -9,10 +9,11 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.planner import kinds, limits, support
 from jaxfuse.planner.graph import Node, Refusal, Var, constant
-from jaxfuse.planner.inline import Inliner, Notes, simplified
+from jaxfuse.planner.inline import Inliner, simplified
 from jaxfuse.planner.loops.accumulators import move_sums
 from jaxfuse.planner.loops.body import Body, State, like
 from jaxfuse.planner.loops.expansions import expand, written_out
+from jaxfuse.planner.loops.invariants import Invariants
 from jaxfuse.planner.loops.summaries import move_summaries
 
 _MOST_STEPS = 1 << 30
@@ -39,9 +40,14 @@ class InLoop(Inliner):
     """
 
     def __init__(
-        self, notes: Notes, shortest_sum: int | None, depth: int = 1, enabled: Var | None = None
+        self,
+        invariants: Invariants,
+        shortest_sum: int | None,
+        depth: int = 1,
+        enabled: Var | None = None,
     ) -> None:
-        super().__init__(notes)
+        super().__init__(invariants.before.notes)
+        self.invariants = invariants
         self.shortest_sum, self.depth, self.enabled = shortest_sum, depth, enabled
 
     def add(self, node: Node) -> tuple[Var, ...]:
@@ -53,6 +59,8 @@ class InLoop(Inliner):
             return self._unroll(node)
         if node.kind in kinds.LOOPS:
             return read_loop(node, self, self._inner(node, self.enabled))[1]
+        if hoisted := self.invariants.hoist(node):
+            return hoisted
         # Only a branch asks for the platform, and it is refused if that matters to it.
         if node.kind != "platform_index" and (reason := support.objection(node, in_loop=True)):
             raise Refusal(reason, node)
@@ -153,7 +161,7 @@ class InLoop(Inliner):
     def _inner(self, node: Node, enabled: Var | None) -> InLoop:
         if self.depth == limits.LOOP_DEPTH:
             raise Refusal(f"it is nested more than {limits.LOOP_DEPTH} deep", node)
-        return InLoop(self.notes, self.shortest_sum, self.depth + 1, enabled)
+        return InLoop(self.invariants, self.shortest_sum, self.depth + 1, enabled)
 
 
 def _default(cond: Node, platforms: Sequence[Sequence[str] | None]) -> int:
