@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from jaxfuse.ir.gpu import SHORT_LANE_RUN
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import kinds, limits
 from jaxfuse.planner.graph import Graph, Node, Var, producers
@@ -43,7 +42,6 @@ class Cuts:
         self._reads: Counter[Var] = Counter()  # elements asked for, a broadcast asking only once
         self._spread: Counter[Var] = Counter()  # the same with every broadcast multiplied out
         self._broadcast_later: set[Var] = set()
-        self._reduced_by: dict[Var, int] = {}  # the length of the reduction that is its only use
         for node in reversed(nodes):
             if node.reason is None:
                 self._count_demands(node)
@@ -65,7 +63,6 @@ class Cuts:
                 spread = int(spread * share) if node.kind in kinds.JOINS else spread
             else:
                 reads, spread = var.size, max(var.size, out[0].size)
-            self._note_reduction(var, node)
             self._reads[var] += reads
             self._spread[var] += spread
             # A broadcast sliver, such as an edge, says nothing of the array that it is from.
@@ -73,16 +70,6 @@ class Cuts:
             passes_on = family in (*MOVES, Family.ARITHMETIC) and 4 * broadcast > var.size
             if passes_on or spread >= 4 * reads > 0:
                 self._broadcast_later.add(var)
-
-    def _note_reduction(self, var: Var, user: Node) -> None:
-        family, out = family_of(user), user.outputs
-        passes_on = family in (Family.RESHAPE, Family.ARITHMETIC) and var.size == out[0].size
-        if var in self._reads or var in self.wanted:
-            self._reduced_by.pop(var, None)
-        elif family is Family.REDUCTION:
-            self._reduced_by[var] = Reduction(user).length
-        elif passes_on and out[0] in self._reduced_by:
-            self._reduced_by[var] = self._reduced_by[out[0]]
 
     @staticmethod
     def _points_in_loop(loop: Node, var: Var) -> int:
@@ -107,7 +94,7 @@ class Cuts:
         if family_of(node) is Family.REDUCTION:
             reduction = Reduction(node)
             cone = replace(cone, cost=cone.cost * reduction.length)
-            if not _is_written_out(reduction, cone, self._reduced_by.get(node.output)):
+            if not _is_written_out(reduction, cone):
                 self._add_reduction(reduction, leaves)
                 return
         for var in node.outputs:
@@ -126,8 +113,10 @@ class Cuts:
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
         node, count = reduction.node, parts_for(reduction)
         if count == 1:
+            result, pools = node.output, reduction.length <= limits.POOLED_TERMS
+            optional = pools and self._spread[result] <= result.size and result not in self.wanted
             only_reads = has_ragged_columns(reduction)
-            self._add(Task(Kind.REDUCE, node, node.outputs, leaves, only_reads=only_reads))
+            self._add(Task(Kind.REDUCE, node, node.outputs, leaves, optional, only_reads))
             return
         parts = Var((count, *node.output.shape), reduction.accumulator, part_of=node.output)
         self._add(Task(Kind.PARTS, node, (parts,), leaves))
@@ -157,17 +146,11 @@ class Cuts:
         return cost >= 16 and spread >= 4 * self._reads[var] and spread * cost >= LAUNCH
 
 
-def _is_written_out(reduction: Reduction, cone: _Cone, next_length: int | None) -> bool:
-    """Whether a short reduction is better inlined than given a task.
-
-    That is so over all pairs, as for a distance, where the result dwarfs its sources. And it is so
-    if only a second short one follows, as in pooling, because the two could not share a plan.
-    """
-    if reduction.length > limits.INLINED_TERMS or cone.cost > limits.CONE_COST:
-        return False
-    if next_length is not None and max(reduction.length, next_length) <= SHORT_LANE_RUN:
-        return True
-    return all(4 * leaf.size <= reduction.node.output.size for leaf in cone.leaves)
+def _is_written_out(reduction: Reduction, cone: _Cone) -> bool:
+    """True of a short one over all pairs, such as a distance, whose result dwarfs its sources."""
+    result = reduction.node.output
+    short = reduction.length <= limits.INLINED_TERMS and cone.cost <= limits.CONE_COST
+    return short and all(4 * leaf.size <= result.size for leaf in cone.leaves)
 
 
 def _splits(node: Node) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assembly import Assembly, assemble
 from jaxfuse.planner.cuts import LAUNCH, Cuts
@@ -177,11 +178,19 @@ class Partition:
         inlined = self.cuts.in_memory.intersection(unit.results)
         self.cuts.in_memory -= inlined
         merged = _attempt(user.tasks, self.cuts.is_in_memory, 2 * limits.PLAN_VALUES)
-        if merged and merged.plan(user.results).work <= 1.25 * apart + LAUNCH // 4:
+        if merged and _is_worth_inlining(unit, merged.plan(user.results), apart):
             user.assembly = merged
             self._absorb(user, unit, user.tasks)
         else:
             self.cuts.in_memory |= inlined
+
+
+def _is_worth_inlining(unit: Unit, merged: Plan, work_apart: int) -> bool:
+    """A reduction is inlined only as in pooling, where each thread reads a small patch."""
+    pools = 1 < extent_of(merged.row) <= limits.POOLED_TERMS
+    if unit.has(Kind.REDUCE) and not (pools and len(merged.loads) <= limits.INLINED_TERMS):
+        return False
+    return merged.work <= 1.25 * work_apart + LAUNCH // 4
 
 
 def _attempt(

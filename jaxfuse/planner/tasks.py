@@ -21,7 +21,7 @@ class Task:
     node: Node
     results: tuple[Var, ...]
     leaves: frozenset[Var]
-    optional: bool = False  # made only to share work, so it may be inlined after all
+    optional: bool = False  # it may be inlined after all, if that turns out to be cheaper
     only_reads: bool = False  # its kernel is a poor place to write an array of its size
 
     @property

@@ -108,6 +108,21 @@ def test_a_short_reduction_with_another_use_is_computed_once():
     assert not any("= max" in kernel.plan for kernel in kernels)
 
 
+def test_a_short_reduction_stays_with_others_that_read_its_array():
+    kernels = kernels_of(lambda x: (x.sum(-1).max(-1), x.max(-1)), array(512, 4, 4))
+    assert sum("float32[512,4,4]" in kernel.operands for kernel in kernels) == 1
+
+
+def test_pooling_over_and_over_keeps_the_patch_of_a_thread_small(launches):
+    def halved(x):
+        for _ in range(9):
+            x = x.reshape(-1, 2).sum(-1)
+        return x
+
+    assert_as_in_jax(halved, whole_numbers(1024))
+    assert [len(kernel.plans[0].loads) for kernel in launches] == [4, 32]
+
+
 def test_empty_rows_give_the_identity():
     def f(x, y):
         return x.sum(-1) + y, x.prod(-1) * y, jnp.max(x, -1, initial=-inf), (x > 0).all(-1)
