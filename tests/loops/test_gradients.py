@@ -205,3 +205,15 @@ def test_a_moved_sum_does_not_overflow_where_each_step_fits(backend, launches):
         return lax.scan(step, 0.0, xs)[0]
 
     assert_fuses(launches, function, np.full((STEPS, 256), 64, np.float16), others=1)
+
+
+def test_terms_that_cancel_are_not_rounded_before_their_sum(backend, launches):
+    def function(xs, scale):
+        def step(total, x):
+            return total + jnp.sum(x).astype(jnp.bfloat16) * scale, None
+
+        return lax.scan(step, jnp.bfloat16(0), xs)[0]
+
+    xs = np.tile(np.float32([1001, -1000]), (4, LANES // 2))  # bfloat16 takes 1001 for 1000
+    assert jaxfuse.fuse(function)(xs, jnp.bfloat16(0.5)) == 4 * 100 * 0.5
+    assert any(plan.loops for kernel in launches for plan in kernel.plans)

@@ -169,7 +169,7 @@ class _Accumulators:
 
     def _accumulated(self, terms: Var) -> Var:
         """Carry the sum of `terms` over the steps, as floats of at least 32 bits."""
-        dtype = F32 if dtypes.is_narrow(terms.dtype) else terms.dtype
+        dtype = _at_least_32_bits(terms.dtype)
         wide = self.scope.call(lambda x: x.astype(dtype), terms)
         current, following, final = like(wide), like(wide), like(wide)
         self.scope.nodes.append(Node("add", (current, wide), (following,)))
@@ -184,6 +184,15 @@ def _maker(var: Var) -> Node:
 
 def _keeps_zero(factor: Var) -> bool:
     return factor.constant is not None and bool(np.isfinite(factor.constant) and factor.constant)
+
+
+def _at_least_32_bits(dtype: np.dtype) -> np.dtype:
+    return F32 if dtypes.is_narrow(dtype) else dtype
+
+
+def _may_round(cast: Node) -> bool:
+    before, after = cast.inputs[0].dtype, cast.output.dtype
+    return dtypes.kind(before) == dtypes.kind(after) and after.itemsize <= before.itemsize
 
 
 def _products(dot: Node, left: Array, right: Array) -> Array:
@@ -201,11 +210,13 @@ def _on_each_term(
     def on_one(term: Array) -> Array:
         if node.kind == "reduce_sum":
             return jnp.moveaxis(term, reduced_dims(node), range(len(reduced_dims(node))))
-        given = iter(factors)
-        operands = [
-            term if var is source else jnp.zeros_like(var.aval) if var in linear else next(given)
-            for var in node.inputs
-        ]
+        if node.kind == "convert_element_type" and _may_round(node):
+            # Terms that cancel would each lose more to the cast than their sum does.
+            return term.astype(_at_least_32_bits(term.dtype))
+        given = (x.astype(term.dtype) if x.dtype == source.dtype else x for x in factors)
+        own = {var: jnp.zeros_like(var.aval, term.dtype) for var in linear if var is not source}
+        own[source] = term
+        operands = [own[var] if var in own else next(given) for var in node.inputs]
         if node.kind == "select_n":
             return lax.select_n(*operands)
         return compat.rebind(node.eqn, operands)[0]
@@ -218,4 +229,5 @@ def _on_each_term(
 
 def _add_up(result: Var, *sums: Array) -> Array:
     totals = [lax.reduce_sum(x, range(x.ndim - len(result.shape))) for x in sums]
-    return reduce(lax.add, totals).astype(result.dtype)
+    widest = np.result_type(*(total.dtype for total in totals))
+    return reduce(lax.add, (total.astype(widest) for total in totals)).astype(result.dtype)
