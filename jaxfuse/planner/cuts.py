@@ -1,7 +1,7 @@
 """Decides which arrays are worth a place in memory. Each gets a task; the rest are inlined."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from jaxfuse.ir.plan import extent_of
@@ -28,9 +28,12 @@ class _Cone:
 
 
 class Cuts:
-    """`work` lists the tasks and XLA's nodes in order. Tasks load the arrays in `in_memory`."""
+    """`work` lists the tasks and XLA's nodes in order. Tasks load the arrays in `in_memory`.
 
-    def __init__(self, graph: Graph) -> None:
+    The `pinned` arrays are among those, whatever they cost.
+    """
+
+    def __init__(self, graph: Graph, pinned: Collection[Var] = ()) -> None:
         roots = [*graph.outputs, *(v for n in graph.nodes if n.reason for v in n.inputs)]
         live = set(producers(roots, lambda node: node.inputs, lambda _: False))
         nodes = [node for node in graph.nodes if node in live or node.reason]
@@ -38,6 +41,7 @@ class Cuts:
         self.wanted |= {wanted_from(v, node) for node in nodes if node.reason for v in node.inputs}
         self.work: list[Task | Node] = []
         self.in_memory: set[Var] = set()
+        self._pinned = pinned
         self._cones: dict[Var, _Cone] = {}
         self._reads: Counter[Var] = Counter()  # elements asked for, a broadcast asking only once
         self._spread: Counter[Var] = Counter()  # the same with every broadcast multiplied out
@@ -126,7 +130,7 @@ class Cuts:
         wanted, broadcast = var in self.wanted, var in self._broadcast_later
         too_large = cone.cost > limits.CONE_COST or len(cone.leaves) > limits.CONE_LEAVES
         too_large = too_large or cone.splits > limits.CONE_SPLITS
-        firm = self._repeats_costly_work(var, cone)
+        firm = var in self._pinned or self._repeats_costly_work(var, cone)
         traffic = _traffic(cone.leaves, var)
         if wanted:
             loaded = firm or too_large or (not broadcast and traffic >= var.nbytes)

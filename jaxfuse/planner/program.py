@@ -19,7 +19,7 @@ from jaxfuse.planner.setting import Setting, Veto
 from jaxfuse.planner.steps import KernelStep, Program, ProgramStep, XlaStep
 from jaxfuse.planner.support import wanted_from
 from jaxfuse.planner.tasks import Kind
-from jaxfuse.planner.ties import with_tied_groups
+from jaxfuse.planner.ties import tied_to_loops, with_tied_groups
 
 SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than a tuned block
 FREE_VIEW = "it is a view that costs XLA nothing"
@@ -27,11 +27,22 @@ FREE_VIEW = "it is a view that costs XLA nothing"
 
 def plan_program(jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _: None) -> Program:
     graph = normalize(jaxpr, veto)
-    partition = Partition(Cuts(graph))
-    reasons = with_tied_groups(graph, partition, left_to_xla(graph, partition, setting, veto))
+    partition, reasons = _divide(graph, setting, veto)
     steps = _in_program_order(_Sequencer(graph, partition, reasons, name).steps, graph)
     choose_aliases(graph, steps, setting)
     return Program(graph, tuple(steps))
+
+
+def _divide(graph: Graph, setting: Setting, veto: Veto) -> tuple[Partition, dict[Unit, str]]:
+    """The groups, and the reasons of those that are left to XLA. Nearly always in one round."""
+    pinned: set[Var] = set()
+    while True:
+        partition = Partition(Cuts(graph, pinned))
+        reasons = with_tied_groups(graph, partition, left_to_xla(graph, partition, setting, veto))
+        tied = tied_to_loops(graph, partition, reasons)
+        if tied <= pinned:
+            return partition, reasons
+        pinned |= tied
 
 
 class _Sequencer:
@@ -44,6 +55,7 @@ class _Sequencer:
         units = partition.units()
         self.stored = {wanted_from(var, None) for var in graph.outputs}
         self.stored.update(var for unit in units for var in unit.leaves)
+        self.stored.update(_read_as_written(graph, self.stored))
         for _, same_level in itertools.groupby(units, key=lambda unit: unit.level):
             groups = []
             for unit in same_level:
@@ -92,6 +104,19 @@ class _Sequencer:
             results=tuple(var_of[buffer] for buffer in kernel.outputs),
             nodes=tuple(nodes),
         )
+
+
+def _read_as_written(graph: Graph, stored: set[Var]) -> list[Var]:
+    """Results of loops that a later loop reads only through work that has moved in front of it.
+
+    On several devices XLA may yet run that loop as it was written, and it then needs them.
+    """
+    operands = [var for node in graph.nodes if node.kind == "loop" for var in node.operands]
+    at_hand = lambda var: var in stored or bool(var.node and var.node.reason)
+    ends = lambda var: at_hand(var) or bool(var.node and var.node.kind == "loop")
+    between = producers(operands, lambda node: node.operands, ends)
+    sources = [*operands, *(var for node in between for var in node.operands)]
+    return [var for var in sources if ends(var) and not at_hand(var)]
 
 
 def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[ProgramStep]:

@@ -3,10 +3,11 @@
 The gradient of a maximum asks where `y == max(y)`, and `y` is often recomputed for that. Kernels
 agree with each other bit for bit, but XLA rounds in its own way. If one of them found the maximum
 and the other compared with it, no element would match and the gradient would silently be zero.
-Likewise `sqrt(y - min(y))` would be a NaN.
+Likewise `sqrt(y - min(y))` would be a NaN. So a kernel that shares such a value with XLA is left to
+XLA too. A loop is worth more than that, and loads the value instead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from jaxfuse.ir import dtypes
 from jaxfuse.planner import kinds
@@ -15,7 +16,11 @@ from jaxfuse.planner.partition import Partition, Unit
 from jaxfuse.planner.rules import MOVES, family_of
 from jaxfuse.planner.tasks import Kind
 
-_EXTREMES = frozenset(["reduce_max", "reduce_min", "argmax", "argmin"])
+_FLOATS = dtypes.of_kind("float")
+_EXTREMES = frozenset({
+    "reduce_max", "reduce_min", "argmax", "argmin", "cummax", "cummin", "reduce_window_max",
+    "reduce_window_min", "sort", "top_k",
+})  # fmt: skip
 _NEVER_ROUND = frozenset(["select_n", "neg", "abs", "max", "min", "clamp"])
 _SHARES_A_TIE = "XLA also computes one of its values, and a comparison needs the same bits in both"
 
@@ -26,8 +31,7 @@ def with_tied_groups(
     """`reasons`, and one for each group that must follow those to XLA."""
     if not reasons:
         return reasons
-    inlined = producers(_compared(graph), lambda node: node.inputs, partition.cuts.is_in_memory)
-    compared = set(filter(_rounds, inlined))
+    compared = _deciding(graph, partition)
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
     links = {group: list(_links(group, compared)) for group in groups}
     sharing: dict[Node, list[Unit]] = {}
@@ -43,13 +47,31 @@ def with_tied_groups(
     return reasons
 
 
-def _compared(graph: Graph) -> Iterator[Var]:
-    """The floats that are compared with each other."""
-    for node in graph.nodes:
-        if node.kind in _EXTREMES or node.kind in kinds.COMPARISONS:
-            varying = all(constant_in(var) is None for var in node.inputs)
-            if varying and node.reason is None and dtypes.kind(node.inputs[0].dtype) == "float":
-                yield from node.inputs
+def tied_to_loops(graph: Graph, partition: Partition, in_xla: Collection[Unit]) -> set[Var]:
+    """The values that a loop's kernel must load, where it would now compute them as XLA does."""
+    loops = [unit for unit in partition.units() if unit.has(Kind.LOOP)]
+    if not loops or not in_xla:
+        return set()
+    shared = _deciding(graph, partition)
+    shared &= {node for unit in loops for node in unit.nodes()}
+    shared &= {node for unit in in_xla for node in unit.nodes()}
+    return {var for node in shared for var in node.outputs}
+
+
+def _deciding(graph: Graph, partition: Partition) -> set[Node]:
+    """The nodes whose rounding can decide a comparison, and that several groups may compute."""
+    compared = (var for node in graph.nodes if _compares(node) for var in node.inputs)
+    inlined = producers(compared, lambda node: node.inputs, partition.cuts.is_in_memory)
+    return set(filter(_rounds, inlined))
+
+
+def _compares(node: Node) -> bool:
+    """Whether it sets floats against each other. In a loop, any input may get that far."""
+    if node.kind == "loop":
+        return any(map(_compares, node.params["body"].nodes))
+    if node.kind not in _EXTREMES and node.kind not in kinds.COMPARISONS:
+        return False
+    return all(var.dtype in _FLOATS and constant_in(var) is None for var in node.inputs)
 
 
 def _rounds(node: Node) -> bool:

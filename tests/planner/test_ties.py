@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxfuse
 
@@ -71,3 +72,70 @@ def test_an_inlined_sum_is_no_epilogue_of_a_product(backend, launches):
 
     assert jaxfuse.fuse(nearest_counts)(ARGS[0][:200, :3], ARGS[0][200:350, :3]).sum() == 800
     assert launches
+
+
+def walk(steps):
+    """XLA merges the `tanh` with the sum before it, and so rounds it in its own way."""
+    return jnp.tanh(jnp.cumsum(steps, 1) / 50)
+
+
+def peak(y):
+    return y.max(1, keepdims=True)
+
+
+def twenty_times(term):
+    return lax.fori_loop(0, 20, lambda _, total: total + term(), jnp.zeros((8, 256))).sum(1)
+
+
+def all_in_the_loop(w):
+    return twenty_times(lambda: (y := walk(w)) == peak(y))
+
+
+def contracted_in_the_loop(w):
+    def term():
+        product = w * jnp.roll(w, 1, 0)
+        return ((y := product + w) == peak(y)) + 0 * product
+
+    return twenty_times(term)
+
+
+def compared_in_the_loop(w):
+    highest = peak(y := walk(w))
+    return twenty_times(lambda: y == highest)
+
+
+def compared_before_the_loop(w):
+    matches = (y := walk(w)) == peak(y)
+    return twenty_times(lambda: matches)
+
+
+def carried_to_the_comparison(w):
+    highest = peak(y := walk(w))
+    step = lambda _, carry: (carry[0] + (carry[1] == highest), jnp.minimum(carry[1], 2))
+    return lax.fori_loop(0, 20, step, (jnp.zeros_like(w), y))[0].sum(1)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        all_in_the_loop,
+        contracted_in_the_loop,
+        compared_in_the_loop,
+        compared_before_the_loop,
+        carried_to_the_comparison,
+    ],
+)
+def test_a_loop_finds_each_maximum_on_every_step(count, backend, launches):
+    np.testing.assert_array_equal(jaxfuse.fuse(count)(ARGS[1]), 20)
+    assert any(plan.loops for kernel in launches for plan in kernel.plans)
+
+
+def test_no_element_exceeds_the_running_maximum(backend, launches):
+    def drawdown(x):
+        y = jnp.tanh(x / 3)
+        step = lambda h, pair: (0.9 * h + jnp.sqrt(pair[0] - pair[1]), None)
+        return lax.scan(step, x[0], (lax.cummax(y), y))[0]
+
+    x = ARGS[0][:40]
+    assert_close(jaxfuse.fuse(drawdown)(x), jax.jit(drawdown)(x))
+    assert any(plan.loops for kernel in launches for plan in kernel.plans)

@@ -200,6 +200,16 @@ def test_a_loop_whose_sum_has_moved_in_front_of_it(kernels, spec):
     assert bool(kernels.received) == (spec[0] is None)  # over sharded steps XLA runs it as written
 
 
+def test_xla_runs_a_loop_whose_moved_work_reads_another_loop(kernels, mesh):
+    def run(w, xs):
+        w = lax.fori_loop(0, 20, lambda _, w: jnp.sin(w) + 0.1, w)
+        step = lambda h, x: (h[:, ::-1] * jnp.sort(jnp.tanh(w))[3] + x,) * 2
+        return lax.scan(step, xs[0], xs)[1]
+
+    compare(run, place(mesh, normal(160)), place(mesh, normal(8, 160, 8), None, None, "x"))
+    assert set(shapes(kernels)) == {((160,),)}  # only the first loop
+
+
 def test_uneven_shards_and_a_constraint_inside_a_chain(kernels):
     mesh = make_mesh("Auto")
     rows = lambda x: lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P("x")))

@@ -26,6 +26,7 @@ def read_loop(
     body = inner.read(loop)
     outputs, position = body.outputs, len(outer.nodes)
     moved = move_sums(body, inner, outer, inner.shortest_sum) if inner.shortest_sum else {}
+    inner.invariants.remove_from(body)  # the terms of a moved sum are new nodes
     if shortest_summary:
         moved |= move_summaries(body, outer, shortest_summary)
     node = body.close(loop.eqn, outer.notes)
@@ -59,8 +60,8 @@ class InLoop(Inliner):
             return self._unroll(node)
         if node.kind in kinds.LOOPS:
             return read_loop(node, self, self._inner(node, self.enabled))[1]
-        if hoisted := self.invariants.hoist(node):
-            return hoisted
+        if self.invariants.hoist(node):
+            return node.outputs
         # Only a branch asks for the platform, and it is refused if that matters to it.
         if node.kind != "platform_index" and (reason := support.objection(node, in_loop=True)):
             raise Refusal(reason, node)
@@ -74,6 +75,7 @@ class InLoop(Inliner):
         outputs = [like(var) for var in loop.outputs]
         body = self._scan(loop, outputs) if loop.kind == "scan" else self._while(loop, outputs)
         body.nodes = self.nodes
+        self.invariants.remove_from(body)
         return body
 
     def _scan(self, scan: Node, outputs: list[Var]) -> Body:
