@@ -25,10 +25,13 @@ SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than 
 FREE_VIEW = "it is a view that costs XLA nothing"
 
 
-def plan_program(jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _: None) -> Program:
+def plan_program(
+    jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _: None, twins: bool = False
+) -> Program:
+    """With `twins`, XLA may yet compute any kernel's results instead, as on several devices."""
     graph = normalize(jaxpr, veto)
     partition, reasons = _divide(graph, setting, veto)
-    steps = _in_program_order(_Sequencer(graph, partition, reasons, name).steps, graph)
+    steps = _in_program_order(_Sequencer(graph, partition, reasons, name, twins).steps, graph)
     choose_aliases(graph, steps, setting)
     return Program(graph, tuple(steps))
 
@@ -47,7 +50,7 @@ def _divide(graph: Graph, setting: Setting, veto: Veto) -> tuple[Partition, dict
 
 class _Sequencer:
     def __init__(
-        self, graph: Graph, partition: Partition, reasons: dict[Unit, str], name: str
+        self, graph: Graph, partition: Partition, reasons: dict[Unit, str], name: str, twins: bool
     ) -> None:
         self.name, self.partition = name, partition
         self.steps: list[ProgramStep] = []
@@ -55,7 +58,8 @@ class _Sequencer:
         units = partition.units()
         self.stored = {wanted_from(var, None) for var in graph.outputs}
         self.stored.update(var for unit in units for var in unit.leaves)
-        self.stored.update(_read_as_written(graph, self.stored))
+        if twins:
+            self.stored.update(_read_as_written(graph, self.stored))
         for _, same_level in itertools.groupby(units, key=lambda unit: unit.level):
             groups = []
             for unit in same_level:
@@ -109,7 +113,7 @@ class _Sequencer:
 def _read_as_written(graph: Graph, stored: set[Var]) -> list[Var]:
     """Results of loops that a later loop reads only through work that has moved in front of it.
 
-    On several devices XLA may yet run that loop as it was written, and it then needs them.
+    The later loop's twin runs as it was written, and so needs them.
     """
     operands = [var for node in graph.nodes if node.kind == "loop" for var in node.operands]
     at_hand = lambda var: var in stored or bool(var.node and var.node.reason)

@@ -19,7 +19,7 @@ from jaxfuse.planner.tasks import Kind
 _FLOATS = dtypes.of_kind("float")
 _EXTREMES = frozenset({
     "reduce_max", "reduce_min", "argmax", "argmin", "cummax", "cummin", "reduce_window_max",
-    "reduce_window_min", "sort", "top_k",
+    "reduce_window_min", "scatter-max", "scatter-min", "sort", "top_k",
 })  # fmt: skip
 _NEVER_ROUND = frozenset(["select_n", "neg", "abs", "max", "min", "clamp"])
 _SHARES_A_TIE = "XLA also computes one of its values, and a comparison needs the same bits in both"
@@ -60,26 +60,37 @@ def tied_to_loops(graph: Graph, partition: Partition, in_xla: Collection[Unit]) 
 
 def _deciding(graph: Graph, partition: Partition) -> set[Node]:
     """The nodes whose rounding can decide a comparison, and that several groups may compute."""
+
+    def is_settled(var: Var) -> bool:
+        """Storing `-y` or `y.T` does not keep another group from computing `y` again."""
+        node = var.node
+        return not node or bool(node.reason) or (var in stored and not _keeps_bits(node))
+
+    stored = partition.cuts.in_memory
     compared = (var for node in graph.nodes if _compares(node) for var in node.inputs)
-    inlined = producers(compared, lambda node: node.inputs, partition.cuts.is_in_memory)
-    return set(filter(_rounds, inlined))
+    return set(filter(_rounds, producers(compared, lambda node: node.inputs, is_settled)))
 
 
-def _compares(node: Node) -> bool:
+def _compares(node: Node, in_loop: bool = False) -> bool:
     """Whether it sets floats against each other. In a loop, any input may get that far."""
     if node.kind == "loop":
-        return any(map(_compares, node.params["body"].nodes))
-    if node.kind not in _EXTREMES and node.kind not in kinds.COMPARISONS:
-        return False
-    return all(var.dtype in _FLOATS and constant_in(var) is None for var in node.inputs)
+        return any(_compares(inner, in_loop=True) for inner in node.params["body"].nodes)
+    varying = sum(var.dtype in _FLOATS and constant_in(var) is None for var in node.inputs)
+    if node.kind in kinds.COMPARISONS or (in_loop and node.kind in ("max", "min")):
+        return varying == 2
+    return node.kind in _EXTREMES and varying > 0
+
+
+def _keeps_bits(node: Node) -> bool:
+    if node.kind == "convert_element_type":
+        return node.inputs[0].dtype.itemsize < node.output.dtype.itemsize
+    return family_of(node) in MOVES or node.kind in _NEVER_ROUND
 
 
 def _rounds(node: Node) -> bool:
-    if family_of(node) in (None, *MOVES) or node.kind in _NEVER_ROUND:
+    if family_of(node) is None or _keeps_bits(node):
         return False
-    result = node.output.dtype
-    widens = node.kind == "convert_element_type" and node.inputs[0].dtype.itemsize < result.itemsize
-    return dtypes.kind(result) in ("float", "complex") and not widens
+    return dtypes.kind(node.output.dtype) in ("float", "complex")
 
 
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:

@@ -55,6 +55,25 @@ def test_a_gradient_is_two_loop_kernels(backend, launches):
     assert_fuses(launches, gradient(run), W, XS, loops=2, others=9, fused=fused)
 
 
+def test_a_mask_that_has_moved_with_its_sum_takes_no_registers(backend, launches):
+    def run(h):
+        def step(_, h):
+            mask = jnp.tri(32)
+            return jnp.tanh(h @ mask / mask.sum()) + h
+
+        return lax.fori_loop(0, 100, step, h)
+
+    assert_fuses(launches, run, normal(256, 32), others=2)
+
+
+def test_an_earlier_loop_stores_only_what_the_moved_work_reads():
+    def run(w, xs):
+        ys = lax.scan(lambda c, _: (jnp.sin(c),) * 2, w, length=STEPS)[1]
+        return recurrence(lambda ys: jnp.sort(jnp.tanh(ys))[3])(ys, xs)
+
+    assert len(jaxfuse.explain(run, W, XS).kernels[0].results) == 1
+
+
 def test_the_start_of_a_carry_is_no_constant():
     def run(w):
         return lax.fori_loop(0, STEPS, lambda _, h: h / jnp.sum(h * w), w)

@@ -130,12 +130,31 @@ def test_a_loop_finds_each_maximum_on_every_step(count, backend, launches):
     assert any(plan.loops for kernel in launches for plan in kernel.plans)
 
 
-def test_no_element_exceeds_the_running_maximum(backend, launches):
+RUNNING_MAXIMA = {
+    "cummax": lax.cummax,
+    "of a view": lambda y: lax.cummax(y.T, 1).T,
+    "of the negative": lambda y: -lax.cummin(-y),
+    "by segments": lambda y: jax.ops.segment_max(y, np.arange(40) // 4, 10).repeat(4, 0),
+}
+
+
+@pytest.mark.parametrize("name", RUNNING_MAXIMA)
+def test_no_element_exceeds_its_running_maximum(name, backend, launches):
     def drawdown(x):
         y = jnp.tanh(x / 3)
         step = lambda h, pair: (0.9 * h + jnp.sqrt(pair[0] - pair[1]), None)
-        return lax.scan(step, x[0], (lax.cummax(y), y))[0]
+        return lax.scan(step, x[0], (RUNNING_MAXIMA[name](y), y))[0]
 
     x = ARGS[0][:40]
     assert_close(jaxfuse.fuse(drawdown)(x), jax.jit(drawdown)(x))
+    assert any(plan.loops for kernel in launches for plan in kernel.plans)
+
+
+def test_a_running_maximum_that_is_a_scan(backend, launches):
+    def drawdown(w):
+        y = walk(w)
+        highest = lax.scan(lambda m, x: (jnp.maximum(m, x),) * 2, jnp.full(8, -1.0), y.T)[1]
+        return jnp.sqrt(highest.T - y).sum(1)
+
+    assert np.isfinite(jaxfuse.fuse(drawdown)(ARGS[1])).all()
     assert any(plan.loops for kernel in launches for plan in kernel.plans)

@@ -30,6 +30,7 @@ _DEVICE = "jaxfuse_device"
 
 class AutoDevices(Devices):
     backend: DeviceBackend
+    has_twins = True
 
     def __init__(self, backend: DeviceBackend, count: int) -> None:
         super().__init__(backend)

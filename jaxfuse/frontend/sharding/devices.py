@@ -21,6 +21,8 @@ Arrays = Mapping[Var, Any]
 class Devices:
     """One device, or one shard under a `shard_map` of all axes."""
 
+    has_twins = False
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.called: list[Kernel] = []

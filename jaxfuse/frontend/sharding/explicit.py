@@ -15,6 +15,8 @@ from jaxfuse.planner.steps import KernelStep
 
 
 class ExplicitDevices(Devices):
+    has_twins = True
+
     def __init__(self, backend: Backend, mesh: Any) -> None:
         super().__init__(backend)
         self.mesh = mesh

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxfuse.ir.plan import Plan
 from jaxfuse.planner import limits, support
 from jaxfuse.planner.assembly import Assembly
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.graph import Node, Refusal, Var, producers
 from jaxfuse.planner.inline import Inliner, Notes, simplified
 from jaxfuse.planner.loops.invariants import Invariants
 from jaxfuse.planner.loops.lanes import find_layout
@@ -66,7 +66,7 @@ def fuse_loop(loop: Node, notes: Notes, veto: Veto) -> tuple[list[Node], tuple[V
             node, replacement, results = _read(loop, notes, way.shortest_moved, summary)
             body = node.params["body"]
             node.params = {"body": body, "layout": find_layout(body, way.spread)}
-            plan = _trial_plan(node)
+            plan = _trial_plan(node, replacement)
             check_profit(plan, written.params["body"])
         except Refusal as refusal:
             refusals.append(refusal)
@@ -95,8 +95,12 @@ def _read(
     return _Reading(node, [*before.nodes, *after.nodes], results)
 
 
-def _trial_plan(node: Node) -> Plan:
-    operands = set(node.inputs)
+def _trial_plan(node: Node, around: list[Node]) -> Plan:
+    """It loads the loop's operands, but computes light work that has moved out, such as a mask."""
+    light = {n for n in around if not n.reason and family_of(n) not in (None, Family.REDUCTION)}
+    is_loaded = lambda var: var.node not in light
+    inlined = producers(node.inputs, lambda n: n.inputs, is_loaded)
+    operands = {var for n in (node, *inlined) for var in n.inputs if is_loaded(var)}
     task = Task(Kind.LOOP, node, node.outputs, frozenset(operands))
     assembly = Assembly([task], operands.__contains__, limit=limits.LOOP_VALUES)
     plan = assembly.plan(set(node.outputs))
