@@ -117,7 +117,7 @@ def resident_bytes():
 
 
 def allocated_bytes():
-    """What malloc has handed out. XLA's compiler threads keep freed pages, so those say little."""
+    """What malloc has handed out. Resident pages would also count what has been freed."""
 
     class Counts(ctypes.Structure):
         _fields_ = (("values", ctypes.c_size_t * 10),)
