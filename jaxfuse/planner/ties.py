@@ -67,14 +67,14 @@ def _deciding(graph: Graph, partition: Partition) -> set[Node]:
         return not node or bool(node.reason) or (var in stored and not _keeps_bits(node))
 
     stored = partition.cuts.in_memory
-    compared = (var for node in graph.nodes if _compares(node) for var in node.inputs)
-    return set(filter(_rounds, producers(compared, lambda node: node.inputs, is_settled)))
+    compared = (var for node in graph.nodes if compares(node) for var in node.inputs)
+    return set(filter(rounds, producers(compared, lambda node: node.inputs, is_settled)))
 
 
-def _compares(node: Node, in_loop: bool = False) -> bool:
+def compares(node: Node, in_loop: bool = False) -> bool:
     """Whether it sets floats against each other. In a loop, any input may get that far."""
     if node.kind == "loop":
-        return any(_compares(inner, in_loop=True) for inner in node.params["body"].nodes)
+        return any(compares(inner, in_loop=True) for inner in node.params["body"].nodes)
     varying = sum(var.dtype in _FLOATS and constant_in(var) is None for var in node.inputs)
     if node.kind in kinds.COMPARISONS or (in_loop and node.kind in ("max", "min")):
         return varying == 2
@@ -87,7 +87,7 @@ def _keeps_bits(node: Node) -> bool:
     return family_of(node) in MOVES or node.kind in _NEVER_ROUND
 
 
-def _rounds(node: Node) -> bool:
+def rounds(node: Node) -> bool:
     if family_of(node) is None or _keeps_bits(node):
         return False
     return dtypes.kind(node.output.dtype) in ("float", "complex")

@@ -158,3 +158,19 @@ def test_a_running_maximum_that_is_a_scan(backend, launches):
 
     assert np.isfinite(jaxfuse.fuse(drawdown)(ARGS[1])).all()
     assert any(plan.loops for kernel in launches for plan in kernel.plans)
+
+
+@pytest.mark.parametrize("term", [lambda x: x, jnp.tanh], ids=["contracted", "left to XLA"])
+def test_a_maximum_that_leaves_its_scan_is_of_the_scans_own_values(term, backend, launches):
+    def matches(xs, w, b):
+        def step(h, x):
+            product = x * w
+            y = term(product + b)
+            return 0.9 * h + y + product, (0 * h + y, y.max())
+
+        ys, highest = lax.scan(step, b, jnp.cumsum(xs, 1) / 50)[1]
+        return (ys == highest[:, None]).sum(1)
+
+    xs, w, b = ARGS[0].reshape(32, 256), ARGS[1][0], ARGS[2] / 8
+    np.testing.assert_array_equal(jaxfuse.fuse(matches)(xs, w, b), 1)
+    assert any(plan.loops for kernel in launches for plan in kernel.plans)

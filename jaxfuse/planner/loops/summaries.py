@@ -12,7 +12,7 @@ import jax
 from jax import Array, lax
 
 from jaxfuse import compat
-from jaxfuse.planner import kinds, support
+from jaxfuse.planner import kinds, support, ties
 from jaxfuse.planner.graph import Node, Refusal, Var, producers
 from jaxfuse.planner.inline import Inliner
 from jaxfuse.planner.loops.body import Body, is_as_written, terms_of
@@ -58,6 +58,10 @@ class _Summaries:
         lost = {stacked: var for stacked, var in body.stacked.items() if var in self.late}
         kept = {var: stacked for stacked, var in body.stacked.items() if stacked not in lost}
         at_hand, inside = self.xs | kept, set(body.nodes)
+        if any(map(ties.compares, body.makers(lost.values()))):
+            # A copy could round otherwise than the loop does, and its maximum then match nothing.
+            staying = body.makers([*kept, *(state.next for state in body.states)])
+            self.carried.update(node.output for node in staying if ties.rounds(node))
 
         def stays(var: Var) -> bool:
             in_loop = var in self.carried and var not in self.late and not _only_grows(var)
