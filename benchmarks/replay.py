@@ -80,7 +80,8 @@ def dump_of(side, options, scratch):
         )
         if archive.returncode:
             raise SystemExit(f"{side} is neither a folder nor a commit")
-        tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tree, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(tree, filter="data")
     command = [sys.executable, "-c", _FROM_THE_PATH, "dump", folder, *options.filter]
     path = os.pathsep.join(map(str, [tree, ROOT]))
     flags = ["--compiled"] * options.compiled

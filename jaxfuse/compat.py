@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -144,6 +145,26 @@ def trace_flat(
     return extend_core.ClosedJaxpr(jaxpr, consts)
 
 
+def trace_like(eqn: Any, function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+    """Traces one of jaxfuse's own functions, to stand where an equation stood in the program."""
+    with _in_place_of(eqn), jax.enable_x64(any(map(_is_64_bit, avals))):
+        return trace_flat(function, avals, function, None)
+
+
+@contextmanager
+def _in_place_of(eqn: Any) -> Iterator[None]:
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def _is_64_bit(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) in (np.float64, np.int64, np.uint64, np.complex128)
+
+
 def new_jaxpr(
     invars: Sequence[Any],
     outvars: Sequence[Any],
@@ -192,9 +213,8 @@ def dce(closed_jaxpr: Jaxpr) -> Jaxpr:
 def rebind(eqn: Any, args: Iterable[Any], **param_overrides: Any) -> list[Any]:
     """Applies an equation to `args` in its own context, under its own names and source line."""
     params = eqn.primitive.get_bind_params({**eqn.params, **param_overrides})
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-    with source, eqn.ctx.manager:
+    is_wide = any(_is_64_bit(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+    with _in_place_of(eqn), jax.enable_x64(is_wide):
         results = eqn.primitive.bind(*args, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 

@@ -14,11 +14,11 @@ from jaxfuse.codegen.thread import LOADS_AHEAD, Thread
 from jaxfuse.codegen.writer import Guards, Writer
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.dtypes import C_TYPES
-from jaxfuse.ir.plan import Final, Fold, Load, Monoid, Plan, Reduce, Value, innermost_step
+from jaxfuse.ir.plan import Final, Load, Monoid, Partial, Plan, Reduce, Value, innermost_step
 from jaxfuse.launch.schedule import Schedule, Spread
 from jaxfuse.launch.sweeps import phases
 
-Totals = dict[tuple[Fold, Point], str]
+Totals = dict[tuple[Partial, Point], str]
 
 
 def write_body(plan: Plan, schedule: Schedule, resized: Spread | None = None) -> str:
@@ -37,12 +37,12 @@ class _Body:
         self.thread.arms = arms_of(plan) if schedule.branches else {}
         self.loops = Loops(plan, self.thread, schedule)
         self.phases = phases(plan)
-        self.folds = [store for store in plan.stores if isinstance(store, Fold)]
-        self.folds_lanes = plan.folds_lanes
+        self.folds = [store for store in plan.stores if isinstance(store, Partial)]
+        self.splits_lanes = plan.splits_lanes
         self.sites = 0  # how many exchanges across a cluster have been written
 
     def write(self) -> None:
-        if self.folds_lanes:
+        if self.splits_lanes:
             self._enter_row(self.row.block)
         else:
             self._enter_lanes(self.lanes.block)
@@ -84,11 +84,11 @@ class _Body:
 
     @contextmanager
     def _over_lanes(self) -> Iterator[None]:
-        if not self.folds_lanes:
+        if not self.splits_lanes:
             yield
             return
         lanes, first = self.lanes, self.writer.index(self.lanes.block)
-        ahead = self._streamed(self.plan.loads) if self.schedule.prefetch else []
+        ahead = self._streamed(self.plan.loads) if self.schedule.pipelined else []
         advance = self.thread.load_ahead(
             ahead, self.thread.points(), lanes.enter, lanes.spread.chunks, first
         )
@@ -144,8 +144,8 @@ class _Body:
 
     def _warm_later_rows(self) -> None:
         """A block whose row fills the registers overlaps with no other, so it helps a later one."""
-        if self.schedule.warm and not self.plan.loops and not self.folds_lanes:
-            later = f"{self.writer.index(self.lanes.block)} + {self.schedule.warm}"
+        if self.schedule.prefetch_blocks:
+            later = f"{self.writer.index(self.lanes.block)} + {self.schedule.prefetch_blocks}"
             loads, chunks = self._streamed(self.plan.loads), self.lanes.spread.chunks
             self.thread.warm_cache(loads, self.thread.points(), self._enter_lanes, chunks, later)
             self._enter_lanes(self.lanes.block)
@@ -159,7 +159,7 @@ class _Body:
             write_staged(thread, thread.stored(self.plan.stores, points))
             return
         outside_loops = [s for s in self.plan.stores if innermost_step(s.axes) is None]
-        plain = [store for store in outside_loops if not isinstance(store, Fold)]
+        plain = [store for store in outside_loops if not isinstance(store, Partial)]
         along_row = [s for s in plain if s.axes & self.row.axes or not self.row.axes]
         thread.store([store for store in plain if store not in along_row], points)
         if not along_row and not self.folds:
@@ -169,7 +169,7 @@ class _Body:
             for batch in thread.batches(points):
                 thread.evaluate([fold.value for fold in self.folds], batch)
                 thread.store(along_row, batch)
-            share = self.lanes if self.folds_lanes else self.row
+            share = self.lanes if self.splits_lanes else self.row
             for (fold, point), total in totals.items():
                 self._accumulate(total, fold.monoid, fold.value, point, share)
 
@@ -177,13 +177,13 @@ class _Body:
         self._sweep(stored, points, visit)
 
     def _store_totals(self, totals: Totals) -> None:
-        folded, kept = (self.lanes, self.row) if self.folds_lanes else (self.row, self.lanes)
+        folded, kept = (self.lanes, self.row) if self.splits_lanes else (self.row, self.lanes)
         values: dict[Element, str] = {}
         for (fold, point), total in totals.items():
             total = self._across(total, fold.monoid, folded)
-            slot = point.row if self.folds_lanes else point.lane
+            slot = point.row if self.splits_lanes else point.lane
             if (guards := self.writer.guards([-folded.thread, *kept.inside(slot)])) is not None:
-                part = folded.block * (fold.buffer.size // self.plan.parts)
+                part = folded.block * (fold.buffer.size // self.plan.partials)
                 offset = part + self.thread.resolve(fold.offset, point)
                 values[Element(fold.buffer, offset, guards)] = total
         self.thread.write(values)

@@ -20,7 +20,7 @@ State = dict[tuple[Carry, Point], str]
 class Loops:
     def __init__(self, plan: Plan, thread: Thread, schedule: Schedule) -> None:
         self.plan, self.thread, self.writer = plan, thread, thread.writer
-        self.steps_a_turn, self.warm = schedule.steps, schedule.warm
+        self.steps_a_turn, self.warm = schedule.steps, schedule.prefetch_iterations
 
     def write_children(self, parent: Step | None) -> None:
         """Write the loops directly inside `parent` that store. Others are written when needed."""

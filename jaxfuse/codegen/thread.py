@@ -145,11 +145,11 @@ class Thread:
         operands = dict(zip(points, zip(*columns, strict=True), strict=True))
         exact = {p: op.cuda.format(*operands[p], T=c_type) for p in points}
         fresh = {text: p for p, text in exact.items() if (c_type, text) not in writer.names}
-        if fresh and op.quick and value.arguments[-1].dtype in op.quick_dtypes:
+        if fresh and op.fast_path and value.arguments[-1].dtype in op.fast_dtypes:
             # One branch for all the points, so that their instructions can overlap.
             ok = writer.variable("bool", "true", "ok")
             for text, point in fresh.items():
-                quick = op.quick.format(*operands[point], T=c_type, ok=ok)
+                quick = op.fast_path.format(*operands[point], T=c_type, ok=ok)
                 writer.names[c_type, text] = writer.variable(c_type, quick, "v")
             with writer.block(f"if (__builtin_expect(!{ok}, 0))"):
                 for text in fresh:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.planner.graph import Node
+from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.setting import Setting
 
 _PLAIN = Setting(is_body=True)

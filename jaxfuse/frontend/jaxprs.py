@@ -8,7 +8,7 @@ from jax.extend.core.primitives import closed_call_p
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.planner.kinds import DONATED, PLAIN_CALLS
+from jaxfuse.planner.graph.kinds import DONATED, PLAIN_CALLS
 
 Atom = Var | Literal
 

@@ -16,8 +16,8 @@ from jaxfuse.frontend.custom.elementwise_primitive import with_references
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding.devices import read
 from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.sequence.steps import KernelStep, Program
 from jaxfuse.planner.setting import Setting
-from jaxfuse.planner.steps import KernelStep, Program
 
 
 def _lower(
@@ -39,7 +39,7 @@ def _lower(
         call_jaxpr = with_references(call_jaxpr)
     setting = (nested or Setting()).donating(compat.donated_operands(args))
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
-    program = plan_program(call_jaxpr, name, setting, devices.veto, devices.has_twins)
+    program = plan_program(call_jaxpr, name, setting, devices.veto, devices.may_fall_back)
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     return mlir.lower_fun(run)(ctx, *args)
 

@@ -29,10 +29,10 @@ class Op:
     complex_tolerance: float = 0  # the same for complex operands, in ulps of the larger part
     preamble: str = ""  # source text that `cuda` needs, for a user's op
     headers: Headers = ()  # the user's own, which that includes
-    # A branch-free template for `quick_dtypes`. It clears the bool {ok} where the operands are out
+    # A branch-free template for `fast_dtypes`. It clears the bool {ok} where the operands are out
     # of its range, and otherwise gives the same bits as `cuda`.
-    quick: str | None = None
-    quick_dtypes: frozenset[np.dtype] = frozenset()
+    fast_path: str | None = None
+    fast_dtypes: frozenset[np.dtype] = frozenset()
     reinterprets: bool = False  # the result is the bits of `numpy`'s, not its value
 
     @property
@@ -83,7 +83,7 @@ def _family(stem: str) -> Callable[..., None]:
         complex_ulps: float = 0,
         calls: str | None = None,
         cuda: str | None = None,
-        quick: frozenset[np.dtype] = frozenset(),
+        fast: frozenset[np.dtype] = frozenset(),
         reinterprets: bool = False,
     ) -> None:
         operands = ", ".join(f"{{{index}}}" for index in range(arity))
@@ -97,8 +97,8 @@ def _family(stem: str) -> Callable[..., None]:
             cost=cost,
             tolerance=ulps,
             complex_tolerance=complex_ulps or (8 if ulps else 0),
-            quick=f"jf::quick_{name}({operands}, {{ok}})" if quick else None,
-            quick_dtypes=quick,
+            fast_path=f"jf::fast_{name}({operands}, {{ok}})" if fast else None,
+            fast_dtypes=fast,
             reinterprets=reinterprets,
         )
 
@@ -161,7 +161,7 @@ _row("nextafter", 2, _FLOAT, exact.nextafter, 10)
 _row("reduce_precision", 3, frozenset({I32}), exact.reduce_precision, 8)
 
 _row = _family("division")
-_row("div", 2, _NUMBER, _in_f32(exact.divide), 12, quick=frozenset({F32, C64}))
+_row("div", 2, _NUMBER, _in_f32(exact.divide), 12, fast=frozenset({F32, C64}))
 _row("rem", 2, _REAL, _in_f32(exact.remainder), 40)
 _row("rsqrt", 1, _FLOAT, _in_f64(lambda x: 1 / np.sqrt(x)), 4, 2)
 _row("cbrt", 1, _FLOAT, _in_f64(np.cbrt), 20, 4)
@@ -171,7 +171,7 @@ _row("abs", 1, _INEXACT | of_kind("signed"), functions.absolute, complex_ulps=2)
 _row("sign", 1, _NUMBER, _in_f32(functions.sign), 2, complex_ulps=4)
 
 _row = _family("power")
-_row("sqrt", 1, _INEXACT, _in_f64(functions.sqrt), 9, complex_ulps=4, quick=frozenset({F32}))
+_row("sqrt", 1, _INEXACT, _in_f64(functions.sqrt), 9, complex_ulps=4, fast=frozenset({F32}))
 # As in JAX, an integer exponent is first rounded to the base's dtype.
 _row("pow", 2, _NUMBER, functions.power, 70, 4, cuda="jf::pow({0}, jf::convert<{T}>({1}))")
 
@@ -186,8 +186,8 @@ _row("logistic", 1, _FLOAT, _in_f64(functions.logistic), 15, 4)
 _row("tanh", 1, _INEXACT, _in_f64(np.tanh), 15, 2)
 
 _row = _family("trigonometric")
-_row("sin", 1, _INEXACT, _in_f64(np.sin), 19, 2, quick=frozenset({F16, BF16, F32}))
-_row("cos", 1, _INEXACT, _in_f64(np.cos), 20, 2, quick=frozenset({F16, BF16, F32}))
+_row("sin", 1, _INEXACT, _in_f64(np.sin), 19, 2, fast=frozenset({F16, BF16, F32}))
+_row("cos", 1, _INEXACT, _in_f64(np.cos), 20, 2, fast=frozenset({F16, BF16, F32}))
 _row("tan", 1, _INEXACT, _in_f64(np.tan), 25, 4)
 _row("asin", 1, _FLOAT, _in_f64(np.arcsin), 23, 2)
 _row("acos", 1, _FLOAT, _in_f64(np.arccos), 24, 2)

@@ -208,11 +208,11 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fold(Store):
-    """A reduction over `Plan.folded` that is left unfinished, so that it needs no atomics.
+class Partial(Store):
+    """A reduction over `Plan.split` that a later plan finishes, so that it needs no atomics.
 
-    The buffer's first dimension counts parts, and `position` starts with a zero there. How the
-    points are dealt out to the parts is the schedule's choice: combined, they give the whole.
+    The buffer's first dimension counts partial results, and `position` starts with a zero there.
+    Which points each one gets is the schedule's choice: combined, they give the whole.
     """
 
     monoid: Monoid
@@ -222,7 +222,7 @@ class Fold(Store):
 class Plan:
     """What is computed over one domain.
 
-    The points of `lanes` are independent. Those of `row` meet in `Reduce` nodes. `folded` is empty,
+    The points of `lanes` are independent. Those of `row` meet in `Reduce` nodes. `split` is empty,
     or it is the lanes (sums down the columns), or the row (of a plan with no `Reduce`).
     """
 
@@ -230,7 +230,7 @@ class Plan:
     row: tuple[Axis, ...]
     stores: tuple[Store, ...]
     loops: tuple[Loop, ...] = ()  # those of one parent are listed in the order that they run in
-    folded: tuple[Axis, ...] = ()
+    split: tuple[Axis, ...] = ()
 
     @cached_property
     def values(self) -> tuple[Value, ...]:
@@ -280,13 +280,13 @@ class Plan:
         return math.prod(WHILE_STEPS if loop.condition else loop.step.extent for loop in around)
 
     @property
-    def folds_lanes(self) -> bool:
-        return bool(self.folded) and self.folded != self.row
+    def splits_lanes(self) -> bool:
+        return bool(self.split) and self.split != self.row
 
     @property
-    def parts(self) -> int:
-        """How many partial results the folds leave."""
-        return next((s.buffer.shape[0] for s in self.stores if isinstance(s, Fold)), 0)
+    def partials(self) -> int:
+        """How many partial results each split reduction leaves."""
+        return next((s.buffer.shape[0] for s in self.stores if isinstance(s, Partial)), 0)
 
     def affines(self) -> Iterator[Affine]:
         """Every index expression, down to the operands of divisions."""
@@ -314,7 +314,7 @@ class Kernel:
     def ops(self) -> tuple[Op, ...]:
         nodes = [node for plan in self.plans for node in (*plan.values, *plan.stores)]
         applied = [node.op for node in nodes if isinstance(node, Apply)]
-        combining = [node.monoid.op for node in nodes if isinstance(node, Reduce | Fold)]
+        combining = [node.monoid.op for node in nodes if isinstance(node, Reduce | Partial)]
         return tuple(dict.fromkeys([*applied, *combining]))
 
     @property

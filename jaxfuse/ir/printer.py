@@ -10,11 +10,11 @@ from jaxfuse.ir.plan import (
     Computed,
     Const,
     Final,
-    Fold,
     Index,
     Kernel,
     Load,
     NonNegative,
+    Partial,
     Plan,
     Reduce,
     Value,
@@ -70,8 +70,8 @@ class _Printer:
                 lines.append(f"    {names[carry]} = {names[init]}, then {names[following]}")
         for store in plan.stores:
             stored = names[store.value]
-            if isinstance(store, Fold):
-                folded = " ".join(self.axes[axis] for axis in plan.folded)
+            if isinstance(store, Partial):
+                folded = " ".join(self.axes[axis] for axis in plan.split)
                 stored = f"fold {store.monoid.op.name} {stored} over {folded}"
             elif unseen := store.axes - axes_of(store.position):
                 stored += f" at each {self.listed(unseen)}"

@@ -18,10 +18,10 @@ from jaxfuse.ir.plan import (
     Carry,
     Computed,
     Final,
-    Fold,
     Index,
     Load,
     Loop,
+    Partial,
     Plan,
     Reduce,
     Store,
@@ -35,7 +35,7 @@ CutBy = tuple[Axis | None, ...]
 
 def divisible_axes(plan: Plan) -> tuple[Axis, ...]:
     """The axes whose points never meet inside the kernel."""
-    return (*plan.lanes, *plan.row) if plan.folded == plan.row else plan.lanes
+    return (*plan.lanes, *plan.row) if plan.split == plan.row else plan.lanes
 
 
 def piece(extent: int, count: int) -> int:
@@ -55,13 +55,13 @@ class Split:
             self._positions.setdefault(access.buffer, []).append(access.position)
 
     def is_sound(self) -> bool:
-        """Whether the shards' results, side by side or folded together, are the plan's."""
+        """Whether the shards' results, side by side or combined, are the plan's."""
         plan = self.plan
         padded = any(axis.extent % count for axis, count in self.counts.items())
-        # Padding holds anything: it would count in a fold, and might never leave a loop.
-        if padded and (plan.folded or any(loop.condition for loop in plan.loops)):
+        # Padding holds anything: it would count in a partial result, and might never leave a loop.
+        if padded and (plan.split or any(loop.condition for loop in plan.loops)):
             return False
-        if plan.folded and not self.kept(plan.folded):
+        if plan.split and not self.kept(plan.split):
             return False
         return all(
             store.axes.intersection(self.counts) <= set(self.cut_by(store.buffer))
@@ -83,8 +83,8 @@ class Split:
     def shard_of(self, buffer: Buffer, cut_by: CutBy) -> Buffer:
         """The piece of a buffer that one shard holds."""
         shape = [piece(n, self.counts[a]) if a else n for n, a in zip(buffer.shape, cut_by)]
-        if any(isinstance(s, Fold) and s.buffer is buffer for s in self.plan.stores):
-            shape[0] = min(shape[0], max(2, extent_of(self.kept(self.plan.folded)) // 8))
+        if any(isinstance(s, Partial) and s.buffer is buffer for s in self.plan.stores):
+            shape[0] = min(shape[0], max(2, extent_of(self.kept(self.plan.split)) // 8))
         return Buffer(tuple(shape), buffer.dtype)
 
     def coordinate(self, affine: Affine, size: int = 0, cut_by: Axis | None = None) -> Affine:
@@ -142,7 +142,7 @@ class Rewriter:
             plan,
             lanes=kept(plan.lanes),
             row=kept(plan.row),
-            folded=kept(plan.folded),
+            split=kept(plan.split),
             stores=stores,
             loops=loops,
         )

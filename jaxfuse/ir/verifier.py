@@ -9,8 +9,8 @@ from jaxfuse.ir.plan import (
     Apply,
     Carry,
     Final,
-    Fold,
     Kernel,
+    Partial,
     Plan,
     Reduce,
     innermost_step,
@@ -65,11 +65,11 @@ def _in_stores(plan: Plan) -> Iterator[str]:
             yield "a store's value has not the dtype of its buffer"
         if not steps_in(store.value.axes) <= store.axes:
             yield "a store is outside the loop that its value lives in"
-        if isinstance(store, Fold) and store.buffer.shape[0] != plan.parts:
-            yield "folds differ in their number of parts"
+        if isinstance(store, Partial) and store.buffer.shape[0] != plan.partials:
+            yield "split reductions differ in their number of partial results"
     if needs_its_own_end(plan.stores):
         yield "a store in a loop needs that loop's final state"
-    if plan.folded not in ((), plan.lanes, plan.row):
-        yield "the folded axes are neither the lanes nor the row"
-    if plan.folded and plan.folded == plan.row and plan.reductions:
-        yield "a row is both folded and reduced"
+    if plan.split not in ((), plan.lanes, plan.row):
+        yield "the split axes are neither the lanes nor the row"
+    if plan.split and plan.split == plan.row and plan.reductions:
+        yield "a row is both split and reduced"

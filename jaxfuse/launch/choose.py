@@ -19,7 +19,7 @@ def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedu
         schedule = schedule_loop(plan, lanes, row, gpu)
     elif not row:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
-    elif plan.folds_lanes:
+    elif plan.splits_lanes:
         schedule = schedule_column_sums(plan, lanes, row, block)
     elif lanes_are_innermost(plan, lanes, row):
         schedule = schedule_columns(plan, lanes, row, gpu, block)
@@ -33,10 +33,10 @@ def completed(plan: Plan, schedule: Schedule) -> Schedule:
     """Fill in what follows from the rest: the numbers of blocks, and the width of indices."""
     lanes, row = schedule.lanes, schedule.row
     lane_blocks, row_blocks = lanes.chunks, schedule.cluster if plan.row else row.chunks
-    if plan.folds_lanes:
-        lane_blocks = plan.parts
-    elif plan.folded:
-        row_blocks = plan.parts
+    if plan.splits_lanes:
+        lane_blocks = plan.partials
+    elif plan.split:
+        row_blocks = plan.partials
     schedule = replace(
         schedule, lanes=replace(lanes, blocks=lane_blocks), row=replace(row, blocks=row_blocks)
     )

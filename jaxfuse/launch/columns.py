@@ -47,7 +47,7 @@ def schedule_columns(
     plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu, block: int | None
 ) -> Schedule:
     """Neighbouring threads take neighbouring lanes, and the rest of the block shares their rows."""
-    parts = plan.parts or 1
+    parts = plan.partials or 1
     if _ends_in_short_run(row):
         lane_width, row_width = 1, extent_of(row[-1])
     else:
@@ -63,7 +63,7 @@ def schedule_columns(
         blocks = lane_groups * parts / (threads * gpu.multiprocessors)
         # Parts come in whole waves. Otherwise only short blocks keep the last wave short.
         rows = row_groups * threads // BLOCK
-        long_tail = not plan.parts and blocks < SHORT_BLOCKS and rows >= 2 * ROWS_AT_A_TIME
+        long_tail = not plan.partials and blocks < SHORT_BLOCKS and rows >= 2 * ROWS_AT_A_TIME
         return (
             half_idle
             or (blocks < WANTED_BLOCKS and threads > FEWEST_NEIGHBOURS)
@@ -90,7 +90,7 @@ def _held_columns(
     plan: Plan, lanes: Spread, row: tuple[Run, ...], block: int | None
 ) -> Schedule | None:
     """Columns that would be read again stay in registers, beside as many others as still fit."""
-    if plan.folded or traffic.is_over_pairs(plan) or passes_over_memory(plan) == 1:
+    if plan.split or traffic.is_over_pairs(plan) or passes_over_memory(plan) == 1:
         return None
     length, loads = extent_of(plan.row), traffic.heavy_loads(plan)
     most_beside = power_above(lanes.chunks)
@@ -118,6 +118,6 @@ def schedule_column_sums(
     return Schedule(
         Spread(lanes, threads=block // threads),
         row,
-        prefetch=row.points <= PREFETCHED_POINTS and loads <= PREFETCHED_LOADS,
+        pipelined=row.points <= PREFETCHED_POINTS and loads <= PREFETCHED_LOADS,
         resident_blocks=LIGHT_THREADS // block if light else 0,
     )

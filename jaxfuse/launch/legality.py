@@ -55,9 +55,9 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
     covered = lanes.axes | row.axes == {*plan.lanes, *plan.row}
     if not covered or (plan.row and row.axes != set(plan.row)):
         yield "the spreads are not those of the plan's axes"
-    if lanes.repeats and not plan.folds_lanes:
+    if lanes.repeats and not plan.splits_lanes:
         yield "some lanes have no block"
-    if row.repeats and (plan.loops or plan.folds_lanes or not plan.row):
+    if row.repeats and (plan.loops or plan.splits_lanes or not plan.row):
         yield "the row must be held whole"
     if plan.reductions and row.blocks != schedule.cluster:
         yield "the blocks of a row are not one cluster"
@@ -74,8 +74,8 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
 def _can_combine(plan: Plan, schedule: Schedule) -> bool:
     """The terms of `across_threads` in reduce.cuh. Its shuffles name every thread of a warp."""
     lanes, row = schedule.lanes.threads, schedule.row.threads
-    if row == 1 and (lanes == 1 or not plan.folds_lanes):
+    if row == 1 and (lanes == 1 or not plan.splits_lanes):
         return True
-    strided = schedule.lanes_adjacent or plan.folds_lanes
+    strided = schedule.lanes_adjacent or plan.splits_lanes
     powers_of_two = row == power_above(row) and (not strided or lanes == power_above(lanes))
     return schedule.threads % WARP == 0 and (powers_of_two or (not strided and row % WARP == 0))

@@ -50,7 +50,7 @@ def schedule_loop(
         steps = power_below(WHILE_INSTRUCTIONS / max(plan.instructions, 1))
         return Schedule(lanes, steps=min(steps, USUAL_STEPS))
     warm = WARM_TURNS if crowd <= THIN_CROWD else 0
-    return Schedule(lanes, row, steps=_steps(plan, lanes, row, crowd), warm=warm)
+    return Schedule(lanes, row, steps=_steps(plan, lanes, row, crowd), prefetch_iterations=warm)
 
 
 def runs_in_turns(plan: Plan, loop: Loop) -> bool:

@@ -38,7 +38,7 @@ def schedule_rows(
     length, widest = extent_of(plan.row), traffic.vector_width(traffic.heavy(plan), runs[-1][-1])
     row = Spread(runs, traffic.dividing_width(plan, runs[-1]))
     if row.width < widest and len(runs) == 1:
-        if length <= SHORT_ROW and not plan.folded:  # whole rows side by side are aligned again
+        if length <= SHORT_ROW and not plan.split:  # whole rows side by side are aligned again
             record = max((traffic.record_bytes(plan, run[-1]) for run in lanes[-1:]), default=0)
             most = min(BATCH_POINTS / length, traffic.MERGED_SPAN / max(record, 1))
             together = min(widest // row.width, power_below(most))
@@ -47,10 +47,10 @@ def schedule_rows(
             row = Spread(runs, widest, realigned=bool(lanes))
 
     if lanes and not row.realigned and (together := _lanes_together(plan, lanes, runs, gpu)) > 1:
-        threads = min(power_above(row.chunks / (plan.parts or 1)), block or BLOCK)
+        threads = min(power_above(row.chunks / (plan.partials or 1)), block or BLOCK)
         beside = _beside(lanes, threads, block, width=together)
         return Schedule(beside, replace(row, threads=threads))
-    if plan.folded:
+    if plan.split:
         return _in_parts(plan, lanes, row, block)
     if held := _held_by_a_block(plan, lanes, row, gpu, block):
         return held
@@ -81,14 +81,14 @@ def _lanes_together(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gp
     if extent_of(inner) <= SHORT_LANE_RUN:
         inside = traffic.stride(leader, inner[-1]) < traffic.stride(leader, row[-1][-1])
         return extent_of(inner) if inside or share_work else 1
-    spare = power_below(extent_of(plan.lanes) * (plan.parts or 1) / (4 * gpu.multiprocessors))
+    spare = power_below(extent_of(plan.lanes) * (plan.partials or 1) / (4 * gpu.multiprocessors))
     return math.gcd(extent_of(inner), min(SHARING_LANES, spare)) if share_work else 1
 
 
 def _in_parts(plan: Plan, lanes: tuple[Run, ...], row: Spread, block: int | None) -> Schedule:
     """Each part needs a block, which must not have more threads than work."""
-    threads = min(power_above(row.chunks / plan.parts), block or ROW_THREADS)
-    needed = ceil_div(row.chunks, plan.parts * threads)
+    threads = min(power_above(row.chunks / plan.partials), block or ROW_THREADS)
+    needed = ceil_div(row.chunks, plan.partials * threads)
     unroll = min(needed, _most_unroll(plan, row), STREAMED_GROUPS)
     return Schedule(_beside(lanes, threads, block), replace(row, unroll=unroll, threads=threads))
 
@@ -173,7 +173,7 @@ def _held_by_a_cluster(plan: Plan, lanes: Spread, row: Spread, gpu: Gpu) -> Sche
                 lanes,
                 replace(row, unroll=ceil_div(row.chunks, threads * cluster), threads=threads),
                 cluster=cluster,
-                warm=gpu.multiprocessors // cluster if alone else 0,
+                prefetch_blocks=gpu.multiprocessors // cluster if alone else 0,
                 resident_blocks=ROW_THREADS // threads,
             )
     return None

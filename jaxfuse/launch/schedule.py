@@ -68,9 +68,10 @@ class Schedule:
     row: Spread = Spread()
     lanes_adjacent: bool = False  # neighbouring threads take neighbouring lanes, not row points
     cluster: int = 1  # blocks that share a row
-    steps: int = 1  # of an innermost loop, written out together; a scan loads them a turn ahead
-    prefetch: bool = False  # load the next chunk of lanes before computing this one
-    warm: int = 0  # how many turns, or chunks of lanes, ahead to ask the L2 cache for loads
+    steps: int = 1  # of an innermost loop, in one unrolled iteration
+    pipelined: bool = False  # load the next chunk of lanes before computing this one
+    prefetch_iterations: int = 0  # how far ahead a loop asks the L2 cache for its loads
+    prefetch_blocks: int = 0  # how far ahead a block asks it for the row of a later block
     branches: bool = False  # skip a costly piece of a concatenation where no point needs it
     staged: bool = False  # a warp gathers its threads' records in shared memory before storing them
     index_bits: int = 32
@@ -87,7 +88,7 @@ class Schedule:
     def describe(self) -> str:
         parts = [f"lanes {self.lanes.describe()}"]
         parts += [f"row {self.row.describe()}"] * bool(self.row.runs)
-        parts += [f"{self.steps} steps a turn"] * (self.steps > 1)
+        parts += [f"{self.steps} steps unrolled"] * (self.steps > 1)
         parts += ["branches"] * self.branches + ["staged stores"] * self.staged
         return "; ".join([*parts, f"{self.index_bits}-bit indices"])
 

@@ -9,17 +9,17 @@ from typing import Any
 from jaxfuse.ir.plan import Apply, Kernel, Plan
 from jaxfuse.ir.verifier import verify
 from jaxfuse.planner import limits
-from jaxfuse.planner.cost import left_to_xla
-from jaxfuse.planner.cuts import Cuts
-from jaxfuse.planner.graph import Graph, Node, Var, producers
-from jaxfuse.planner.in_place import choose_aliases
-from jaxfuse.planner.normalize import normalize
-from jaxfuse.planner.partition import Partition, Unit
+from jaxfuse.planner.assemble.tasks import Kind
+from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
+from jaxfuse.planner.partition.groups import Partition, Unit
+from jaxfuse.planner.partition.materialize import Materialization
+from jaxfuse.planner.partition.profit import left_to_xla
+from jaxfuse.planner.partition.ties import tied_to_loops, with_tied_groups
+from jaxfuse.planner.read.function import normalize
+from jaxfuse.planner.read.support import wanted_from
+from jaxfuse.planner.sequence.in_place import choose_aliases
+from jaxfuse.planner.sequence.steps import KernelStep, Program, ProgramStep, XlaStep
 from jaxfuse.planner.setting import Setting, Veto
-from jaxfuse.planner.steps import KernelStep, Program, ProgramStep, XlaStep
-from jaxfuse.planner.support import wanted_from
-from jaxfuse.planner.tasks import Kind
-from jaxfuse.planner.ties import tied_to_loops, with_tied_groups
 
 SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than a tuned block
 FREE_VIEW = "it is a view that costs XLA nothing"
@@ -40,7 +40,7 @@ def _divide(graph: Graph, setting: Setting, veto: Veto) -> tuple[Partition, dict
     """The groups, and the reasons of those that are left to XLA. Nearly always in one round."""
     pinned: set[Var] = set()
     while True:
-        partition = Partition(Cuts(graph, pinned))
+        partition = Partition(Materialization(graph, pinned))
         reasons = with_tied_groups(graph, partition, left_to_xla(graph, partition, setting, veto))
         tied = tied_to_loops(graph, partition, reasons)
         if tied <= pinned:
@@ -83,7 +83,7 @@ class _Sequencer:
     def _needed_of(self, group: Unit) -> Iterator[Var]:
         """XLA leaves no parts of a reduction: it computes the whole."""
         for task in group.tasks:
-            if task.kind is Kind.PARTS:
+            if task.kind is Kind.PARTIAL:
                 yield from task.node.outputs
             else:
                 yield from (var for var in task.results if var in self.stored)
@@ -174,7 +174,7 @@ def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Pl
 def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
     """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
     plan = max(plans, key=lambda plan: plan.size)
-    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.folded}
+    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.split}
     words = [word for word, present in features.items() if present]
     ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
     ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))

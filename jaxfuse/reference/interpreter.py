@@ -14,13 +14,13 @@ from jaxfuse.ir.plan import (
     Computed,
     Const,
     Final,
-    Fold,
     Index,
     Kernel,
     Load,
     Loop,
     Monoid,
     NonNegative,
+    Partial,
     Plan,
     Reduce,
     Store,
@@ -39,7 +39,7 @@ def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarra
     memory |= {buffer: np.empty(buffer.size, buffer.dtype) for buffer in kernel.outputs}
     for plan in kernel.plans:
         for store in plan.stores:
-            if isinstance(store, Fold):
+            if isinstance(store, Partial):
                 memory[store.buffer][:] = store.monoid.identity.scalar
         points = max(FEWEST_POINTS, BLOCK_ELEMENTS // len(plan.values))
         row = extent_of(plan.row)
@@ -154,8 +154,8 @@ class _Block:
     def store(self, store: Store, active: np.ndarray) -> None:
         target, offset = self.memory[store.buffer], self.affine(store.offset)
         value = self.arrays[store.value]
-        if isinstance(store, Fold):
-            dimension = 1 if self.plan.folded == self.plan.row else 0
+        if isinstance(store, Partial):
+            dimension = 1 if self.plan.split == self.plan.row else 0
             part = _combine(store.monoid, np.broadcast_to(value, self.shape), dimension)
             value = store.monoid.op.evaluate(part.dtype, target[offset], part)
         offset, value, active = np.broadcast_arrays(offset, value, active)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from jaxfuse.codegen.kernel import generate, schedules_of
 from jaxfuse.ir.gpu import Gpu
-from jaxfuse.ir.plan import Apply, Buffer, Fold, Kernel, Reduce, extent_of
+from jaxfuse.ir.plan import Apply, Buffer, Kernel, Partial, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules import MOVES, family_of
-from jaxfuse.planner.steps import KernelStep
+from jaxfuse.planner.sequence.steps import KernelStep
 from jaxfuse.report.records import KernelReport, Launch
 
 
@@ -65,7 +65,7 @@ def _op_names(kernel: Kernel) -> Iterator[str]:
         for node in (*plan.values, *plan.stores):
             if isinstance(node, Apply):
                 yield node.op.label
-            elif isinstance(node, Reduce | Fold):
+            elif isinstance(node, Reduce | Partial):
                 yield f"reduce_{node.monoid.op.name}"
 
 

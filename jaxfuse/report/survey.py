@@ -14,12 +14,12 @@ from jaxfuse.frontend.custom.source_primitive import source_kernel_p
 from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding import PARTLY_MANUAL
-from jaxfuse.planner import kinds
-from jaxfuse.planner.graph import Var
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.program import FREE_VIEW, plan_program
 from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.sequence.steps import KernelStep, XlaStep
 from jaxfuse.planner.setting import Setting
-from jaxfuse.planner.steps import KernelStep, XlaStep
 from jaxfuse.report.kernels import Describer
 from jaxfuse.report.records import Entry, KernelReport, LeftToXla
 

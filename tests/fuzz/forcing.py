@@ -12,7 +12,8 @@ from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import completed
 from jaxfuse.launch.schedule import Schedule, Spread, ceil_div, power_above
-from jaxfuse.planner import cuts, limits, partition, program
+from jaxfuse.planner import limits, program
+from jaxfuse.planner.partition import groups, materialize
 from jaxfuse.reference import interpreter
 
 _LOW_LIMITS = (
@@ -22,10 +23,10 @@ _LOW_LIMITS = (
     (limits, "PLAN_BUFFERS", 4),
     (limits, "KERNEL_BUFFERS", 6),
     (limits, "LOOP_STATE", 8),
-    (cuts, "CHEAP", 0),
-    (cuts, "LAUNCH", 1),
-    (partition, "LAUNCH", 1),
-    (cuts, "_is_written_out", lambda reduction, _: reduction.length <= 8),
+    (materialize, "CHEAP", 0),
+    (materialize, "LAUNCH", 1),
+    (groups, "LAUNCH", 1),
+    (materialize, "_is_unrolled", lambda reduction, _: reduction.length <= 8),
 )
 
 
@@ -36,15 +37,15 @@ def forced_planning(seed):
     patches = [patch for patch in _LOW_LIMITS if rng.random() < 0.12]
     judge = program.left_to_xla
 
-    def parts_for(reduction):
+    def partials_for(reduction):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
         return choose([1, 2, 3, 5]) if reduction.has_one_pass and reduction.length > 1 else 1
 
-    def refuse_some(graph, groups, setting, _):
-        return judge(graph, groups, setting, lambda plan: "forced" * (len(plan.values) % 3 == 0))
+    def refuse_some(graph, partition, setting, _):
+        return judge(graph, partition, setting, lambda plan: "forced" * (len(plan.values) % 3 == 0))
 
     if rng.random() < 0.4:
-        patches.append((cuts, "parts_for", parts_for))
+        patches.append((materialize, "partials_for", partials_for))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
     with contextlib.ExitStack() as stack:
         for module, name, value in [*patches, (program, "left_to_xla", verdict)]:
@@ -112,10 +113,10 @@ def _elementwise(rng, runs, block):
 
 def _rows(rng, plan, runs, row_runs, block, clusters):
     row = _spread(rng, row_runs, _threads(rng, block), 4)
-    if plan.folded and plan.folded != plan.row:
+    if plan.split and plan.split != plan.row:
         row = _whole(row, block)
         lanes = _spread(rng, runs, block // row.threads, 1)
-        return Schedule(lanes, row, prefetch=rng.random() < 0.5, warm=rng.choice([0, 0, 2]))
+        return Schedule(lanes, row, pipelined=rng.random() < 0.5)
     style = rng.choice(["plain", "plain", "columns", "realigned", "cluster"])
     if style == "realigned" and runs and len(row_runs) == 1:
         lanes = Spread(runs, threads=block // row.threads)
@@ -133,4 +134,6 @@ def _loop(rng, plan, runs, row_runs, block):
     one_lane = row_runs or any(loop.condition for loop in plan.loops)
     width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
     lanes = Spread(runs, width=width, threads=block // row.threads)
-    return Schedule(lanes, row, steps=rng.choice([1, 2, 2, 4]), warm=rng.choice([0, 0, 2]))
+    return Schedule(
+        lanes, row, steps=rng.choice([1, 2, 2, 4]), prefetch_iterations=rng.choice([0, 0, 2])
+    )

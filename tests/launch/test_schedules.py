@@ -92,7 +92,7 @@ CASES = {
     "short runs": (lambda x: (x * 2).sum((0, 2)), [(50, 20, 6)], "row 50 x 6 over"),
     "short lanes": (lambda x: (x * 2).sum(1), [(5, 300, 3)], "1 x 3 points"),
     "rows and columns": (with_column_sums, [(1030, 256)] * 2, "lanes 1030 over 128 x 4 threads"),
-    "steps ahead": (running, [(150, 40)], "64 steps a turn"),
+    "steps ahead": (running, [(150, 40)], "64 steps unrolled"),
     "steps along memory": (jax.vmap(running), [(9, 268)], "over 2 x 8 threads"),
     "state over threads": (summing_state, [(21, 5), (16,)], "row 16 over 1 x 16 threads"),
     "shared launch": (

@@ -95,7 +95,7 @@ def test_narrow_quotients_round_correctly():
     check([Call(OPS["div"], a.dtype, (a, b)) for a, b in pairs])
 
 
-# ---- quick forms ----
+# ---- fast paths ----
 
 QUICK_SIZE = 1 << 16
 
@@ -111,8 +111,8 @@ def near_ties(rng):
     return ((tie * b + 3) >> 25).astype(F32), b.astype(F32)
 
 
-def quick_cases():
-    """(op name, operands, whether all of them must stay on the quick path)."""
+def fast_cases():
+    """(op name, operands, whether all of them must stay on the fast path)."""
     rng = np.random.default_rng(0)
 
     def any_bits():
@@ -166,29 +166,29 @@ def quick_cases():
         yield name, (samples(F16, QUICK_SIZE),), False
 
 
-def quick_calls(op, operands):
-    """The plain form, the quick form, and whether that left `ok` true."""
+def fast_calls(op, operands):
+    """The plain form, the fast path, and whether that left `ok` true."""
     dtype = operands[0].dtype
     return [
         Call(op, dtype, operands),
-        Call(op, dtype, operands, f"[&] {{{{ bool ok = true; return {op.quick}; }}}}()"),
-        Call(op, BOOL, operands, f"[&] {{{{ bool ok = true; {op.quick}; return ok; }}}}()"),
+        Call(op, dtype, operands, f"[&] {{{{ bool ok = true; return {op.fast_path}; }}}}()"),
+        Call(op, BOOL, operands, f"[&] {{{{ bool ok = true; {op.fast_path}; return ok; }}}}()"),
     ]
 
 
-def test_quick_forms_give_the_same_bits():
-    table = [(quick_calls(OPS[name], tuple(x)), usual) for name, x, usual in quick_cases()]
+def test_fast_paths_give_the_same_bits():
+    table = [(fast_calls(OPS[name], tuple(x)), usual) for name, x, usual in fast_cases()]
     covered = {(calls[0].op, calls[0].dtype) for calls, _ in table}
-    assert covered == {(op, dtype) for op in OPS.values() for dtype in op.quick_dtypes}
+    assert covered == {(op, dtype) for op in OPS.values() for dtype in op.fast_dtypes}
 
     results, report = cases.run([call for calls, _ in table for call in calls]), ""
     for index, ((call, *_), usual) in enumerate(table):
-        plain, quick, ok = results[3 * index : 3 * index + 3]
+        plain, fast, ok = results[3 * index : 3 * index + 3]
         report += cases.failures([call], [plain])
-        if text := cases.describe(call, quick, plain, 1.0 * (ok & ~cases.identical(quick, plain))):
-            report += f"quick {text}"
+        if text := cases.describe(call, fast, plain, 1.0 * (ok & ~cases.identical(fast, plain))):
+            report += f"fast {text}"
         if text := cases.describe(call, ok, ~ok, 1.0 * (usual & ~ok)):
-            report += f"left the quick path: {text}"
+            report += f"left the fast path: {text}"
     if report:
         pytest.fail(report, pytrace=False)
 

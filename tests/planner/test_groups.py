@@ -74,7 +74,7 @@ def test_leaves_with_the_same_arithmetic_share_their_code():
     def functions(count):
         leaves = [array(64 + n, 128) for n in range(count)]
         (kernel,) = kernels_of(lambda xs: [jnp.sqrt(x) + 1 for x in xs], leaves)
-        return kernel.source.count("jf::quick_sqrt")
+        return kernel.source.count("jf::fast_sqrt")
 
     assert 0 < functions(4) == functions(40)
 

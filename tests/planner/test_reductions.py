@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxfuse
 from common import array
-from jaxfuse.planner import cuts
+from jaxfuse.planner.partition import materialize
 from jaxfuse.reference.interpreter import run_kernel
 from planner.helpers import assert_as_in_jax, kernels_of, reasons_of, whole_numbers
 
@@ -33,7 +33,9 @@ EDGES = np.array(
 
 @pytest.fixture(params=[1, 3], ids=["whole", "in parts"])
 def parts(request, monkeypatch):
-    monkeypatch.setattr(cuts, "parts_for", lambda r: request.param if r.has_one_pass else 1)
+    monkeypatch.setattr(
+        materialize, "partials_for", lambda r: request.param if r.has_one_pass else 1
+    )
 
 
 def every_reduction(x):
@@ -65,7 +67,7 @@ def test_a_sum_of_negative_zeros_is_positive(backend, launches, parts):
     assert launches and not np.signbit(total).any()
 
 
-def test_a_sum_that_is_written_out_has_no_negative_zero_either(backend, launches):
+def test_a_sum_that_is_unrolled_has_no_negative_zero_either(backend, launches):
     def pairs(x):
         return (x[:, None] * -x).sum(-1)
 
@@ -137,9 +139,11 @@ def test_narrow_floats_accumulate_in_float32(backend, launches, parts):
 
 
 def test_reductions_in_different_numbers_of_parts(backend, launches, monkeypatch):
-    monkeypatch.setattr(cuts, "parts_for", lambda r: 2 if r.node.kind == "reduce_sum" else 3)
+    monkeypatch.setattr(
+        materialize, "partials_for", lambda r: 2 if r.node.kind == "reduce_sum" else 3
+    )
     assert_as_in_jax(lambda x: (x.sum(0), x.max(0)), whole_numbers(40, 6))
-    assert [plan.parts for plan in launches[0].plans] == [2, 3]
+    assert [plan.partials for plan in launches[0].plans] == [2, 3]
 
 
 def test_a_mean_that_a_variance_finds_again_is_found_once():

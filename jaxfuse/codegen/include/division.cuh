@@ -1,6 +1,6 @@
 // Quotients, remainders and square roots.
 //
-// A quick_ form has no branch. It clears `ok` where its operands are out of its range, and
+// A fast_ form has no branch. It clears `ok` where its operands are out of its range, and
 // otherwise returns the very bits of the plain form.
 #pragma once
 #include "arithmetic.cuh"
@@ -47,7 +47,7 @@ JF_INLINE float divide_in_range(float a, float b) {
   return fma(-fma(divisor, quotient, -dividend), reciprocal, quotient);
 }
 
-JF_INLINE float quick_div(float a, float b, bool& ok) {
+JF_INLINE float fast_div(float a, float b, bool& ok) {
   const float quotient = divide_in_range(a, b);
   const float least = fma(abs(b), 0x1p-125f, least_exact_residual);
   // Overflow, an infinite or NaN operand and a zero or subnormal divisor all show in the quotient.
@@ -62,7 +62,7 @@ JF_INLINE float sqrt_in_range(float x) {
   return fma(fma(-root, root, x), 0.5f * reciprocal, root);
 }
 
-JF_INLINE float quick_sqrt(float x, bool& ok) {
+JF_INLINE float fast_sqrt(float x, bool& ok) {
   ok &= !(inward(x) < least_exact_residual) & (x <= largest_float);
   return sqrt_in_range(x);
 }
@@ -133,8 +133,8 @@ JF_OUTLINE Complex<R> div(Complex<R> a, Complex<R> b) {
   return q.re != q.re && q.im != q.im ? recover_quotient(a, b, q) : q;
 }
 
-JF_INLINE c64 quick_div(c64 a, c64 b, bool& ok) {
-  return smith_quotient(a, b, [&](float x, float y) { return quick_div(x, y, ok); });
+JF_INLINE c64 fast_div(c64 a, c64 b, bool& ok) {
+  return smith_quotient(a, b, [&](float x, float y) { return fast_div(x, y, ok); });
 }
 
 }  // namespace jf

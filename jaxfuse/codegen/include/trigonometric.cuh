@@ -1,4 +1,4 @@
-// Trigonometric and hyperbolic functions and their inverses. division.cuh explains quick_ forms.
+// Trigonometric and hyperbolic functions and their inverses. division.cuh explains fast_ forms.
 #pragma once
 #include "exponential.cuh"
 
@@ -7,7 +7,7 @@ namespace jf {
 // ---- sine and cosine of a float ----
 
 // Up to here, three pieces of pi / 2 leave the reduced angle enough digits.
-constexpr float largest_quick_angle = 105000.0f;
+constexpr float largest_fast_angle = 105000.0f;
 
 // sin(x + quarter_turns * pi / 2). Only the last lines depend on quarter_turns, so the sine
 // and cosine of one value share the rest.
@@ -28,19 +28,19 @@ JF_INLINE float sine_in_range(float x, u32 quarter_turns) {
   return bit_cast<float>(bit_cast<u32>(size) ^ (quadrant << 30 & 0x80000000u));
 }
 
-JF_INLINE float quick_sin(float x, bool& ok) {
-  ok &= abs(x) <= largest_quick_angle;
+JF_INLINE float fast_sin(float x, bool& ok) {
+  ok &= abs(x) <= largest_fast_angle;
   return sine_in_range(x, 0);
 }
-JF_INLINE float quick_cos(float x, bool& ok) {
-  ok &= abs(x) <= largest_quick_angle;
+JF_INLINE float fast_cos(float x, bool& ok) {
+  ok &= abs(x) <= largest_fast_angle;
   return sine_in_range(x, 1);
 }
 JF_OUTLINE float sin(float x) {
-  return abs(x) <= largest_quick_angle ? sine_in_range(x, 0) : ::sinf(x);
+  return abs(x) <= largest_fast_angle ? sine_in_range(x, 0) : ::sinf(x);
 }
 JF_OUTLINE float cos(float x) {
-  return abs(x) <= largest_quick_angle ? sine_in_range(x, 1) : ::cosf(x);
+  return abs(x) <= largest_fast_angle ? sine_in_range(x, 1) : ::cosf(x);
 }
 
 // ---- the other real functions ----
@@ -52,12 +52,12 @@ JF_NARROW_UNARY(cos, cos)
 JF_NARROW_BINARY(atan2, atan2)
 
 template <class F>
-JF_INLINE Narrow<F> quick_sin(Narrow<F> x, bool& ok) {
-  return round_to<Narrow<F>>(quick_sin(widen(x), ok));
+JF_INLINE Narrow<F> fast_sin(Narrow<F> x, bool& ok) {
+  return round_to<Narrow<F>>(fast_sin(widen(x), ok));
 }
 template <class F>
-JF_INLINE Narrow<F> quick_cos(Narrow<F> x, bool& ok) {
-  return round_to<Narrow<F>>(quick_cos(widen(x), ok));
+JF_INLINE Narrow<F> fast_cos(Narrow<F> x, bool& ok) {
+  return round_to<Narrow<F>>(fast_cos(widen(x), ok));
 }
 
 #define JF_FROM_LIBRARY(name) JF_LIBRARY_UNARY(name, name) JF_NARROW_UNARY(name, name)

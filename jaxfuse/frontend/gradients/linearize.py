@@ -13,7 +13,7 @@ from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.gradients.residuals import Forward
 from jaxfuse.frontend.jaxprs import Atom, Builder, fresh_vars
-from jaxfuse.planner import kinds
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.rules import RULES, Family
 
 _PRODUCTS = ("mul", "square", "integer_pow", *kinds.CUSTOM_CALLS)

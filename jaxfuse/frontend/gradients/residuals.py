@@ -16,7 +16,7 @@ from jaxfuse import compat
 from jaxfuse.frontend.gradients.min_cut import cheapest_cut
 from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.jaxprs import Atom
-from jaxfuse.planner import kinds
+from jaxfuse.planner.graph import kinds
 
 # What saving a byte costs, in eighths of one transfer. The first two are only read, as the third
 # is, but they come first in a tie because they take no new memory.
@@ -52,11 +52,11 @@ class Forward:
             if work <= heaviest:
                 self._recipes.update(dict.fromkeys(eqn.outvars, eqn))
 
-        if Work.WALL in self._work:
+        if Work.BARRIER in self._work:
             for var in self._ties():
                 self._recipes.pop(var, None)
 
-        written, self._after_convolution = self._find_walls()
+        written, self._after_convolution = self._find_barriers()
         self._rates = {} if self._in_loop else dict.fromkeys(written, _READ)
         self._rates |= dict.fromkeys(invars, _INPUT)
         self._rates |= dict.fromkeys(self._sources(outputs), _OUTPUT)
@@ -74,7 +74,7 @@ class Forward:
         for eqn in backward:
             if compat.primitive_name(eqn) in _USERS_CHOICE:
                 pinned.update(self._sources(eqn.invars))
-            elif work_of(eqn, in_loop=self._in_loop) is Work.WALL:
+            elif work_of(eqn, in_loop=self._in_loop) is Work.BARRIER:
                 operands.update(self._sources(eqn.invars))
         if not compat.SCAN_HOISTS_RESIDUALS:
             operands -= self._invariant  # a copy of `w.T` for each step would fill the memory
@@ -119,7 +119,7 @@ class Forward:
     def _ties(self) -> Iterator[Var]:
         """Comparisons of two computed floats, such as `y == max(y)`, which must not be repeated.
 
-        Beside a wall, a kernel may run one pass and XLA the other, and they round differently.
+        Beside a fusion barrier a kernel may run one pass and XLA the other, which rounds otherwise.
         """
         computed: set[Var] = set()
         for eqn, work in zip(self.eqns, self._work, strict=True):
@@ -130,7 +130,7 @@ class Forward:
             if sources and work is not Work.VIEW:
                 computed.update(eqn.outvars)
 
-    def _find_walls(self) -> tuple[set[Var], set[Var]]:
+    def _find_barriers(self) -> tuple[set[Var], set[Var]]:
         """The values that reach memory anyway, and those whose last product was a convolution.
 
         XLA fuses what follows a convolution in layouts of its own, and needs no advice there.
@@ -139,15 +139,15 @@ class Forward:
         depth: dict[Var, tuple[int, bool]] = defaultdict(lambda: (0, False))
         for eqn, work in zip(self.eqns, self._work, strict=True):
             operands = self._sources(eqn.invars)
-            walls, convolved = max((depth[var] for var in operands), default=(0, False))
-            if work is Work.WALL:
+            barriers, convolved = max((depth[var] for var in operands), default=(0, False))
+            if work is Work.BARRIER:
                 written.update(eqn.outvars)
-                name, walls = eqn.primitive.name, walls + 1
+                name, barriers = eqn.primitive.name, barriers + 1
                 convolved &= name not in kinds.MATRIX_PRODUCTS
                 convolved |= name == kinds.CONVOLUTION
-            # What is used on the far side of a wall must wait in memory.
-            written.update(var for var in operands if depth[var][0] < walls)
-            depth.update(dict.fromkeys(eqn.outvars, (walls, convolved)))
+            # What is used on the far side of a fusion barrier must wait in memory.
+            written.update(var for var in operands if depth[var][0] < barriers)
+            depth.update(dict.fromkeys(eqn.outvars, (barriers, convolved)))
         return written, {var for var, (_, convolved) in depth.items() if convolved}
 
     def _invariants(self, constants: Sequence[Var]) -> set[Var]:

@@ -6,7 +6,7 @@ import math
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxfuse import compat
-from jaxfuse.planner import kinds
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.rules import RULES, Family
 
 
@@ -17,7 +17,7 @@ class Work(enum.IntEnum):
     CHEAP = enum.auto()  # recomputed wherever that saves traffic
     SMALL = enum.auto()  # recomputed only within a step of a loop, to save just its carry
     FUSED = enum.auto()  # never recomputed, but a kernel can take it in with its neighbours
-    WALL = enum.auto()  # left to XLA, with its operands and results in memory
+    BARRIER = enum.auto()  # to fusion: left to XLA, with its operands and results in memory
 
 
 _SHORT_AXIS = 16
@@ -30,16 +30,16 @@ def work_of(eqn: JaxprEqn, *, in_loop: bool = False) -> Work:
     name = compat.primitive_name(eqn)
     needs_a_loop = name in kinds.MATRIX_PRODUCTS or name.startswith("scatter")
     if eqn.effects or name in kinds.RESHARDINGS or (needs_a_loop and not in_loop):
-        return Work.WALL
+        return Work.BARRIER
     if name in _LEAST_WITH_BODY:
         return _of_bodies(eqn, name, in_loop or name in kinds.LOOPS)
     if (name in kinds.MARKERS or name == "broadcast_in_dim") and len(eqn.invars) == 1:
         return Work.VIEW
     if (family := _family(eqn)) is None:
-        return Work.WALL
+        return Work.BARRIER
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
-        return Work.SMALL if _is_short(eqn, contracted) else Work.WALL
+        return Work.SMALL if _is_short(eqn, contracted) else Work.BARRIER
     if family is Family.REDUCTION:
         return Work.SMALL if _is_short(eqn, eqn.params["axes"]) else Work.FUSED
     work = Work.SMALL if kinds.is_random(name) else _WORK.get(family, Work.CHEAP)

@@ -1,9 +1,9 @@
 """Auto axes: XLA picks the shardings while it compiles, and only then is the kernel chosen.
 
-The custom call takes the kernel's operands and its twin's results. Its sharding rule says only
-that each result is sharded as its twin is, so shardings propagate through the twin, exactly as
-they do without jaxfuse. Once they are known, each result is either computed by the local kernel,
-which leaves the twin dead, or passed through.
+The custom call takes the kernel's operands and the results of its XLA fallback. Its sharding rule
+says only that each result is sharded as the fallback's is, so shardings propagate through the
+fallback, exactly as they do without jaxfuse. Once they are known, each result is either computed by
+the local kernel, which leaves the fallback dead, or passed through.
 """
 
 import hashlib
@@ -20,33 +20,35 @@ from jaxfuse.frontend.kernel_call import on_plain_arrays, plain_type
 from jaxfuse.frontend.sharding.devices import Arrays, Devices, read
 from jaxfuse.frontend.sharding.layouts import Layout, layout_of, tiles_for
 from jaxfuse.frontend.sharding.local import LocalKernel, ShardedStep
-from jaxfuse.frontend.sharding.twins import twins_of
+from jaxfuse.frontend.sharding.xla_fallback import computed_by_xla
 from jaxfuse.ir.shards import divisible_axes
-from jaxfuse.planner.graph import Var
-from jaxfuse.planner.steps import KernelStep
+from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.sequence.steps import KernelStep
 
 _DEVICE = "jaxfuse_device"
 
 
 class AutoDevices(Devices):
     backend: DeviceBackend
-    has_twins = True
+    may_fall_back = True
 
     def __init__(self, backend: DeviceBackend, count: int) -> None:
         super().__init__(backend)
         self.count = count
 
     def call(self, step: KernelStep, arrays: Arrays) -> Arrays:
-        sharded, results, twins = ShardedStep(step), {}, []
-        if sharded.has_twin:
-            results = dict(zip(sharded.all_results, twins_of(sharded.all_results, step, arrays)))
-            twins = [results[var] for var in sharded.results]
+        sharded, results, from_xla = ShardedStep(step), {}, []
+        if sharded.has_fallback:
+            results = dict(
+                zip(sharded.all_results, computed_by_xla(sharded.all_results, step, arrays))
+            )
+            from_xla = [results[var] for var in sharded.results]
         if not sharded.plans:
             return results
         operands = [read(var, arrays) for var in sharded.operands]
         chosen = on_plain_arrays(
             _Choice(sharded, self.backend, self.count),
-            [*operands, *twins],
+            [*operands, *from_xla],
             [var.aval for var in sharded.results],
             partitioned=True,
         )
@@ -54,7 +56,7 @@ class AutoDevices(Devices):
 
 
 class _Choice:
-    """One custom call. Its arguments are a fingerprint, the operands, and the twins if any."""
+    """One custom call. It takes a fingerprint, the operands, and any fallback's results."""
 
     def __init__(self, step: ShardedStep, backend: DeviceBackend, count: int) -> None:
         self.step, self.backend, self.count = step, backend, count
@@ -73,8 +75,8 @@ class _Choice:
 
     def _rule(self) -> SdyShardingRule:
         step = self.step
-        # With no twin to carry shardings across, the lanes of the loop do.
-        lanes = {} if step.has_twin else _whole_lanes(step)
+        # With no fallback to carry shardings across, the lanes of the loop do.
+        lanes = {} if step.has_fallback else _whole_lanes(step)
         operands, results = (
             [
                 ArrayMapping(
@@ -84,14 +86,14 @@ class _Choice:
             ]
             for side, arrays in (("operand", step.operands), ("result", step.results))
         )
-        twins = results if step.has_twin else []
-        return SdyShardingRule((ArrayMapping("fingerprint"), *operands, *twins), tuple(results))
+        from_xla = results if step.has_fallback else []
+        return SdyShardingRule((ArrayMapping("fingerprint"), *operands, *from_xla), tuple(results))
 
     def _partition(self, _: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
         step, (fingerprint, *arguments) = self.step, arguments
         count = len(step.operands)
         boundary = [*step.operands, *step.results]
-        given = arguments if step.has_twin else [*arguments, *results]
+        given = arguments if step.has_fallback else [*arguments, *results]
         layouts = {v: layout_of(x.sharding, x.ndim) for v, x in zip(boundary, given, strict=True)}
         local = LocalKernel(step, {var: cuts[: len(var.shape)] for var, cuts in layouts.items()})
 

@@ -10,8 +10,8 @@ from jaxfuse import compat
 from jaxfuse.frontend.backends import Backend
 from jaxfuse.frontend.kernel_call import call_kernel
 from jaxfuse.ir.plan import Kernel, Plan
-from jaxfuse.planner.graph import Var
-from jaxfuse.planner.steps import KernelStep
+from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.sequence.steps import KernelStep
 
 logger = logging.getLogger("jaxfuse.sharding")
 
@@ -21,7 +21,7 @@ Arrays = Mapping[Var, Any]
 class Devices:
     """One device, or one shard under a `shard_map` of all axes."""
 
-    has_twins = False
+    may_fall_back = False
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend

@@ -9,13 +9,13 @@ from jaxfuse.frontend.backends import Backend
 from jaxfuse.frontend.sharding.devices import Arrays, Devices, read
 from jaxfuse.frontend.sharding.layouts import Cut, Layout, layout_of
 from jaxfuse.frontend.sharding.local import LocalKernel, ShardedStep
-from jaxfuse.frontend.sharding.twins import twins_of
-from jaxfuse.planner.graph import Var
-from jaxfuse.planner.steps import KernelStep
+from jaxfuse.frontend.sharding.xla_fallback import computed_by_xla
+from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.sequence.steps import KernelStep
 
 
 class ExplicitDevices(Devices):
-    has_twins = True
+    may_fall_back = True
 
     def __init__(self, backend: Backend, mesh: Any) -> None:
         super().__init__(backend)
@@ -25,13 +25,13 @@ class ExplicitDevices(Devices):
     def call(self, step: KernelStep, arrays: Arrays) -> Arrays:
         sharded, results = ShardedStep(step), {}
         boundary = (*sharded.operands, *sharded.results)
-        if not sharded.has_twin or all(map(self._is_plain, boundary)):
+        if not sharded.has_fallback or all(map(self._is_plain, boundary)):
             local = LocalKernel(sharded, {var: self._layout(var) for var in boundary})
             if local.results:
                 with jax.sharding.use_abstract_mesh(self.mesh):
                     results = self._run(local, arrays)
         rest = [var for var in sharded.all_results if var not in results]
-        return results | dict(zip(rest, twins_of(rest, step, arrays), strict=True))
+        return results | dict(zip(rest, computed_by_xla(rest, step, arrays), strict=True))
 
     def _run(self, local: LocalKernel, arrays: Arrays) -> dict[Var, Any]:
         self.called.append(local.kernel)

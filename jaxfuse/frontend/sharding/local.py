@@ -11,16 +11,16 @@ from jaxfuse.frontend.backends import Backend
 from jaxfuse.frontend.kernel_call import call_kernel
 from jaxfuse.frontend.sharding.devices import logger
 from jaxfuse.frontend.sharding.layouts import Cut, Layout, are_independent, groups_across, pieces
-from jaxfuse.frontend.sharding.twins import has_twin
+from jaxfuse.frontend.sharding.xla_fallback import has_fallback
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.plan import Buffer, Kernel, Plan, Store
 from jaxfuse.ir.shards import CutBy, Rewriter, Split, divisible_axes
 from jaxfuse.ir.verifier import verify
-from jaxfuse.planner.graph import Var
-from jaxfuse.planner.steps import KernelStep
+from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.sequence.steps import KernelStep
 
-# How a fold is finished: over its parts, and then over the devices.
+# How a split reduction is finished: over its partial results, and then over the devices.
 _FINISHES = {
     "reduce_sum": (lax.reduce_sum, lax.psum),
     "reduce_max": (lax.reduce_max, lax.pmax),
@@ -31,12 +31,12 @@ _FINISHES = {
 class ShardedStep:
     """A step as several devices see it.
 
-    The parts of a fold never leave their device: the step that makes them also finishes the
-    reduction. What would have finished it is small, and is left to its twin.
+    Partial results never leave their device: the step that makes them also finishes the
+    reduction. What would have finished it is small, and is left to its XLA fallback.
     """
 
     def __init__(self, step: KernelStep) -> None:
-        self.kernel, self.has_twin = step.kernel, has_twin(step)
+        self.kernel, self.has_fallback = step.kernel, has_fallback(step)
         self.var_of = {var.buffer: var for var in (*step.operands, *step.results)}
         self.plans = [plan for plan in step.kernel.plans if self._might_run(plan)]
         inputs = dict.fromkeys(buffer for plan in self.plans for buffer in plan.inputs)
@@ -46,28 +46,28 @@ class ShardedStep:
 
     def array_in(self, buffer: Buffer) -> Var:
         var = self.var_of[buffer]
-        return var.part_of or var
+        return var.partials_of or var
 
     def results_of(self, plans: Sequence[Plan]) -> list[Var]:
         return [self.array_in(buffer) for plan in plans for buffer in plan.outputs]
 
     def _might_run(self, plan: Plan) -> bool:
-        reduced = [var.node for b in plan.outputs if (var := self.var_of[b].part_of)]
-        finishes = any(self.var_of[buffer].part_of for buffer in plan.inputs)
+        reduced = [var.node for b in plan.outputs if (var := self.var_of[b].partials_of)]
+        finishes = any(self.var_of[buffer].partials_of for buffer in plan.inputs)
         return not finishes and all(node and node.kind in _FINISHES for node in reduced)
 
 
 class LocalKernel:
     """Takes the plans that suit the `given` layouts, so that no more data moves than in XLA.
 
-    A plan with no twin is always taken. `layouts` differs from `given` where data must move.
+    A plan with no fallback is always taken. `layouts` differs from `given` where data must move.
     """
 
     def __init__(self, step: ShardedStep, given: Mapping[Var, Layout]) -> None:
         self.step, self.layouts = step, dict(given)
         self._pieces: dict[Buffer, Buffer] = {}
         self._numbers: dict[Cut, Buffer] = {}
-        self._folded_across: dict[Buffer, list[Cut]] = {}
+        self._split_across: dict[Buffer, list[Cut]] = {}
         taken = {plan: local for plan in step.plans if (local := self._localized(plan))}
         self.results = step.results_of(list(taken))
         self.kernel = Kernel(step.kernel.name, tuple(taken.values()))
@@ -94,25 +94,27 @@ class LocalKernel:
         ]
         outputs = [(self.step.var_of[whole[local]], local) for local in self.kernel.outputs]
         avals = [
-            jax.core.ShapedArray(local.shape, local.dtype) if v.part_of else like(v, local.shape)
+            jax.core.ShapedArray(local.shape, local.dtype)
+            if v.partials_of
+            else like(v, local.shape)
             for v, local in outputs
         ]
         results = call_kernel(self.kernel, backend, operands, avals)
         return [self._finished(var, x, axes) for (var, _), x in zip(outputs, results, strict=True)]
 
-    def _finished(self, var: Var, parts: Any, axes: Any) -> Any:
-        if var.part_of is None or var.part_of.node is None:
-            return parts
-        over_parts, over_devices = _FINISHES[var.part_of.node.kind]
-        total = over_parts(parts, (0,))
-        if across := self._folded_across[var.buffer]:
-            within = [cut for cut in self.layouts[var.part_of] if cut]
+    def _finished(self, var: Var, partials: Any, axes: Any) -> Any:
+        if var.partials_of is None or var.partials_of.node is None:
+            return partials
+        over_partials, over_devices = _FINISHES[var.partials_of.node.kind]
+        total = over_partials(partials, (0,))
+        if across := self._split_across[var.buffer]:
+            within = [cut for cut in self.layouts[var.partials_of] if cut]
             total = over_devices(total, axes, axis_index_groups=groups_across(across, within))
-        return total.astype(var.part_of.dtype)
+        return total.astype(var.partials_of.dtype)
 
     def _layout(self, buffer: Buffer) -> Layout:
         layout = self.layouts[self.step.array_in(buffer)]
-        return (None, *layout) if self.step.var_of[buffer].part_of else layout
+        return (None, *layout) if self.step.var_of[buffer].partials_of else layout
 
     def _localized(self, plan: Plan) -> Plan | None:
         cuts = self._deal_out(plan)
@@ -124,7 +126,7 @@ class LocalKernel:
         needed = {b: tuple(cuts[a] if a else None for a in axes) for b, axes in cut_by.items()}
         misfits = [buffer for buffer, layout in needed.items() if layout != self._layout(buffer)]
         costly = [b for b in misfits if not self._xla_moves_it_too(b, needed[b], plan, cuts)]
-        if costly and self.step.has_twin:
+        if costly and self.step.has_fallback:
             logger.info(
                 "A plan of %s is left to XLA: with its array of shape %s sharded as it is, "
                 "a device needs elements that another one holds.",
@@ -137,7 +139,7 @@ class LocalKernel:
             self.layouts[var] = needed[buffer][len(buffer.shape) - len(var.shape) :]
         for buffer, axes in cut_by.items():
             self._pieces.setdefault(buffer, split.shard_of(buffer, axes))
-            self._folded_across[buffer] = [cuts[axis] for axis in plan.folded if axis in cuts]
+            self._split_across[buffer] = [cuts[axis] for axis in plan.split if axis in cuts]
         local = {buffer: (self._pieces[buffer], axes) for buffer, axes in cut_by.items()}
         number_of = lambda axis: self._numbers.setdefault(cuts[axis], Buffer((), I32))
         return Rewriter(split, local, number_of).plan()

@@ -17,9 +17,9 @@ from jax import Array, lax
 from jaxfuse import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import F32
-from jaxfuse.planner.graph import Node, Var, constant, producers
-from jaxfuse.planner.inline import Inliner
+from jaxfuse.planner.graph.nodes import Node, Var, constant, producers
 from jaxfuse.planner.loops.body import Body, State, is_as_written, like, reduced_dims, terms_of
+from jaxfuse.planner.read.inline import Inliner
 
 _ADDITIONS = frozenset(["add", "add_any", "sub", "identity"])  # the last adds nothing
 _VIEWS = frozenset(["reshape", "squeeze", "transpose", "broadcast_in_dim", "rev"])

@@ -4,18 +4,19 @@ import itertools
 from typing import NamedTuple
 
 from jaxfuse.ir.plan import Plan
-from jaxfuse.planner import limits, support
-from jaxfuse.planner.assembly import Assembly
-from jaxfuse.planner.graph import Node, Refusal, Var, producers
-from jaxfuse.planner.inline import Inliner, Notes, simplified
+from jaxfuse.planner import limits
+from jaxfuse.planner.assemble.assembly import Assembly
+from jaxfuse.planner.assemble.tasks import Kind, Task
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var, producers
 from jaxfuse.planner.loops.invariants import Invariants
 from jaxfuse.planner.loops.lanes import find_layout
 from jaxfuse.planner.loops.profit import check_profit
 from jaxfuse.planner.loops.reading import InLoop, read_loop
 from jaxfuse.planner.loops.summaries import summary_lengths
+from jaxfuse.planner.read import support
+from jaxfuse.planner.read.inline import Inliner, Notes, simplified
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.setting import Veto
-from jaxfuse.planner.tasks import Kind, Task
 
 
 class _Way(NamedTuple):

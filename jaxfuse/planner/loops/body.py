@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxfuse.planner.contract import contract
-from jaxfuse.planner.graph import Node, Var, constant_in, producers
-from jaxfuse.planner.inline import Notes
+from jaxfuse.planner.graph.nodes import Node, Var, constant_in, producers
+from jaxfuse.planner.read.inline import Notes
+from jaxfuse.planner.rewrite.contract import contract
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
 

@@ -7,11 +7,11 @@ from functools import partial, reduce
 from jaxfuse.ir.affine import Affine, Position, Step, along
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.plan import Carry, Final, Loop, Store, Value, axes_of
-from jaxfuse.planner.evaluator import Evaluator, refuse
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body, State
 from jaxfuse.planner.loops.lanes import USES_INNER_RESULTS, Coordinates, Layout, time_of
 from jaxfuse.planner.loops.memory import InMemory
+from jaxfuse.planner.rules.evaluator import Evaluator, refuse
 
 _ANOTHER_LANE = "it reads the state of another lane or step"
 

@@ -14,9 +14,10 @@ from jax import Array, lax
 
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import F32, F64
-from jaxfuse.planner import limits, support
-from jaxfuse.planner.graph import Node, Var
-from jaxfuse.planner.inline import Inliner
+from jaxfuse.planner import limits
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.read import support
+from jaxfuse.planner.read.inline import Inliner
 
 Expansion = Callable[..., Sequence[Array]]
 

@@ -4,11 +4,12 @@ A plan computes light ones only once as it is. But a long sum or a large factori
 loop's constants, as in `softmax(weights)`, would cost the loop its kernel.
 """
 
-from jaxfuse.planner import limits, support
-from jaxfuse.planner.graph import Node, Var, producers
-from jaxfuse.planner.inline import Inliner
+from jaxfuse.planner import limits
+from jaxfuse.planner.graph.nodes import Node, Var, producers
 from jaxfuse.planner.loops.body import Body, terms_of
 from jaxfuse.planner.loops.expansions import SMALL_ONLY
+from jaxfuse.planner.read import support
+from jaxfuse.planner.read.inline import Inliner
 from jaxfuse.planner.rules import RULES
 
 

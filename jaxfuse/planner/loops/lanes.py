@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step, along
 from jaxfuse.ir.plan import Carry, NonNegative, Value, axes_of, innermost_step, postorder
 from jaxfuse.planner import limits
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body, State
 from jaxfuse.planner.rules import RULES, Family
-from jaxfuse.planner.values import Values
+from jaxfuse.planner.rules.values import Values
 
 ROW_EXTENTS = range(8, limits.SPREAD_TERMS + 1)  # of a sum that neighbouring threads can share
 SMALL = 16  # a dimension that a thread rather keeps whole than repeats the loop for

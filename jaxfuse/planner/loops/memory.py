@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
 from jaxfuse.ir.plan import Load, Loop, Store, Value, axes_of, extent_of, postorder
 from jaxfuse.planner import limits
-from jaxfuse.planner.evaluator import Evaluator
-from jaxfuse.planner.graph import Refusal
+from jaxfuse.planner.graph.nodes import Refusal
 from jaxfuse.planner.loops.body import State
 from jaxfuse.planner.loops.lanes import Layout
+from jaxfuse.planner.rules.evaluator import Evaluator
 from jaxfuse.planner.rules.indexing import windows
 
 

@@ -7,7 +7,7 @@ ones for an H100. XLA's are at the low end of what was measured, so a close call
 """
 
 from jaxfuse.ir.plan import WHILE_STEPS, Const, Plan, innermost_step
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body
 from jaxfuse.planner.rules import RULES, Family
 

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from jaxfuse import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, I32
-from jaxfuse.planner import kinds, limits, support
-from jaxfuse.planner.graph import Node, Refusal, Var, constant
-from jaxfuse.planner.inline import Inliner, simplified
+from jaxfuse.planner import limits
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var, constant
 from jaxfuse.planner.loops.accumulators import move_sums
 from jaxfuse.planner.loops.body import Body, State, like
 from jaxfuse.planner.loops.expansions import expand, written_out
 from jaxfuse.planner.loops.invariants import Invariants
 from jaxfuse.planner.loops.summaries import move_summaries
+from jaxfuse.planner.read import support
+from jaxfuse.planner.read.inline import Inliner, simplified
 
 _MOST_STEPS = 1 << 30
 

@@ -12,10 +12,12 @@ import jax
 from jax import Array, lax
 
 from jaxfuse import compat
-from jaxfuse.planner import kinds, support, ties
-from jaxfuse.planner.graph import Node, Refusal, Var, producers
-from jaxfuse.planner.inline import Inliner
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var, producers
 from jaxfuse.planner.loops.body import Body, is_as_written, terms_of
+from jaxfuse.planner.partition import ties
+from jaxfuse.planner.read import support
+from jaxfuse.planner.read.inline import Inliner
 
 
 def summary_lengths(body: Body) -> list[int]:

@@ -7,9 +7,9 @@ from jaxfuse.ir.affine import Position
 from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.ir.ops import OPS, Op
 from jaxfuse.ir.plan import Const, Value
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule
-from jaxfuse.planner.values import Values
+from jaxfuse.planner.rules.values import Values
 
 _ROUNDING = ("round_away", "round_even")  # in the order of lax.RoundingMethod
 

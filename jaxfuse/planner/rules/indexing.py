@@ -12,10 +12,10 @@ from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner import limits
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.table import Asking, Family, rule
+from jaxfuse.planner.rules.values import Values, is_false
 from jaxfuse.planner.rules.views import pinned
-from jaxfuse.planner.values import Values, is_false
 
 _SCATTER_OPS = {
     "scatter": None,

@@ -5,9 +5,9 @@ from jaxfuse.ir.affine import Affine, Position, flatten
 from jaxfuse.ir.dtypes import U32, U64
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import Value
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule
-from jaxfuse.planner.values import Values
+from jaxfuse.planner.rules.values import Values
 
 _HASH_COST = OPS["threefry"].cost
 

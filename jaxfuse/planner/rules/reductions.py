@@ -15,9 +15,9 @@ from jaxfuse.ir.dtypes import BOOL, F32, F64, I32, I64, U32, U64
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import Monoid, Value, axes_of
 from jaxfuse.planner import limits
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.rules.table import Asking, Family, rule
-from jaxfuse.planner.values import Values
+from jaxfuse.planner.rules.values import Values
 
 _OPS = {
     "reduce_sum": "add",

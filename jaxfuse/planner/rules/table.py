@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from jaxfuse.ir.affine import ZERO, Position
 from jaxfuse.ir.plan import Value
-from jaxfuse.planner.graph import Node, Var
-from jaxfuse.planner.values import Values
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.rules.values import Values
 
 T = TypeVar("T")
 Asking = Generator[tuple[Var, Position], Value, T]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from jaxfuse.ir.affine import ZERO, Affine, Position, Remainder, bounds_checks, reshaped
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner import limits
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.table import Asking, Family, rule
-from jaxfuse.planner.values import Values, is_false
+from jaxfuse.planner.rules.values import Values, is_false
 
 
 def _with(position: Position, dimension: int, coordinate: Affine) -> Position:

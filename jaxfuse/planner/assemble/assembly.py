@@ -10,8 +10,8 @@ from functools import cached_property
 
 from jaxfuse.ir.affine import ZERO, Axis, Position, along, flatten, reshaped, unflatten
 from jaxfuse.ir.plan import (
-    Fold,
     Monoid,
+    Partial,
     Plan,
     Store,
     Value,
@@ -21,13 +21,13 @@ from jaxfuse.ir.plan import (
     steps_in,
 )
 from jaxfuse.planner import limits
-from jaxfuse.planner.evaluator import Evaluator, refuse
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner.assemble.tasks import Kind, Task
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.loops.builder import LoopBuilder
 from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.rules.evaluator import Evaluator, refuse
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.rules.views import joined_dimension, mirrored
-from jaxfuse.planner.tasks import Kind, Task
 
 MOST_PIECES = 16  # of concatenations that one thread computes side by side
 WIDEST_FOLD = 8192  # columns that the threads of one block can keep running sums of
@@ -59,7 +59,7 @@ class Assembly:
         self.placed: dict[Var, list[Position]] = {}
         self.stores: dict[Var, list[Store]] = {}
         self.reduced: frozenset[Axis] = frozenset()
-        self.folded: frozenset[Axis] = frozenset()
+        self.split: frozenset[Axis] = frozenset()
         self.parts: int | None = None  # that each fold leaves
         self.loop: LoopBuilder | None = None
         self.leader = next((task for task in tasks if task.kind is not Kind.MAP), tasks[0])
@@ -86,14 +86,14 @@ class Assembly:
 
     def plan(self, stored: Collection[Var]) -> Plan:
         stores = [store for var, some in self.stores.items() if var in stored for store in some]
-        folds = any(isinstance(store, Fold) for store in stores)
-        in_row = self.reduced or (self.folded if folds else frozenset())
+        folds = any(isinstance(store, Partial) for store in stores)
+        in_row = self.reduced or (self.split if folds else frozenset())
         return Plan(
             lanes=tuple(axis for axis in self.axes if axis not in in_row),
             row=tuple(axis for axis in self.axes if axis in in_row),
             stores=(*(self.loop.updates if self.loop else ()), *stores),
             loops=tuple(self.loop.loops if self.loop else ()),
-            folded=tuple(axis for axis in self.axes if folds and axis in self.folded),
+            split=tuple(axis for axis in self.axes if folds and axis in self.split),
         )
 
     def better_pieces(self) -> dict[int, int] | None:
@@ -139,7 +139,7 @@ class Assembly:
         kept = tuple(c for d, c in enumerate(position) if d not in dims)
         over = axes_of(position[d] for d in dims)
         result = task.results[0]
-        is_fold = task.kind is Kind.PARTS
+        is_fold = task.kind is Kind.PARTIAL
         if over & axes_of(kept) or not self._allows(over, is_fold):
             raise Refusal("the reduction is over other axes")
         if is_fold and self.parts not in (None, result.shape[0]):
@@ -152,10 +152,10 @@ class Assembly:
         if is_fold:
             term, at = reduction.term(values, element, position), (ZERO, *kept)
             self.stores[result] = [
-                Fold(result.buffer, at, term, axes_of(at), reduction.monoid(values))
+                Partial(result.buffer, at, term, axes_of(at), reduction.monoid(values))
             ]
             self.evaluator.held[result] = refuse
-            self.folded, self.parts = over, result.shape[0]
+            self.split, self.parts = over, result.shape[0]
             return
         if task.kind is Kind.FINISH:
             total = reduction.finish(values, across(reduction.monoid(values), [element]))
@@ -166,9 +166,9 @@ class Assembly:
 
     def _allows(self, over: frozenset[Axis], is_fold: bool) -> bool:
         """All reductions are over one row. Beside them, folds can only be over all the lanes."""
-        if over != ((self.folded if is_fold else self.reduced) or over):
+        if over != ((self.split if is_fold else self.reduced) or over):
             return False
-        row, folded = (self.reduced, over) if is_fold else (over, self.folded)
+        row, folded = (self.reduced, over) if is_fold else (over, self.split)
         if not row or not folded:
             return True
         fits_a_block = self.axes[-1] in row and extent_of(row) <= WIDEST_FOLD

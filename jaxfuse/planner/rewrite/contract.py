@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from jaxfuse.ir.dtypes import F32, F64
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 
 
 def contract(nodes: Sequence[Node], results: Iterable[Var], rounded: Collection[Var]) -> None:

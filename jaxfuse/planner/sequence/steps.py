@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jaxfuse.ir.plan import Kernel
-from jaxfuse.planner.graph import Graph, Node, Var
+from jaxfuse.planner.graph.nodes import Graph, Node, Var
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,9 @@ from jax.extend.core import Literal
 
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES
-from jaxfuse.planner import kinds, support
-from jaxfuse.planner.graph import Node, Var, constant
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Node, Var, constant
+from jaxfuse.planner.read import support
 
 
 @dataclass

@@ -5,11 +5,12 @@ from typing import Any
 
 from jaxfuse.ir.affine import Position
 from jaxfuse.ir.plan import Value
-from jaxfuse.planner import kinds, limits
-from jaxfuse.planner.graph import Node, Refusal, Var
+from jaxfuse.planner import limits
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.table import Asking, T
-from jaxfuse.planner.values import Values
+from jaxfuse.planner.rules.values import Values
 
 Element = tuple[Var, Position]
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxfuse import compat
-from jaxfuse.planner import kinds, support
-from jaxfuse.planner.contract import contract
-from jaxfuse.planner.graph import Graph, Node, Refusal, Var
-from jaxfuse.planner.inline import Inliner, Notes, simplified
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Graph, Node, Refusal, Var
 from jaxfuse.planner.loops.attempt import explain_refusal, fuse_loop
 from jaxfuse.planner.loops.expansions import expand, without_loop
-from jaxfuse.planner.rolls import as_roll
+from jaxfuse.planner.read import support
+from jaxfuse.planner.read.inline import Inliner, Notes, simplified
+from jaxfuse.planner.read.rolls import as_roll
+from jaxfuse.planner.rewrite.contract import contract
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.setting import Veto
 

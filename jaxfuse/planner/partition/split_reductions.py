@@ -8,7 +8,7 @@ import math
 import operator
 
 from jaxfuse.ir.gpu import H100, SHORT_LANE_RUN, SHORT_ROW_RUN
-from jaxfuse.planner.graph import Var
+from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 
@@ -26,7 +26,7 @@ THREAD_COLUMN, HELD_COLUMN = 32, 2048  # lengths that a thread, and a block, can
 SEARCH_DEPTH = 32  # nodes, which keeps planning linear
 
 
-def parts_for(reduction: Reduction) -> int:
+def partials_for(reduction: Reduction) -> int:
     """Into how many parts to split a reduction so that it fills a GPU; 1 to leave it whole."""
     if not reduction.has_one_pass:
         return 1

@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from jaxfuse.ir.plan import extent_of
-from jaxfuse.planner import kinds, limits
-from jaxfuse.planner.graph import Graph, Node, Var, producers
-from jaxfuse.planner.parts import has_ragged_columns, parts_for
+from jaxfuse.planner import limits
+from jaxfuse.planner.assemble.tasks import Kind, Task
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
+from jaxfuse.planner.partition.split_reductions import has_ragged_columns, partials_for
+from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
-from jaxfuse.planner.support import wanted_from
-from jaxfuse.planner.tasks import Kind, Task
 
 CHEAP = 40  # instructions, which hide behind the time that storing and loading a value would take
 LAUNCH = 1 << 28  # instructions that are clearly worth one more launch
@@ -27,7 +28,7 @@ class _Cone:
     splits: int = 1  # how often an index can come to stand in the position of a load
 
 
-class Cuts:
+class Materialization:
     """`work` lists the tasks and XLA's nodes in order. Tasks load the arrays in `in_memory`.
 
     The `pinned` arrays are among those, whatever they cost.
@@ -98,7 +99,7 @@ class Cuts:
         if family_of(node) is Family.REDUCTION:
             reduction = Reduction(node)
             cone = replace(cone, cost=cone.cost * reduction.length)
-            if not _is_written_out(reduction, cone):
+            if not _is_unrolled(reduction, cone):
                 self._add_reduction(reduction, leaves)
                 return
         for var in node.outputs:
@@ -115,15 +116,15 @@ class Cuts:
         self.in_memory.update(task.results)
 
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
-        node, count = reduction.node, parts_for(reduction)
+        node, count = reduction.node, partials_for(reduction)
         if count == 1:
             result, pools = node.output, reduction.length <= limits.POOLED_TERMS
             optional = pools and self._spread[result] <= result.size and result not in self.wanted
             only_reads = has_ragged_columns(reduction)
             self._add(Task(Kind.REDUCE, node, node.outputs, leaves, optional, only_reads))
             return
-        parts = Var((count, *node.output.shape), reduction.accumulator, part_of=node.output)
-        self._add(Task(Kind.PARTS, node, (parts,), leaves))
+        parts = Var((count, *node.output.shape), reduction.accumulator, partials_of=node.output)
+        self._add(Task(Kind.PARTIAL, node, (parts,), leaves))
         self._add(Task(Kind.FINISH, node, node.outputs, frozenset([parts])))
 
     def _decide(self, var: Var, node: Node, cone: _Cone) -> None:
@@ -150,7 +151,7 @@ class Cuts:
         return cost >= 16 and spread >= 4 * self._reads[var] and spread * cost >= LAUNCH
 
 
-def _is_written_out(reduction: Reduction, cone: _Cone) -> bool:
+def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:
     """True of a short one over all pairs, such as a distance, whose result dwarfs its sources."""
     result = reduction.node.output
     short = reduction.length <= limits.INLINED_TERMS and cone.cost <= limits.CONE_COST

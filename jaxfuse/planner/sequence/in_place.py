@@ -7,23 +7,23 @@ when it is ours to take and every other reader has finished.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxfuse.ir.plan import Buffer, Fold, Plan, steps_in
-from jaxfuse.planner import kinds
-from jaxfuse.planner.graph import Graph, Var
+from jaxfuse.ir.plan import Buffer, Partial, Plan, steps_in
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Graph, Var
+from jaxfuse.planner.read.support import wanted_from
+from jaxfuse.planner.sequence.steps import KernelStep, ProgramStep
 from jaxfuse.planner.setting import Setting
-from jaxfuse.planner.steps import KernelStep, ProgramStep
-from jaxfuse.planner.support import wanted_from
 
 
 def choose_aliases(graph: Graph, steps: Sequence[ProgramStep], setting: Setting) -> None:
-    heirs = _heirs(graph, setting)
-    promised = set(heirs.values())
+    targets = _donation_targets(graph, setting)
+    promised = set(targets.values())
     returned = {wanted_from(var, None) for var in graph.outputs}
     temporaries = {var for step in steps if _makes_new_buffers(step) for var in step.results}
 
     def may_take(result: Var, operand: Var) -> bool:
-        if operand in heirs:
-            return result is heirs[operand]
+        if operand in targets:
+            return result is targets[operand]
         return operand in temporaries and result not in promised
 
     for step, dying in _dying_operands(steps):
@@ -65,18 +65,18 @@ def _dying_operands(steps: Sequence[ProgramStep]) -> Iterator[tuple[KernelStep, 
         ancestry.update((var, done) for var in step.results if var in readers)
 
 
-def _heirs(graph: Graph, setting: Setting) -> dict[Var, Var]:
+def _donation_targets(graph: Graph, setting: Setting) -> dict[Var, Var]:
     """The output that each donated input goes to: as in `jax.jit`, the first of its type."""
     given = {graph.inputs[i]: output for i, output in setting.reusable}
-    heirs = {var: graph.outputs[output] for var, output in given.items() if output is not None}
+    targets = {var: graph.outputs[output] for var, output in given.items() if output is not None}
     waiting: dict[object, list[Var]] = {}
     for var in reversed(graph.outputs):
         waiting.setdefault((var.shape, var.dtype), []).append(var)
     for var in graph.inputs:
-        unpaired = var not in heirs and (var in given or var in graph.donated)
+        unpaired = var not in targets and (var in given or var in graph.donated)
         if unpaired and (outputs := waiting.get((var.shape, var.dtype))):
-            heirs[var] = outputs.pop()
-    return heirs
+            targets[var] = outputs.pop()
+    return targets
 
 
 def _same_type(a: Var, b: Var) -> bool:
@@ -94,7 +94,7 @@ def _is_safe(plan: Plan, source: Buffer, target: Buffer) -> bool:
     stores = [store for store in plan.stores if store.buffer is target]
     loads = [load for load in plan.loads if load.buffer is source]
     domain = {*plan.lanes, *plan.row}
-    if any(isinstance(store, Fold) or not domain <= store.axes for store in stores):
+    if any(isinstance(store, Partial) or not domain <= store.axes for store in stores):
         return False
     if any(load.buffer is target for load in plan.loads):
         return False

@@ -32,7 +32,7 @@ class Var:
     aval: Any = None  # None where only kernels ever see the array
     node: Node | None = None
     constant: np.generic | None = None  # the value of every element
-    part_of: Var | None = None  # the result of the reduction whose partial results it holds
+    partials_of: Var | None = None  # the result of the reduction whose partial results it holds
 
     @cached_property
     def size(self) -> int:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.planner import limits
-from jaxfuse.planner.assembly import Assembly, assemble
-from jaxfuse.planner.cuts import LAUNCH, Cuts
-from jaxfuse.planner.graph import Node, Refusal, Var, producers
-from jaxfuse.planner.support import wanted_from
-from jaxfuse.planner.tasks import Kind, Task
+from jaxfuse.planner.assemble.assembly import Assembly, assemble
+from jaxfuse.planner.assemble.tasks import Kind, Task
+from jaxfuse.planner.graph.nodes import Node, Refusal, Var, producers
+from jaxfuse.planner.partition.materialize import LAUNCH, Materialization
+from jaxfuse.planner.read.support import wanted_from
 
 
 @dataclass(eq=False, repr=False)
@@ -52,7 +52,7 @@ class Unit:
 class Partition:
     """Greedy, in program order: a task joins the groups that it shares the most bytes with."""
 
-    def __init__(self, cuts: Cuts) -> None:
+    def __init__(self, cuts: Materialization) -> None:
         self.cuts = cuts
         self.owner: dict[Var, Unit] = {}
         self._position: dict[Task, int] = {}
@@ -213,7 +213,7 @@ def _might_fit(group: Unit, newcomer: Unit, link: Var) -> bool:
         return False
     if link.size == 1 < group.size == newcomer.size:
         return newcomer.tasks[0].kind is Kind.MAP
-    per_row = group.has(Kind.REDUCE) and not newcomer.has(Kind.REDUCE, Kind.PARTS)
+    per_row = group.has(Kind.REDUCE) and not newcomer.has(Kind.REDUCE, Kind.PARTIAL)
     return group.size == newcomer.size or (per_row and link.size == newcomer.size)
 
 

@@ -4,7 +4,7 @@ A roll reads one element of its source. Its pieces would ask for two, which doub
 inlined into them.
 """
 
-from jaxfuse.planner.graph import Node, Var, constant_in
+from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.rules.views import joined_dimension
 
 

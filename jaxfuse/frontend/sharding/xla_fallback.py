@@ -1,7 +1,7 @@
-"""A kernel's twin: the same arrays from XLA's own operations, as plain `jax.jit` computes them.
+"""A kernel's XLA fallback: the same arrays from XLA's own operations, as under plain `jax.jit`.
 
 It stands in for each plan that the shardings do not suit, which so gets XLA's collectives and no
-others. Where the plan does run, its twin is dead code.
+others. Where the plan does run, its fallback is dead code.
 """
 
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from typing import Any
 
 from jaxfuse import compat
 from jaxfuse.frontend.sharding.devices import Arrays, read, zeros
-from jaxfuse.planner.graph import Var, producers
-from jaxfuse.planner.steps import KernelStep
+from jaxfuse.planner.graph.nodes import Var, producers
+from jaxfuse.planner.sequence.steps import KernelStep
 
 
-def has_twin(step: KernelStep) -> bool:
+def has_fallback(step: KernelStep) -> bool:
     """A loop whose sums were moved out of it has results that the user's loop has not."""
     return not any(node.kind == "loop" and node.params["moved_sums"] for node in step.nodes)
 
 
-def twins_of(wanted: Sequence[Var], step: KernelStep, known: Arrays) -> list[Any]:
+def computed_by_xla(wanted: Sequence[Var], step: KernelStep, known: Arrays) -> list[Any]:
     arrays, own = dict(known), set(step.nodes)
     unread = lambda node: node not in own and (node.reason is not None or node.kind == "loop")
     for node in producers(wanted, lambda n: () if unread(n) else n.operands, known.__contains__):

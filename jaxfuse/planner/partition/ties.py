@@ -10,11 +10,11 @@ XLA too. A loop is worth more than that, and loads the value instead.
 from collections.abc import Collection, Iterator
 
 from jaxfuse.ir import dtypes
-from jaxfuse.planner import kinds
-from jaxfuse.planner.graph import Graph, Node, Var, constant_in, producers
-from jaxfuse.planner.partition import Partition, Unit
+from jaxfuse.planner.assemble.tasks import Kind
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Graph, Node, Var, constant_in, producers
+from jaxfuse.planner.partition.groups import Partition, Unit
 from jaxfuse.planner.rules import MOVES, family_of
-from jaxfuse.planner.tasks import Kind
 
 _FLOATS = dtypes.of_kind("float")
 _EXTREMES = frozenset({
@@ -96,4 +96,4 @@ def rounds(node: Node) -> bool:
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:
     """What the group must do on the same side as others. The halves of a reduction are such."""
     yield from compared.intersection(group.nodes())
-    yield from (task.node for task in group.tasks if task.kind in (Kind.PARTS, Kind.FINISH))
+    yield from (task.node for task in group.tasks if task.kind in (Kind.PARTIAL, Kind.FINISH))

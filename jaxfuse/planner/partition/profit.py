@@ -1,19 +1,19 @@
 """Leaves a group to XLA where a kernel would lose.
 
-A kernel is a wall: XLA fuses nothing across it and passes its operands row-major. Each rule here
-names a neighbour that XLA would have done better with than a separate kernel can.
+A kernel is a fusion barrier: XLA fuses nothing across it and passes its operands row-major. Each
+rule here names a neighbour that XLA would have done better with than a separate kernel can.
 """
 
 from collections.abc import Iterable, Iterator
 
-from jaxfuse.planner import kinds
-from jaxfuse.planner.graph import Graph, Node, Var
-from jaxfuse.planner.partition import Partition, Unit
+from jaxfuse.planner.assemble.tasks import Kind
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Graph, Node, Var
+from jaxfuse.planner.partition.groups import Partition, Unit
+from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.setting import Setting, Veto
-from jaxfuse.planner.support import wanted_from
-from jaxfuse.planner.tasks import Kind
 
 FEW = 2  # elements: a scalar, or the words of a key
 SHORT_STEP = 1 << 23  # points, up to which a kernel takes about as long as a launch or two
@@ -92,7 +92,7 @@ class _Judge:
             return _NEAR_CONVOLUTION
         if merging := next((n for n in before if _xla_merges(n) and n.kind not in UPDATES), None):
             return f"XLA merges it with the {merging.primitive} before it"
-        if unit.has(Kind.REDUCE, Kind.PARTS):
+        if unit.has(Kind.REDUCE, Kind.PARTIAL):
             return None
         only_xla_uses = not self.outputs.intersection(results) and not any(
             u.tasks for u in unit.users

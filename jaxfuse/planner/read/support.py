@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES, U64
-from jaxfuse.planner.graph import Node, Var, constant_in
-from jaxfuse.planner.kinds import CONVOLUTION, MATRIX_PRODUCTS
+from jaxfuse.planner.graph.kinds import CONVOLUTION, MATRIX_PRODUCTS
+from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, scattered_places
 

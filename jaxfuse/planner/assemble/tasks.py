@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from jaxfuse.ir.plan import extent_of
-from jaxfuse.planner.graph import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var
 
 
 class Kind(Enum):
     MAP = auto()  # an array, element by element
     REDUCE = auto()
-    PARTS = auto()  # the first half of a reduction that many blocks share
-    FINISH = auto()  # and the second, over the parts
+    PARTIAL = auto()  # the first half of a split reduction, which many blocks share
+    FINISH = auto()  # and the second, over the partial results
     LOOP = auto()
 
 

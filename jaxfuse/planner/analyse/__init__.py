@@ -1,0 +1,1 @@
+"""Stage 2: facts about a loop. An analysis changes nothing and raises nothing."""

@@ -1,0 +1,1 @@
+"""Stage 6: from the tasks of one group to a plan."""
