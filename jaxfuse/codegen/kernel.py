@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from jaxfuse.codegen.body import write_body
+from jaxfuse.codegen.function import write_body
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.shared_launch import write_shared_launch
-from jaxfuse.codegen.signature import parameters_of
-from jaxfuse.codegen.writer import INDEX_TYPES
+from jaxfuse.codegen.signature import INDEX_TYPES, parameters_of
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.launch.choose import choose_schedule
@@ -47,7 +47,8 @@ def _head(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
 
 def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> str:
     (plan,) = kernel.plans
-    block = f"  [[maybe_unused]] const {INDEX_TYPES[schedule.index_bits]} block = blockIdx.x;"
+    index_type = C_TYPES[INDEX_TYPES[schedule.index_bits]]
+    block = f"  [[maybe_unused]] const {index_type} block = blockIdx.x;"
     return f"{head}({parameters_of(kernel, plan)}) {{\n{block}\n{write_body(plan, schedule)}\n}}"
 
 

@@ -1,15 +1,15 @@
 """Writes a kernel of several plans. Each gets a range of blocks, and equal code is written once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from jaxfuse.codegen.body import write_body
-from jaxfuse.codegen.points import resizable, size_unit
-from jaxfuse.codegen.signature import parameters_of, pointer_type, pointers_of
-from jaxfuse.codegen.writer import INDEX_TYPES
+from jaxfuse.codegen.function import write_body
+from jaxfuse.codegen.lowering.points import resizable, size_unit
+from jaxfuse.codegen.signature import INDEX_TYPES, parameters_of, pointer_type, pointers_of
+from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.keys import plan_key
 from jaxfuse.ir.plan import Kernel, Plan
-from jaxfuse.ir.printer import format_plan
 from jaxfuse.launch.schedule import Schedule
 
 
@@ -39,14 +39,14 @@ def write_shared_launch(kernel: Kernel, schedules: Sequence[Schedule], head: str
 def _parts_by_function(kernel: Kernel, schedules: Sequence[Schedule]) -> dict[str, list[_Part]]:
     """The key is a function's parameters and body."""
     slot = {buffer: n for n, buffer in enumerate((*kernel.inputs, *kernel.outputs))}
-    bodies: dict[tuple[str, str], str] = {}  # the leaves of a tree are often alike
+    bodies: dict[Hashable, str] = {}  # the leaves of a tree are often alike
     parts: dict[str, list[_Part]] = {}
     for plan, schedule in zip(kernel.plans, schedules, strict=True):
         pointers, resized = pointers_of(plan), resizable(plan, schedule)
-        key = format_plan(plan), repr(schedule)
+        key = plan_key(plan, schedule)
         if key not in bodies:
             bodies[key] = write_body(plan, schedule, resized)
-        numbers = f"{INDEX_TYPES[schedule.index_bits]} block, int blocks, int size"
+        numbers = f"{C_TYPES[INDEX_TYPES[schedule.index_bits]]} block, int blocks, int size"
         function = f"({numbers},{parameters_of(kernel, plan)}) {{\n{bodies[key]}\n}}"
         size = resized.extent // size_unit(resized) if resized else 0
         slots = tuple(slot[buffer] for buffer in pointers)

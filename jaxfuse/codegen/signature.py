@@ -1,7 +1,9 @@
 """The names and types of the pointers that a plan's code takes."""
 
-from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.dtypes import C_TYPES, I32, I64
 from jaxfuse.ir.plan import Buffer, Kernel, Plan
+
+INDEX_TYPES = {32: I32, 64: I64}
 
 
 def pointers_of(plan: Plan) -> dict[Buffer, str]:

@@ -12,8 +12,8 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend.host_call import call_numpy
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Kernel
-from jaxfuse.ir.printer import format_kernel
 
 Arrays = Sequence[jax.Array]
 Results = Sequence[jax.ShapeDtypeStruct]
@@ -48,24 +48,24 @@ class DeviceBackend:
         return runtime.call(code, binary, operands, results, aliases)
 
     def code(self, kernel: Kernel) -> DeviceCode:
-        return _generate(_ByText(kernel), self.target)
+        return _generate(_ByStructure(kernel), self.target)
 
 
-class _ByText:
-    """A kernel that equals any other with the same text, as those of repeated layers do."""
+class _ByStructure:
+    """A kernel that equals any other of the same structure, as those of repeated layers do."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.key = kernel, (format_kernel(kernel), kernel.ops)
+        self.kernel, self.key = kernel, kernel_key(kernel)
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByText) and self.key == other.key
+        return isinstance(other, _ByStructure) and self.key == other.key
 
 
 @functools.lru_cache(maxsize=256)
-def _generate(wrapped: _ByText, gpu: Gpu) -> DeviceCode:
+def _generate(wrapped: _ByStructure, gpu: Gpu) -> DeviceCode:
     return generate(wrapped.kernel, schedules_of(wrapped.kernel, gpu))
 
 

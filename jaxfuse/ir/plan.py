@@ -3,7 +3,7 @@
 A value is a dtype and the set of axes that it varies over. That set is also its place in the
 program: a value lives in the innermost loop whose `Step` it varies over, once per row if it varies
 over no row axis, and so on. There are therefore no blocks to keep in step with the data flow, and
-hoisting is not a pass.
+hoisting is not a pass. `order` says when memory is read and written.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, bounds_checks,
 from jaxfuse.ir.ops import Op
 
 WHILE_STEPS = 100  # what estimates take for a while loop, whose steps nobody knows
+NO_DATA = np.dtype("V0")  # of a value that only marks a moment
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,13 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class LocalBuffer(Buffer):
+    """An array in local memory. Each point of `owners` has one, which only its thread sees."""
+
+    owners: frozenset[Axis]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +108,11 @@ class Load(Value):
 
     buffer: Buffer
     position: Position
+    after: StepStart | AfterLoop | None = None  # when it reads, if the plan writes the buffer
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*([self.after] if self.after else []), *computed_in(self.affines))
 
     @cached_property
     def offset(self) -> Affine:
@@ -159,6 +173,11 @@ class Carry(Value):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class StepStart(Value):
+    """The moment at which a step begins: what a carry is to registers, this is to memory."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Loop:
     """`step.extent` steps or, given a condition, as many as it holds for in each lane."""
 
@@ -167,6 +186,8 @@ class Loop:
     inits: tuple[Value, ...] = ()
     nexts: tuple[Value, ...] = ()
     condition: Value | None = None
+    after: tuple[AfterLoop, ...] = ()  # the loops that put its initial state into memory
+    is_phase: bool = False  # its steps are the points of a phase, and independent of each other
 
     @property
     def body(self) -> tuple[Value, ...]:
@@ -174,15 +195,21 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Final(Value):
-    """A carry after the last step."""
+class AfterLoop(Value):
+    """The moment at which a loop has ended, and done all its stores."""
 
     loop: Loop
-    carry: Carry
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return (*self.loop.inits, *self.loop.body)
+        return (*self.loop.after, *self.loop.inits, *self.loop.body)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Final(AfterLoop):
+    """A carry after the last step."""
+
+    carry: Carry
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -235,7 +262,7 @@ class Plan:
     @cached_property
     def values(self) -> tuple[Value, ...]:
         """Every value, after its operands."""
-        roots = [value for loop in self.loops for value in (*loop.inits, *loop.body)]
+        roots = [value for loop in self.loops for value in (*loop.after, *loop.inits, *loop.body)]
         roots += [value for store in self.stores for value in store.operands]
         return tuple(postorder(roots))
 
@@ -245,7 +272,14 @@ class Plan:
 
     @cached_property
     def accesses(self) -> tuple[Load | Store, ...]:
-        return (*self.loads, *self.stores)
+        """Those to device memory."""
+        every: tuple[Load | Store, ...] = (*self.loads, *self.stores)
+        return tuple(access for access in every if not isinstance(access.buffer, LocalBuffer))
+
+    @cached_property
+    def local_buffers(self) -> tuple[LocalBuffer, ...]:
+        stored = dict.fromkeys(store.buffer for store in self.stores)
+        return tuple(buffer for buffer in stored if isinstance(buffer, LocalBuffer))
 
     @cached_property
     def reductions(self) -> tuple[Reduce, ...]:
@@ -253,12 +287,11 @@ class Plan:
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(store.buffer for store in self.stores))
+        return tuple(dict.fromkeys(x.buffer for x in self.accesses if isinstance(x, Store)))
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
-        read = dict.fromkeys(load.buffer for load in self.loads)
-        return tuple(buffer for buffer in read if buffer not in self.outputs)
+        return tuple(dict.fromkeys(load.buffer for load in self.loads if load.after is None))
 
     @property
     def size(self) -> int:
@@ -349,10 +382,10 @@ def needs_its_own_end(stores: Iterable[Store]) -> bool:
     for store in stores:
         inside.setdefault(steps_in(store.axes), []).append(store.value)
     return any(
-        isinstance(found, Final) and found.loop.step in steps
+        isinstance(found, AfterLoop) and found.loop.step in steps
         for steps, roots in inside.items()
         if steps
-        for found in postorder(roots, lambda value: not isinstance(value, Final))
+        for found in postorder(roots, lambda value: not isinstance(value, AfterLoop))
     )
 
 
@@ -362,7 +395,9 @@ def computed_in(affines: Iterable[Affine]) -> tuple[Value, ...]:
 
 
 def postorder(
-    roots: Iterable[Value], enter: Callable[[Value], bool] = lambda _: True
+    roots: Iterable[Value],
+    enter: Callable[[Value], bool] = lambda _: True,
+    operands: Callable[[Value], Iterable[Value]] = attrgetter("operands"),
 ) -> Iterator[Value]:
     """Values after their operands, without recursion. It looks inside those that pass `enter`."""
     seen: set[Value] = set()
@@ -371,7 +406,7 @@ def postorder(
         for value in stack[-1][1]:
             if value not in seen:
                 seen.add(value)
-                stack.append((value, iter(value.operands if enter(value) else ())))
+                stack.append((value, iter(operands(value) if enter(value) else ())))
                 break
         else:
             done, _ = stack.pop()

@@ -1,9 +1,9 @@
-"""Plans as text. Plans with equal text compute the same, so the text also serves as a key."""
-
-from weakref import WeakKeyDictionary
+"""Plans as text, for people to read."""
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Position, Quotient
 from jaxfuse.ir.plan import (
+    NO_DATA,
+    AfterLoop,
     Apply,
     Buffer,
     Carry,
@@ -17,11 +17,10 @@ from jaxfuse.ir.plan import (
     Partial,
     Plan,
     Reduce,
+    StepStart,
     Value,
     axes_of,
 )
-
-_texts: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
 
 
 def format_kernel(kernel: Kernel) -> str:
@@ -36,9 +35,7 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def format_plan(plan: Plan) -> str:
-    if plan not in _texts:
-        _texts[plan] = "\n".join(_Printer(plan).lines())
-    return _texts[plan]
+    return "\n".join(_Printer(plan).lines())
 
 
 class _Printer:
@@ -49,6 +46,7 @@ class _Printer:
         self.axes |= {loop.step: f"t{n}" for n, loop in enumerate(plan.loops)}
         self.buffers = {buffer: f"in{n}" for n, buffer in enumerate(plan.inputs)}
         self.buffers |= {buffer: f"out{n}" for n, buffer in enumerate(plan.outputs)}
+        self.buffers |= {buffer: f"local{n}" for n, buffer in enumerate(plan.local_buffers)}
         carries = [carry for loop in plan.loops for carry in loop.carries]
         values = dict.fromkeys([*plan.values, *carries])
         self.names = {value: f"%{n}" for n, value in enumerate(values)}
@@ -59,20 +57,23 @@ class _Printer:
         lines = [f"plan {', '.join(domain)}".rstrip()]
         lines += [f"  {name}: {b.dtype.name}{list(b.shape)}" for b, name in self.buffers.items()]
         for value in plan.values:
+            kind = "moment" if value.dtype == NO_DATA else value.dtype.name
             axes = self.listed(value.axes)
-            lines.append(f"  {names[value]}: {value.dtype.name}{{{axes}}} = {self.define(value)}")
+            lines.append(f"  {names[value]}: {kind}{{{axes}}} = {self.define(value)}")
         for loop in plan.loops:
             step = loop.step
             limit = f"while {names[loop.condition]}" if loop.condition else f"< {step.extent}"
             inside = f" in {self.axes[step.parent]}" if step.parent else ""
-            lines.append(f"  loop {self.axes[step]} {limit}{inside}")
+            after = "".join(f" after {names[moment]}" for moment in loop.after)
+            kind = "phase" if loop.is_phase else "loop"
+            lines.append(f"  {kind} {self.axes[step]} {limit}{inside}{after}")
             for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):
                 lines.append(f"    {names[carry]} = {names[init]}, then {names[following]}")
         for store in plan.stores:
             stored = names[store.value]
             if isinstance(store, Partial):
-                folded = " ".join(self.axes[axis] for axis in plan.split)
-                stored = f"fold {store.monoid.op.name} {stored} over {folded}"
+                split = " ".join(self.axes[axis] for axis in plan.split)
+                stored = f"fold {store.monoid.op.name} {stored} over {split}"
             elif unseen := store.axes - axes_of(store.position):
                 stored += f" at each {self.listed(unseen)}"
             lines.append(f"  {self.element(store.buffer, store.position)} = {stored}")
@@ -92,13 +93,18 @@ class _Printer:
             case Index():
                 return self.affine(value.affine)
             case Load():
-                return self.element(value.buffer, value.position)
+                after = f" after {self.names[value.after]}" if value.after else ""
+                return self.element(value.buffer, value.position) + after
             case Apply():
                 return " ".join([value.op.name, *(self.names[a] for a in value.arguments)])
             case Reduce():
                 return f"reduce {value.monoid.op.name} {self.names[value.operand]}"
             case Final():
                 return f"final {self.names[value.carry]}"
+            case AfterLoop():
+                return f"end of {self.axes[value.loop.step]}"
+            case StepStart():
+                return "start of the step"
         assert isinstance(value, Carry)
         return "carry"
 

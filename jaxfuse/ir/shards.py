@@ -8,14 +8,14 @@ kernel reads the number of its shard from one more operand.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import TypeVar, cast
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Position, along
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.plan import (
+    AfterLoop,
     Apply,
     Buffer,
-    Carry,
     Computed,
     Final,
     Index,
@@ -28,6 +28,8 @@ from jaxfuse.ir.plan import (
     Value,
     extent_of,
 )
+
+V = TypeVar("V", bound=Value)
 
 CutBy = tuple[Axis | None, ...]
 """For each dimension of a buffer, the axis whose shards each hold one piece of it."""
@@ -65,7 +67,8 @@ class Split:
             return False
         return all(
             store.axes.intersection(self.counts) <= set(self.cut_by(store.buffer))
-            for store in plan.stores
+            for store in plan.accesses
+            if isinstance(store, Store)
         )
 
     def cut_by(self, buffer: Buffer) -> CutBy:
@@ -125,7 +128,10 @@ class Rewriter:
         pieces: Mapping[Buffer, tuple[Buffer, CutBy]],
         number_of: Callable[[Axis], Buffer],
     ) -> None:
-        self.split, self.pieces = split, pieces
+        self.split, self.pieces = split, dict(pieces)
+        for local in split.plan.local_buffers:
+            owners = frozenset(split.kept(local.owners))
+            self.pieces[local] = replace(local, owners=owners), (None,) * len(local.shape)
         self.numbers: dict[Atom, Computed] = {
             shard: Computed(Load(I32, frozenset(), number_of(axis), ()), shard.hi)
             for axis, shard in split.shard.items()
@@ -147,36 +153,37 @@ class Rewriter:
             loops=loops,
         )
 
-    def _value(self, old: Value) -> Value:
+    def _value(self, old: V) -> V:
         if old not in self.values:
             axes = frozenset(self.split.kept(old.axes))
             self.values[old] = replace(self._rewired(old), axes=axes)
-        return self.values[old]
+        return cast(V, self.values[old])
 
     def _rewired(self, old: Value) -> Value:
         match old:
             case Index():
                 return replace(old, affine=self._bound(self.split.coordinate(old.affine)))
             case Load():
-                return replace(old, buffer=self.pieces[old.buffer][0], position=self._position(old))
+                buffer, after = self.pieces[old.buffer][0], old.after and self._value(old.after)
+                return replace(old, buffer=buffer, position=self._position(old), after=after)
             case Apply():
                 return replace(old, arguments=tuple(map(self._value, old.arguments)))
             case Reduce():
                 return replace(old, operand=self._value(old.operand))
             case Final():
-                return replace(old, loop=self._loop(old.loop), carry=self._carry(old.carry))
+                return replace(old, loop=self._loop(old.loop), carry=self._value(old.carry))
+            case AfterLoop():
+                return replace(old, loop=self._loop(old.loop))
         return old
-
-    def _carry(self, old: Carry) -> Carry:
-        return cast(Carry, self._value(old))
 
     def _loop(self, old: Loop) -> Loop:
         if old not in self.loops:
             self.loops[old] = replace(
                 old,
-                carries=tuple(map(self._carry, old.carries)),
+                carries=tuple(map(self._value, old.carries)),
                 inits=tuple(map(self._value, old.inits)),
                 nexts=tuple(map(self._value, old.nexts)),
+                after=tuple(map(self._value, old.after)),
                 condition=old.condition and self._value(old.condition),
             )
         return self.loops[old]

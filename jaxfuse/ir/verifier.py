@@ -6,9 +6,9 @@ from itertools import chain
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.plan import (
+    AfterLoop,
     Apply,
     Carry,
-    Final,
     Kernel,
     Partial,
     Plan,
@@ -41,7 +41,7 @@ def _in_values(plan: Plan) -> Iterator[str]:
             yield f"{value.op.name} does not take these operands"
         if isinstance(value, Reduce) and not value.axes.isdisjoint(plan.row):
             yield "a reduction varies over its own row"
-        ends_an_axis = isinstance(value, Reduce | Final)
+        ends_an_axis = isinstance(value, Reduce | AfterLoop)
         if not ends_an_axis and not all(operand.axes <= value.axes for operand in value.operands):
             yield "a value varies over less than its operands"
 
@@ -67,6 +67,9 @@ def _in_stores(plan: Plan) -> Iterator[str]:
             yield "a store is outside the loop that its value lives in"
         if isinstance(store, Partial) and store.buffer.shape[0] != plan.partials:
             yield "split reductions differ in their number of partial results"
+    written = {store.buffer for store in plan.stores}
+    if any((load.buffer in written) != (load.after is not None) for load in plan.loads):
+        yield "a load is ordered although nothing writes its buffer, or the reverse"
     if needs_its_own_end(plan.stores):
         yield "a store in a loop needs that loop's final state"
     if plan.split not in ((), plan.lanes, plan.row):

@@ -1,14 +1,18 @@
 """Runs kernels in NumPy, a block of lanes at a time.
 
-Every value is a matrix of lanes by row points, with extent 1 where it does not vary.
+Every value is a matrix of lanes by row points, with extent 1 where it does not vary. In a phase
+of a loop it has a leading dimension too.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Quotient, Step
+from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import (
+    AfterLoop,
     Apply,
     Buffer,
     Computed,
@@ -23,15 +27,17 @@ from jaxfuse.ir.plan import (
     Partial,
     Plan,
     Reduce,
+    StepStart,
     Store,
     Value,
     extent_of,
-    innermost_step,
-    postorder,
+    steps_in,
 )
 
 BLOCK_ELEMENTS = 1 << 22  # over all the values of a plan, which bounds the extra memory
 FEWEST_POINTS = 1024  # of a block, below which NumPy's time goes into its calls
+
+_MOMENT = np.empty(0)
 
 
 def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -41,12 +47,14 @@ def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarra
         for store in plan.stores:
             if isinstance(store, Partial):
                 memory[store.buffer][:] = store.monoid.identity.scalar
-        points = max(FEWEST_POINTS, BLOCK_ELEMENTS // len(plan.values))
-        row = extent_of(plan.row)
+        widest = max((loop.step.extent for loop in plan.loops if loop.is_phase), default=1)
+        held = len(plan.values) * widest + sum(buffer.size for buffer in plan.local_buffers)
+        points = max(FEWEST_POINTS // widest, BLOCK_ELEMENTS // held, 1)
+        row, order = extent_of(plan.row), Order(plan)
         row_blocks = _blocks(row, row if plan.reductions or plan.loops else points)
         for lanes in _blocks(extent_of(plan.lanes), max(1, points // row)):
             for row_points in row_blocks:
-                _Block(plan, memory, lanes, row_points).run()
+                _Block(plan, order, memory, lanes, row_points).run()
     return [memory[buffer].reshape(buffer.shape) for buffer in kernel.outputs]
 
 
@@ -74,58 +82,79 @@ def _combine(monoid: Monoid, values: np.ndarray, dimension: int) -> np.ndarray:
     return np.moveaxis(total, 0, dimension)
 
 
+def _steps(loop: Loop) -> Iterator[np.ndarray]:
+    """A loop's steps one by one, or all the points of a phase at once, along a new dimension."""
+    if loop.is_phase:
+        yield np.arange(loop.step.extent).reshape(-1, *[1] * (len(loop.step.axes) + 1))
+    else:
+        yield from (np.full((1, 1), t) for t in range(loop.step.extent))
+
+
 class _Block:
     def __init__(
-        self, plan: Plan, memory: dict[Buffer, np.ndarray], lanes: range, row: range
+        self, plan: Plan, order: Order, memory: dict[Buffer, np.ndarray], lanes: range, row: range
     ) -> None:
-        self.plan, self.memory = plan, memory
+        self.plan, self.order = plan, order
         self.shape = (len(lanes), len(row))
         self.coordinates = _coordinates(plan.lanes, lanes, 0) | _coordinates(plan.row, row, 1)
         self.arrays: dict[Value, np.ndarray] = {}
+        self.memory = dict(memory)
+        self.bases: dict[Buffer, np.ndarray] = {}  # where each point's own local array starts
+        for buffer in plan.local_buffers:
+            points = np.arange(math.prod(self.shape)).reshape(self.shape)
+            self.bases[buffer] = points * buffer.size
+            self.memory[buffer] = np.empty(points.size * buffer.size, buffer.dtype)
+        self.inside: dict[Axis, list[Value]] = {loop.step: [] for loop in plan.loops}
+        self.ends: dict[Loop, list[AfterLoop]] = {loop: [] for loop in plan.loops}
+        for value in plan.values if plan.loops else ():
+            for step in steps_in(value.axes):
+                self.inside[step].append(value)
+            if isinstance(value, AfterLoop):
+                self.ends[value.loop].append(value)
+        self.finished: set[Loop] = set()
 
     def run(self) -> None:
-        self.run_body(None, (), np.ones((1, 1), bool))
+        self.write(None, np.ones((1, 1), bool))
 
-    def run_body(self, step: Step | None, nexts: Sequence[Value], active: np.ndarray) -> None:
-        """One pass over what lives directly in a loop, for the lanes that are still `active`."""
-        for loop in self.plan.loops:
-            if loop.step.parent is step and any(loop.step in s.axes for s in self.plan.stores):
+    def write(self, step: Step | None, active: np.ndarray) -> None:
+        """The effects of one step, for the lanes that are still `active`."""
+        effects = self.order.effects(step)
+        for loop in effects.loops:
+            if loop not in self.finished:
+                self.evaluate(self.order.inputs(loop), active)
                 self.run_loop(loop, active)
-        stores = [store for store in self.plan.stores if innermost_step(store.axes) is step]
-        # All loads come before any store, as a loop may read the buffer that it updates.
-        self.evaluate([*nexts, *(value for store in stores for value in store.operands)], active)
-        for store in stores:
+        self.evaluate([value for store in effects.stores for value in store.operands], active)
+        for store in effects.stores:
             self.store(store, active)
 
     def run_loop(self, loop: Loop, active: np.ndarray) -> None:
-        self.evaluate(loop.inits, active)
-        state = [self.arrays[init] for init in loop.inits]
-        inside = [value for value in self.plan.values if loop.step in value.axes]
-        for t in range(loop.step.extent):
-            for value in inside:
+        state, reads = [self.arrays[init] for init in loop.inits], self.order.reads(loop)
+        children = [inner for inner in self.plan.loops if inner.step.parent is loop.step]
+        for steps in _steps(loop):
+            for value in self.inside[loop.step]:
                 self.arrays.pop(value, None)
-            self.coordinates[loop.step] = np.full((1, 1), t)
+            self.finished.difference_update(children)
+            self.coordinates[loop.step] = steps
             self.arrays.update(zip(loop.carries, state, strict=True))
             if loop.condition:
                 self.evaluate([loop.condition], active)
                 active = active & self.arrays[loop.condition]
                 if not active.any():
                     break
-            self.run_body(loop.step, loop.nexts, active)
+            self.evaluate(reads, active)
+            self.write(loop.step, active)
             state = [
                 np.where(active, self.arrays[new], old) if loop.condition else self.arrays[new]
                 for new, old in zip(loop.nexts, state, strict=True)
             ]
         finals = dict(zip(loop.carries, state, strict=True))
-        for value in self.plan.values:
-            if isinstance(value, Final) and value.loop is loop:
-                self.arrays[value] = finals[value.carry]
+        for end in self.ends[loop]:
+            self.arrays[end] = finals[end.carry] if isinstance(end, Final) else _MOMENT
+        self.finished.add(loop)
 
     def evaluate(self, roots: Iterable[Value], active: np.ndarray) -> None:
-        for value in postorder(roots, lambda v: v not in self.arrays and not isinstance(v, Final)):
-            if value in self.arrays:
-                continue
-            if isinstance(value, Final):
+        for value in self.order.prerequisites(roots, lambda value: value not in self.arrays):
+            if isinstance(value, AfterLoop):
                 self.run_loop(value.loop, active)
             else:
                 self.arrays[value] = self.compute(value)
@@ -142,17 +171,19 @@ class _Block:
                 inside = np.ones((1, 1), bool)
                 for guard in value.guards:
                     inside = inside & (self.affine(guard) >= 0)
-                loaded = self.memory[value.buffer][np.where(inside, self.affine(value.offset), 0)]
+                loaded = self.memory[value.buffer][np.where(inside, self.address(value), 0)]
                 return np.where(inside, loaded, np.zeros((), value.dtype))
             case Reduce():
                 operand = self.arrays[value.operand]
-                whole_rows = np.broadcast_to(operand, (len(operand), self.shape[1]))
-                return _combine(value.monoid, whole_rows, 1)
+                whole_rows = np.broadcast_to(operand, (*operand.shape[:-1], self.shape[1]))
+                return _combine(value.monoid, whole_rows, -1)
+            case StepStart():
+                return _MOMENT
         assert isinstance(value, Apply)
         return value.op.evaluate(value.dtype, *(self.arrays[a] for a in value.arguments))
 
     def store(self, store: Store, active: np.ndarray) -> None:
-        target, offset = self.memory[store.buffer], self.affine(store.offset)
+        target, offset = self.memory[store.buffer], self.address(store)
         value = self.arrays[store.value]
         if isinstance(store, Partial):
             dimension = 1 if self.plan.split == self.plan.row else 0
@@ -160,6 +191,9 @@ class _Block:
             value = store.monoid.op.evaluate(part.dtype, target[offset], part)
         offset, value, active = np.broadcast_arrays(offset, value, active)
         target[offset[active]] = value[active]
+
+    def address(self, access: Load | Store) -> np.ndarray:
+        return self.affine(access.offset) + self.bases.get(access.buffer, 0)
 
     def affine(self, affine: Affine) -> np.ndarray:
         total = np.full((1, 1), affine.offset, np.int64)

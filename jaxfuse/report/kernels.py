@@ -1,10 +1,11 @@
 """Turns the planner's kernels into records."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from jaxfuse.codegen.kernel import generate, schedules_of
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Apply, Buffer, Kernel, Partial, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.planner.graph.nodes import Node, Var
@@ -18,13 +19,13 @@ class Describer:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._generated: dict[str, tuple[Launch, str]] = {}
+        self._generated: dict[Hashable, tuple[Launch, str, str]] = {}
 
     def describe(self, step: KernelStep, inside: str) -> KernelReport:
-        kernel, plan = step.kernel, format_kernel(step.kernel)
-        if plan not in self._generated:
-            self._generated[plan] = self._generate(kernel)
-        launch, source = self._generated[plan]
+        kernel, key = step.kernel, kernel_key(step.kernel)
+        if key not in self._generated:
+            self._generated[key] = (*self._generate(kernel), format_kernel(kernel))
+        launch, source, plan = self._generated[key]
         moved = _bytes_moved(kernel)
         return KernelReport(
             name=kernel.name,

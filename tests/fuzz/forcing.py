@@ -5,8 +5,8 @@ from dataclasses import replace
 from random import Random
 from unittest import mock
 
-from jaxfuse.codegen import branches, records
 from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.codegen.lowering import branches, records
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch import traffic

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from jaxfuse.ir.affine import Affine, Position, Step, along
 from jaxfuse.ir.dtypes import I32
-from jaxfuse.ir.plan import Carry, Final, Loop, Store, Value, axes_of
+from jaxfuse.ir.plan import NO_DATA, Carry, Final, Loop, StepStart, Store, Value, axes_of
 from jaxfuse.planner.graph.nodes import Node, Refusal, Var
 from jaxfuse.planner.loops.body import Body, State
 from jaxfuse.planner.loops.lanes import USES_INNER_RESULTS, Coordinates, Layout, time_of
@@ -25,6 +25,7 @@ class LoopBuilder:
         self.evaluator, self.values = evaluator, evaluator.values
         self.loops: list[Loop] = []
         self.updates: list[Store] = []  # of the carries that live in memory
+        self.start = StepStart(NO_DATA, self.layout.steps[self.body].axes)
         self._build(self.body)
 
     def results(self) -> Iterator[tuple[Var, list[Position]]]:
@@ -113,7 +114,7 @@ class LoopBuilder:
 
     def _from_memory(self, state: State, position: Position) -> Value:
         _check_own(self.layout.coordinates[state.current], position)
-        return self.values.load(state.final.buffer, position, self.layout.steps[self.body].axes)
+        return self.values.load(state.final.buffer, position, self.start)
 
 
 def _check_own(coordinates: Coordinates, position: Position) -> None:

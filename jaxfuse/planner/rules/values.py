@@ -11,6 +11,7 @@ from jaxfuse.ir.affine import Affine, Axis, Position
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS, Op
 from jaxfuse.ir.plan import (
+    AfterLoop,
     Apply,
     Buffer,
     Computed,
@@ -20,6 +21,7 @@ from jaxfuse.ir.plan import (
     Monoid,
     NonNegative,
     Reduce,
+    StepStart,
     Value,
     axes_of,
 )
@@ -73,11 +75,12 @@ class Values:
         terms = list(conditions) or [self.const(True, BOOL)]
         return reduce(lambda a, b: self.apply("and", a, b), terms)
 
-    def load(self, buffer: Buffer, position: Position, when: frozenset[Axis] = _NOWHERE) -> Value:
-        """`when` holds the steps during which the buffer itself changes."""
+    def load(
+        self, buffer: Buffer, position: Position, after: StepStart | AfterLoop | None = None
+    ) -> Value:
+        axes = axes_of(position) | (after.axes if after else _NOWHERE)
         return self._once(
-            (buffer, position, when),
-            lambda: Load(buffer.dtype, axes_of(position) | when, buffer, position),
+            (buffer, position, after), lambda: Load(buffer.dtype, axes, buffer, position, after)
         )
 
     def reduce(self, monoid: Monoid, operand: Value, row: Iterable[Axis]) -> Value:

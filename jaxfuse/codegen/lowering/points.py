@@ -1,11 +1,11 @@
 """The points that one thread owns, and their coordinates in terms of its own number."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxfuse.codegen.writer import Symbol, Writer
+from jaxfuse.codegen.lowering.builder import Builder
+from jaxfuse.codegen.statements import Symbol
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Division, unflatten
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch.schedule import Schedule, Spread
@@ -14,7 +14,7 @@ LARGEST_INDEX = (1 << 31) - 1
 
 
 class Point(NamedTuple):
-    """Which of the thread's lanes, of its points in the row, and of the steps in this turn."""
+    """Which of the thread's lanes, of its points in the row, and of an iteration's steps."""
 
     lane: int = 0
     row: int = 0
@@ -29,7 +29,7 @@ class Share:
     thread: Affine
     block: Affine
     extent: Affine  # a symbol where plans of different sizes share the code
-    blocks: str
+    blocks: Affine
     interleaved: bool = False  # blocks take turns group by group, so only end groups need guards
     flat: list[Affine] = field(default_factory=list)
     coordinates: list[dict[Axis, Affine]] = field(default_factory=list)
@@ -44,10 +44,10 @@ class Share:
         self.flat, self.coordinates = [], []
         for group in range(spread.unroll):
             if self.interleaved:
-                turn = chunk + group * spread.blocks
+                number = chunk + group * spread.blocks
             else:
-                turn = chunk * spread.unroll + group
-            first = (turn * spread.threads + self.thread) * spread.width - shift
+                number = chunk * spread.unroll + group
+            first = (number * spread.threads + self.thread) * spread.width - shift
             self.flat += [first + k for k in range(spread.width)]
         for flat in self.flat:
             # All accesses see a run's axes only in one sum, so the innermost can stand for it.
@@ -68,18 +68,17 @@ class Share:
         absent = [run[-1] for run in self.spread.runs if not axes.intersection(run)]
         return [*self.inside(slot), *(-self.coordinates[slot][axis] for axis in absent)]
 
-    @contextmanager
-    def chunks(self, writer: Writer) -> Iterator[Affine]:
+    def chunks(self, builder: Builder, pipelined: bool = False) -> AbstractContextManager[Affine]:
         """The loop over the chunks that this block takes."""
-        name, spread = writer.fresh("chunk"), self.spread
         if self.extent.is_constant:
-            more, last = f"{name} < {spread.chunks}", spread.chunks - 1
+            scale, stop, last = 1, Affine(self.spread.chunks), self.spread.chunks - 1
         else:
-            size = spread.points * spread.threads
-            more, last = f"{size} * {name} < {writer.index(self.extent)}", LARGEST_INDEX // size
-        start = f"{writer.index_type} {name} = {writer.index(self.block)}"
-        with writer.block(f"for ({start}; {more}; {name} += {self.blocks})"):
-            yield Affine.of(Symbol(name, last))
+            scale, stop = self.spread.points * self.spread.threads, self.extent
+            last = LARGEST_INDEX // scale
+        counter = Symbol(builder.index_type, "chunk", last)
+        return builder.loop(
+            counter, self.block, stop, self.blocks, scale=scale, pipelined=pipelined
+        )
 
 
 def resizable(plan: Plan, schedule: Schedule) -> Spread | None:
@@ -92,15 +91,17 @@ def resizable(plan: Plan, schedule: Schedule) -> Spread | None:
     return real[0] if plain and real[0].blocks == schedule.blocks else None
 
 
-def shares_of(schedule: Schedule, writer: Writer, resized: Spread | None) -> tuple[Share, Share]:
+def shares_of(schedule: Schedule, builder: Builder, resized: Spread | None) -> tuple[Share, Share]:
     """The shares of lanes and row. The code has `block`, and with `resized` `blocks` and `size`."""
     lanes, row = schedule.lanes, schedule.row
-    thread = writer.symbol("threadIdx.x", schedule.threads - 1)
+    thread = builder.symbol(
+        builder.given("threadIdx.x", schedule.threads - 1), schedule.threads - 1
+    )
     if schedule.lanes_adjacent:
         row_thread, lane_thread = divmod(thread, lanes.threads)
     else:
         lane_thread, row_thread = divmod(thread, row.threads)
-    block = Affine.of(Symbol("block", LARGEST_INDEX if resized else schedule.blocks - 1))
+    block = Affine.of(builder.given("block", LARGEST_INDEX if resized else schedule.blocks - 1))
     if resized:
         lane_block, row_block = (block, ZERO) if resized is lanes else (ZERO, block)
     elif schedule.lanes_adjacent:
@@ -112,10 +113,11 @@ def shares_of(schedule: Schedule, writer: Writer, resized: Spread | None) -> tup
         if spread is not resized:
             interleaved = spread is row and schedule.cluster > 1 and not spread.repeats
             return Share(
-                spread, thread, block, Affine(spread.extent), str(spread.blocks), interleaved
+                spread, thread, block, Affine(spread.extent), Affine(spread.blocks), interleaved
             )
-        size = Affine.of(Symbol("size", LARGEST_INDEX))
-        return Share(spread, thread, block, size * size_unit(spread), "blocks")
+        size = Affine.of(builder.given("size", LARGEST_INDEX))
+        blocks = Affine.of(builder.given("blocks", LARGEST_INDEX))
+        return Share(spread, thread, block, size * size_unit(spread), blocks)
 
     return share(lanes, lane_thread, lane_block), share(row, row_thread, row_block)
 

@@ -1,0 +1,287 @@
+"""Lowers one plan: its sweeps over the row, its reductions and its stores."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from jaxfuse.codegen import statements as s
+from jaxfuse.codegen.guards import Guards
+from jaxfuse.codegen.lowering.branches import arms_of
+from jaxfuse.codegen.lowering.builder import Builder, holds, negated
+from jaxfuse.codegen.lowering.loops import Loops
+from jaxfuse.codegen.lowering.points import Point, Share, shares_of
+from jaxfuse.codegen.lowering.records import emit_staged
+from jaxfuse.codegen.lowering.thread import LOADS_AHEAD, Thread
+from jaxfuse.codegen.signature import INDEX_TYPES, pointers_of
+from jaxfuse.ir.affine import ZERO, Affine
+from jaxfuse.ir.gpu import WARP
+from jaxfuse.ir.hierarchy import Scope
+from jaxfuse.ir.order import Order
+from jaxfuse.ir.plan import AfterLoop, Load, Monoid, Partial, Plan, Reduce, Value, innermost_step
+from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.sweeps import phases
+
+Totals = dict[tuple[Partial, Point], s.Variable]
+
+
+def lower(plan: Plan, schedule: Schedule, resized: Spread | None = None) -> s.Body:
+    """`resized` is the spread whose size is a parameter, if plans of other sizes share the code."""
+    body = _Body(plan, schedule, resized)
+    body.emit()
+    return body.builder.body
+
+
+class _Body:
+    def __init__(self, plan: Plan, schedule: Schedule, resized: Spread | None) -> None:
+        self.plan, self.schedule = plan, schedule
+        self.builder = Builder(INDEX_TYPES[schedule.index_bits])
+        self.lanes, self.row = shares_of(schedule, self.builder, resized)
+        self.thread = Thread(self.builder, Order(plan), self.lanes, self.row, self._finish)
+        self.thread.arms = arms_of(plan) if schedule.branches else {}
+        self.loops = Loops(plan, self.thread, schedule)
+        self.sweep_of = phases(plan)
+        self.partials = [store for store in plan.stores if isinstance(store, Partial)]
+        self.splits_lanes = plan.splits_lanes
+        self.sites = 0  # how many exchanges across a cluster have been emitted
+
+    def emit(self) -> None:
+        self._declare_arrays()
+        if self.splits_lanes:
+            self._enter_row(self.row.block)
+        else:
+            self._enter_lanes(self.lanes.block)
+            self._leave_if_outside()
+        totals: Totals = {
+            (partial, point): self._accumulator(partial.monoid)
+            for partial in self.partials
+            for point in self.thread.distinct(partial.axes, self.thread.points())
+        }
+        with self._over_lanes():
+            if not self.row.repeats:
+                self._load_early(self.plan.loads)
+                self._prefetch_later_rows()
+            self.loops.emit_storing(None)
+            self._emit_stores(totals)
+        self._store_totals(totals)
+
+    def _declare_arrays(self) -> None:
+        plan, thread, threads = self.plan, self.thread, self.row.spread.threads
+        in_loops = {store.buffer for store in plan.stores if innermost_step(store.axes)}
+        # Where an array lacks the row, the row's first thread writes it and all of them read it.
+        read_back = {load.buffer for load in plan.loads if load.after}
+        shared = read_back.intersection(x.buffer for x in plan.stores if not x.axes & self.row.axes)
+        team = Scope.THREAD if threads == 1 else Scope.WARP if threads <= WARP else Scope.BLOCK
+        for buffer, name in pointers_of(plan).items():
+            scope = team if buffer in shared else Scope.THREAD
+            array = s.Array(buffer.dtype, buffer.size, name, buffer in in_loops, scope)
+            thread.arrays[buffer, Point()] = array
+        for buffer in plan.local_buffers:
+            for owner in thread.distinct(buffer.owners, thread.points()):
+                array = s.Array(buffer.dtype, buffer.size, None, is_rewritten=True)
+                thread.arrays[buffer, owner] = array
+                self.builder.add(s.Allocate(array))
+
+    # ---- Walking the domain ----
+
+    def _enter_lanes(self, chunk: Affine) -> None:
+        self.lanes.enter(chunk)
+        if not self.row.repeats:
+            self._enter_row(self.row.block)
+
+    def _enter_row(self, chunk: Affine) -> None:
+        spread, shift = self.row.spread, ZERO
+        if spread.realigned:
+            _, shift = divmod(self.lanes.flat[0] * spread.extent, spread.width)
+        self.row.enter(chunk, shift)
+
+    def _leave_if_outside(self) -> None:
+        """Threads past the end may leave only if no shuffle or barrier will miss them."""
+        if self.plan.row and self.row.spread.threads > 1:
+            return
+        checks = self.lanes.inside(0) + ([] if self.plan.row else self.row.inside(0)[1:])
+        if guards := self.builder.guards(checks):
+            self.builder.add(s.If(negated(holds(guards)), [s.Jump.RETURN]))
+            self.builder.assume(guards)
+
+    @contextmanager
+    def _over_lanes(self) -> Iterator[None]:
+        if not self.splits_lanes:
+            yield
+            return
+        with self.lanes.chunks(self.builder, self.schedule.pipelined) as chunk:
+            self.lanes.enter(chunk)
+            if self.schedule.pipelined:
+                self.thread.load(self._streamed(self.plan.loads), self.thread.points())
+            yield
+
+    def _sweep(
+        self, roots: Sequence[Value], points: Sequence[Point], visit: Callable[[], None]
+    ) -> None:
+        """A pass over the row. One that the thread holds whole is computed only once."""
+        thread, builder, row = self.thread, self.builder, self.row
+        thread.hoist(roots, row.axes, points)
+        if not row.repeats:
+            visit()
+            return
+
+        def load_and_visit() -> None:
+            self._load_early(v for v in thread.pending(roots, points) if isinstance(v, Load))
+            visit()
+
+        with row.chunks(builder) as chunk:
+            self._enter_row(chunk)
+            whole = builder.guards(check for slot in row.slots for check in row.inside(slot))
+            if not whole:
+                load_and_visit()
+                return
+            # Only the threads at the two ends of a row pay for guards.
+            with builder.branch(holds(whole)):
+                builder.assume(whole)
+                load_and_visit()
+                builder.add(s.Jump.CONTINUE)
+            _, before_end = row.inside(0)
+            with builder.branch(holds(builder.guards([before_end]))):
+                load_and_visit()
+
+    def _streamed(self, loads: Iterable[Load]) -> list[Load]:
+        """The loads that bring in a new element at every point."""
+        shares = [share for share in (self.lanes, self.row) if share.axes]
+        return [
+            load
+            for load in loads
+            if all(share.axes & load.axes for share in shares)
+            and not load.operands
+            and self.thread.can_emit(load)
+            and innermost_step(load.axes) is None
+        ]
+
+    def _load_early(self, loads: Iterable[Load]) -> None:
+        points = self.thread.points()
+        self.thread.load(self._streamed(loads)[: max(1, 2 * LOADS_AHEAD // len(points))], points)
+
+    def _prefetch_later_rows(self) -> None:
+        """A block whose row fills the registers overlaps with no other, so it helps a later one."""
+        if not self.schedule.prefetch_blocks:
+            return
+        thread, builder, last = self.thread, self.builder, self.lanes.spread.chunks - 1
+        later = self.lanes.block + self.schedule.prefetch_blocks
+        with builder.branch(holds(builder.guards([last - later]))):
+            self._enter_lanes(builder.symbol(s.IndexOf((), later), last))
+            for load in self._streamed(self.plan.loads):
+                for point in thread.distinct(load.axes, thread.points()):
+                    if access := thread.access(load, point):
+                        builder.add(s.Prefetch(access))
+        self._enter_lanes(self.lanes.block)
+
+    # ---- Stores ----
+
+    def _emit_stores(self, totals: Totals) -> None:
+        """Stores come in the last sweep, so that an output can take over an input's buffer."""
+        thread, points = self.thread, self.thread.points()
+        if self.schedule.staged:
+            emit_staged(thread, thread.stored(self.plan.stores, points))
+            return
+        plain = [x for x in thread.order.effects(None).stores if not isinstance(x, Partial)]
+        along_row = [x for x in plain if x.axes & self.row.axes or not self.row.axes]
+        thread.store([store for store in plain if store not in along_row], points)
+        if not along_row and not self.partials:
+            return
+
+        def visit() -> None:
+            for batch in thread.batches(points):
+                thread.evaluate([partial.value for partial in self.partials], batch)
+                thread.store(along_row, batch)
+            share = self.lanes if self.splits_lanes else self.row
+            for (partial, point), total in totals.items():
+                self._accumulate(total, partial.monoid, partial.value, point, share)
+
+        stored = [value for store in (*along_row, *self.partials) for value in store.operands]
+        self._sweep(stored, points, visit)
+
+    def _store_totals(self, totals: Totals) -> None:
+        split, kept = (self.lanes, self.row) if self.splits_lanes else (self.row, self.lanes)
+        stores = []
+        for (partial, point), own in totals.items():
+            total = self._across(own, partial.monoid, split)
+            slot = point.row if self.splits_lanes else point.lane
+            if (guards := self.builder.guards([-split.thread, *kept.inside(slot)])) is not None:
+                start = split.block * (partial.buffer.size // self.plan.partials)
+                offset = start + self.thread.resolve(partial.offset, point)
+                access = s.Access(self.thread.array(partial.buffer, point), offset, (guards,))
+                stores.append(s.Store(access, (total,)))
+        self.builder.body += stores
+
+    # ---- Reductions ----
+
+    def _finish(self, value: Value, points: Sequence[Point]) -> None:
+        if isinstance(value, AfterLoop):
+            self.loops.emit(value.loop)
+            return
+        assert isinstance(value, Reduce)
+        thread = self.thread
+        if self.plan.loops:  # within a step, or after the last one
+            reductions = [value]
+            rows = list({p._replace(row=j): None for p in points for j in self.row.slots})
+        else:
+            reductions = [r for r, sweep in self.sweep_of.items() if sweep == self.sweep_of[value]]
+            rows = thread.points()
+        totals = {
+            (reduction, point): self._accumulator(reduction.monoid)
+            for reduction in reductions
+            for point in thread.missing(reduction, rows)
+        }
+        operands = [reduction.operand for reduction in reductions]
+
+        def visit() -> None:
+            for batch in thread.batches(rows):
+                thread.evaluate(operands, batch)
+            for (reduction, point), total in totals.items():
+                self._accumulate(total, reduction.monoid, reduction.operand, point, self.row)
+
+        self._sweep(operands, rows, visit)
+        for (reduction, point), total in totals.items():
+            thread.bind(reduction, point, self._across(total, reduction.monoid, self.row))
+
+    def _accumulator(self, monoid: Monoid) -> s.Variable:
+        identity = monoid.identity
+        return self.builder.variable(identity.dtype, s.Literal.of(identity.scalar), "total")
+
+    def _accumulate(
+        self, total: s.Variable, monoid: Monoid, term: Value, point: Point, share: Share
+    ) -> None:
+        """Add a term at each of the thread's points in `share`, but for those past the end."""
+        by_guards: dict[Guards, list[s.Operand]] = {}
+        for slot in share.slots:
+            at = point._replace(lane=slot) if share is self.lanes else point._replace(row=slot)
+            if (guards := self.builder.guards(share.inside(slot))) is not None:
+                by_guards.setdefault(guards, []).append(self.thread.operand(term, at))
+        for guards, terms in by_guards.items():
+            added = s.Assign(total, _combined(monoid, total, self._in_pairs(monoid, terms)))
+            self.builder.add(s.If(holds(guards), [added]) if guards else added)
+
+    def _in_pairs(self, monoid: Monoid, terms: list[s.Operand]) -> s.Operand:
+        """Combine terms as a tree, whose branches overlap and which rounds less than a chain."""
+        dtype = monoid.identity.dtype
+        while len(terms) > 1:
+            pairs = zip(terms[::2], terms[1::2], strict=False)
+            combined = [self.builder.let(dtype, _combined(monoid, *pair)) for pair in pairs]
+            terms = [*combined, *terms[2 * len(combined) :]]
+        return terms[0]
+
+    def _across(self, total: s.Variable, monoid: Monoid, share: Share) -> s.Operand:
+        """Combine the totals of all the threads that have a share of the same thing."""
+        schedule, dtype, threads = self.schedule, monoid.identity.dtype, share.spread.threads
+        cluster = schedule.cluster if share is self.row else 1
+        if cluster == threads == 1:
+            return self.builder.let(dtype, total)
+        if cluster > 1:
+            if self.sites == 0:
+                self.builder.add(s.Barrier(Scope.CLUSTER))
+            self.sites += 1
+        adjacent = (share is self.lanes) == schedule.lanes_adjacent
+        stride = 1 if adjacent else schedule.threads // threads
+        shape = threads, stride, schedule.threads, cluster, self.sites
+        return self.builder.let(dtype, s.Exchange((total,), monoid.op, dtype, *shape))
+
+
+def _combined(monoid: Monoid, a: s.Operand, b: s.Operand) -> s.Call:
+    return s.Call((a, b), monoid.op, monoid.identity.dtype)

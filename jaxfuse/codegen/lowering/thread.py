@@ -1,0 +1,242 @@
+"""Lowers the values and stores of a plan for the points that one thread owns.
+
+A value is emitted once for each point that it differs at, with the point's coordinates put in for
+the axes. Each access is of one element.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from jaxfuse.codegen import statements as s
+from jaxfuse.codegen.lowering.branches import Arm
+from jaxfuse.codegen.lowering.builder import Builder, holds, negated
+from jaxfuse.codegen.lowering.points import Point, Share
+from jaxfuse.ir.affine import Affine, Atom, Axis, Step
+from jaxfuse.ir.dtypes import BOOL, U32
+from jaxfuse.ir.order import Order
+from jaxfuse.ir.plan import (
+    AfterLoop,
+    Apply,
+    Buffer,
+    Computed,
+    Const,
+    Index,
+    Load,
+    LocalBuffer,
+    NonNegative,
+    Reduce,
+    StepStart,
+    Store,
+    Value,
+    postorder,
+)
+
+BATCH = 8  # points computed side by side: enough to fill the pipelines, and few registers
+LOADS_AHEAD = 96  # elements asked for before the first is used
+
+Finish = Callable[[Value, Sequence[Point]], None]
+"""Emits a value that needs other points first: a reduction, or the end of a loop."""
+
+
+class Thread:
+    def __init__(
+        self, builder: Builder, order: Order, lanes: Share, row: Share, finish: Finish
+    ) -> None:
+        self.builder, self.order, self.lanes, self.row = builder, order, lanes, row
+        self.finish = finish
+        self.arrays: dict[tuple[Buffer, Point], s.Array] = {}  # a local one for each of its owners
+        self.arms: dict[Value, Arm] = {}  # the values that are emitted behind a branch
+        self._open_arms: set[Arm | None] = {None}
+        self.steps: dict[Step, list[Affine]] = {}  # of each open loop: those of this iteration
+
+    def points(self, steps: Iterable[int] = (0,)) -> list[Point]:
+        return [Point(i, j, t) for t in steps for i in self.lanes.slots for j in self.row.slots]
+
+    def batches(self, points: Sequence[Point]) -> Iterator[list[Point]]:
+        """The points in batches that split no group of neighbours."""
+        groups: dict[tuple[int, int], list[Point]] = {}
+        for point in points:
+            group = point.lane // self.lanes.spread.width, point.row // self.row.spread.width
+            groups.setdefault(group, []).append(point)
+        batch: list[Point] = []
+        for members in groups.values():
+            batch += members
+            if len(batch) >= BATCH:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def distinct(self, axes: frozenset[Axis], points: Iterable[Point]) -> list[Point]:
+        """One point for each value that something varying over `axes` takes."""
+        lane, row, step = self._varies(axes)
+        return list({Point(p.lane * lane, p.row * row, p.step * step): None for p in points})
+
+    def _varies(self, axes: frozenset[Axis]) -> tuple[bool, bool, bool]:
+        by_step = any(len(unrolled) > 1 and step in axes for step, unrolled in self.steps.items())
+        return not axes.isdisjoint(self.lanes.axes), not axes.isdisjoint(self.row.axes), by_step
+
+    def _key(self, value: Value, point: Point) -> Hashable:
+        lane, row, step = self._varies(value.axes)
+        return value, point.lane * lane, point.row * row, point.step * step
+
+    def operand(self, value: Value, point: Point) -> s.Operand:
+        if isinstance(value, Const):
+            return s.Literal.of(value.scalar)
+        return self.builder.bound[self._key(value, point)]
+
+    def bind(self, value: Value, point: Point, operand: s.Operand) -> None:
+        self.builder.bound[self._key(value, point)] = operand
+
+    def missing(self, value: Value, points: Iterable[Point]) -> list[Point]:
+        if isinstance(value, Const | StepStart):
+            return []
+        bound = self.builder.bound
+        return [p for p in self.distinct(value.axes, points) if (value, *p) not in bound]
+
+    # ---- Values ----
+
+    def evaluate(self, roots: Iterable[Value], points: Sequence[Point]) -> None:
+        pending = self.pending(roots, points)
+        collective = [value for value in pending if isinstance(value, Reduce | AfterLoop)]
+        # Each after those that it needs, so that a long chain of them nests no calls.
+        for value in self.order.prerequisites(collective, lambda v: self._is_due(v, points)):
+            if isinstance(value, Reduce | AfterLoop):
+                self.finish(value, points)
+        loads = [value for value in reversed(pending) if isinstance(value, Load)]
+        for value in pending:
+            if isinstance(value, Load):
+                loads.pop()
+            if not (todo := self.missing(value, points)):
+                continue
+            if isinstance(value, Load):
+                later = (load for load in reversed(loads) if not load.operands)
+                self.load(islice(chain([value], later), max(1, LOADS_AHEAD // len(points))), points)
+            elif isinstance(value, Apply):
+                self._apply(value, todo)
+            else:
+                assert isinstance(value, Index), "a carry is used outside its loop"
+                for point in todo:
+                    self.bind(value, point, self._index(value, point))
+
+    def _is_due(self, value: Value, points: Sequence[Point]) -> bool:
+        return bool(self.missing(value, points))
+
+    def pending(self, roots: Iterable[Value], points: Sequence[Point]) -> list[Value]:
+        def needs_operands(value: Value) -> bool:
+            return not isinstance(value, Reduce | AfterLoop) and self._is_due(value, points)
+
+        return [value for value in postorder(roots, needs_operands) if self.can_emit(value)]
+
+    def can_emit(self, value: Value) -> bool:
+        return self.arms.get(value) in self._open_arms
+
+    def hoist(
+        self, roots: Iterable[Value], inner: frozenset[Axis], points: Sequence[Point]
+    ) -> None:
+        """Emit all that `roots` need and that does not vary over the `inner` axes."""
+        found = postorder(
+            roots, lambda v: not (v.axes.isdisjoint(inner) or isinstance(v, AfterLoop))
+        )
+        self.evaluate([value for value in found if value.axes.isdisjoint(inner)], points)
+
+    def _index(self, value: Index, point: Point) -> s.Operand:
+        affine = self.resolve(value.affine, point)
+        if isinstance(value, NonNegative):
+            return self.builder.let(BOOL, holds(self.builder.guards([affine])), "in")
+        index: s.Operand = s.IndexOf((), affine)
+        if affine.lo >= 0 and affine.hi < 1 << 32 and value.dtype.itemsize == 8:
+            index = s.Cast((index,), U32)  # so that the compiler knows the high word
+        return self.builder.let(value.dtype, index)
+
+    def _apply(self, value: Apply, points: Sequence[Point]) -> None:
+        columns = [self._argument(value, side, points) for side in range(len(value.arguments))]
+        has_fast_path = value.arguments[-1].dtype in value.op.fast_dtypes
+        for point, operands in zip(points, zip(*columns, strict=True), strict=True):
+            call = s.Call(operands, value.op, value.dtype, has_fast_path)
+            self.bind(value, point, self.builder.let(value.dtype, call))
+
+    def _argument(self, value: Apply, side: int, points: Sequence[Point]) -> list[s.Operand]:
+        """What it is at each point. An arm is computed only if one of the points chooses it."""
+        argument, arm, builder = value.arguments[side], Arm(value, side), self.builder
+        if self.arms.get(argument) != arm:
+            return [self.operand(argument, point) for point in points]
+        results = [builder.variable(argument.dtype, s.Zero(argument.dtype), "arm") for _ in points]
+        conditions = dict.fromkeys(self.operand(value.arguments[0], point) for point in points)
+        chosen = tuple(condition if side == 2 else negated(condition) for condition in conditions)
+        self._open_arms.add(arm)
+        with builder.branch(s.Logical(chosen, s.Logical.Kind.ANY)):
+            self.evaluate([argument], points)
+            for result, point in zip(results, points, strict=True):
+                builder.add(s.Assign(result, self.operand(argument, point)))
+        self._open_arms.remove(arm)
+        return list(results)
+
+    def resolve(self, affine: Affine, point: Point) -> Affine:
+        """An index at a point, in terms of the kernel's symbols."""
+
+        def coordinate(atom: Atom) -> Affine:
+            if isinstance(atom, Computed):
+                return self._symbol(atom, point)
+            if isinstance(atom, Step):
+                unrolled = self.steps[atom]
+                return unrolled[point.step if len(unrolled) > 1 else 0]
+            assert isinstance(atom, Axis)
+            if atom in self.lanes.axes:
+                return self.lanes.coordinates[point.lane][atom]
+            return self.row.coordinates[point.row][atom]
+
+        return affine.substitute(coordinate).recombined()
+
+    def _symbol(self, atom: Computed, point: Point) -> Affine:
+        value, bound = self.operand(atom.value, point), self.builder.bound
+        if (value, atom.limit) not in bound:
+            bound[value, atom.limit] = s.IndexOf((), self.builder.symbol(value, atom.limit))
+        index = bound[value, atom.limit]
+        assert isinstance(index, s.IndexOf)
+        return index.affine
+
+    # ---- Memory ----
+
+    def array(self, buffer: Buffer, point: Point) -> s.Array:
+        owners = buffer.owners if isinstance(buffer, LocalBuffer) else frozenset()
+        return self.arrays[buffer, self.distinct(owners, [point])[0]]
+
+    def load(self, loads: Iterable[Load], points: Sequence[Point]) -> None:
+        """All addresses come first, so that the loads stand in one run."""
+        wanted = [(x, p, self.access(x, p)) for x in loads for p in self.missing(x, points)]
+        for load, point, access in wanted:
+            if access is None:
+                self.bind(load, point, s.Zero(load.dtype))
+            else:
+                self.bind(load, point, target := s.Register(load.dtype, "m"))
+                self.builder.add(s.Load(target, access))
+
+    def access(self, load: Load, point: Point) -> s.Access | None:
+        """What a load reads at a point, or None if that is sure to be outside its buffer."""
+        checks = [self.resolve(guard, point) for guard in load.guards]
+        if not isinstance(load.buffer, LocalBuffer):
+            for share, slot in ((self.lanes, point.lane), (self.row, point.row)):
+                checks += share.inside(slot) if share.axes & load.axes else []
+        if (guards := self.builder.guards(checks)) is None:
+            return None
+        return s.Access(self.array(load.buffer, point), self.resolve(load.offset, point), (guards,))
+
+    def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
+        self.builder.body += self.stored(stores, points)
+
+    def stored(self, stores: Sequence[Store], points: Sequence[Point]) -> list[s.Store]:
+        """Computes what the stores write, and gives their statements."""
+        self.evaluate([value for store in stores for value in store.operands], points)
+        statements = []
+        for store in stores:
+            for point in self.distinct(store.axes, points):
+                checks = []
+                if not isinstance(store.buffer, LocalBuffer):
+                    checks += self.lanes.writes(point.lane, store.axes)
+                    checks += self.row.writes(point.row, store.axes)
+                if (guards := self.builder.guards(checks)) is not None:
+                    offset = self.resolve(store.offset, point)
+                    access = s.Access(self.array(store.buffer, point), offset, (guards,))
+                    statements.append(s.Store(access, (self.operand(store.value, point),)))
+        return statements

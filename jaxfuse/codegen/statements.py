@@ -1,0 +1,353 @@
+"""The statement IR: what one thread does, in order.
+
+It stands between a schedule and its text. Lowering makes it, each of the `passes` turns it into
+more of the same, and the printer spells it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfuse.codegen.guards import Guards, guards_for
+from jaxfuse.ir.affine import Affine, Atom
+from jaxfuse.ir.hierarchy import Scope
+from jaxfuse.ir.ops import Op
+
+# ---- Types and operands ----
+
+
+class Pack(NamedTuple):
+    """Neighbouring elements, as one wide access moves them."""
+
+    dtype: np.dtype
+    width: int
+
+
+Type = np.dtype | Pack | None  # None: a pointer
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """A value that is defined once."""
+
+    type: Type
+    prefix: str = "v"  # of the name that it will be printed with
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Register):
+    """One that is assigned again, so that what it holds depends on where it is read."""
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Register, Atom):
+    """An integer in `[0, limit]`, which indices are made of."""
+
+    limit: int = 0
+    given_as: str | None = None  # the name of a parameter or a built-in
+
+    @property
+    def hi(self) -> int:
+        return self.limit
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """Memory: a parameter of the kernel, or with no `parameter` a thread's local array."""
+
+    dtype: np.dtype
+    size: int
+    parameter: str | None
+    is_rewritten: bool = False  # an element may be written twice, or read after it is written
+    shared_by: Scope = Scope.THREAD  # the threads that read what another of them has written
+
+
+@dataclass(frozen=True)
+class Literal:
+    dtype: np.dtype
+    bits: bytes
+
+    @staticmethod
+    def of(scalar: np.generic) -> Literal:
+        return Literal(scalar.dtype, scalar.tobytes())
+
+
+@dataclass(frozen=True)
+class Zero:
+    type: Type
+
+
+TRUE, FALSE = Literal.of(np.True_), Literal.of(np.False_)
+
+# ---- Expressions ----
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Equal expressions have equal values, unless they read a variable, memory or other threads."""
+
+    operands: tuple[Operand, ...]
+
+
+Operand = Register | Array | Literal | Zero | Expression
+
+
+@dataclass(frozen=True)
+class Call(Expression):
+    """An op of the table. With a flag as one more operand it is the op's fast path."""
+
+    op: Op
+    dtype: np.dtype
+    has_fast_path: bool = False
+
+
+@dataclass(frozen=True)
+class Cast(Expression):
+    """Between integers."""
+
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Member(Expression):
+    """One element of a pack."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Packed(Expression):
+    """The pack of its operands."""
+
+
+@dataclass(frozen=True)
+class Logical(Expression):
+    class Kind(Enum):
+        ALL = "all"
+        ANY = "any"
+        NOT = "not"
+
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Choice(Expression):
+    """Evaluates its second operand if the first holds, and otherwise its third."""
+
+
+@dataclass(frozen=True)
+class Exchange(Expression):
+    """Its operand combined over `threads` that lie `stride` apart, and over a `cluster`."""
+
+    op: Op
+    dtype: np.dtype
+    threads: int
+    stride: int
+    block: int
+    cluster: int = 1
+    site: int = 0  # tells the exchanges across a cluster apart, as each has its own memory
+
+
+# Indices stay in the affine algebra for as long as passes reason about them ...
+
+
+@dataclass(frozen=True)
+class IndexOf(Expression):
+    affine: Affine
+
+
+@dataclass(frozen=True)
+class Holds(Expression):
+    guards: Guards
+
+
+# ... and `passes.addresses` then spells them, and all accesses, in these.
+
+
+@dataclass(frozen=True)
+class Linear(Expression):
+    """`offset + sum(coefficient * operand)`, of integers or of a pointer and an integer."""
+
+    coefficients: tuple[int, ...]
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Divide(Expression):
+    """The quotient or the remainder of an unsigned operand."""
+
+    divisor: int
+    is_remainder: bool
+
+
+@dataclass(frozen=True)
+class Compare(Expression):
+    bound: int
+    is_upper: bool
+
+
+@dataclass(frozen=True)
+class Dereference(Expression):
+    """`width` elements, from `offset` past a pointer."""
+
+    offset: int
+    width: int
+
+
+# ---- Statements ----
+
+
+@dataclass(frozen=True)
+class Access:
+    """Neighbouring elements from `start` on, each touched if its guards hold. None never holds."""
+
+    array: Array
+    start: Affine
+    guards: tuple[Guards | None, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.guards)
+
+    @property
+    def type(self) -> Type:
+        return self.array.dtype if self.width == 1 else Pack(self.array.dtype, self.width)
+
+    def substituted(self, symbols: Mapping[Atom, Affine]) -> Access:
+        guards = (g and guards_for(substituted(c, symbols) for c in g) for g in self.guards)
+        return Access(self.array, substituted(self.start, symbols), tuple(guards))
+
+
+@dataclass(frozen=True)
+class Let:
+    target: Register
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Declare:
+    """As `Let`, for a target that is assigned again."""
+
+    target: Register
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Assign:
+    target: Register | Dereference
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Allocate:
+    array: Array
+
+
+@dataclass(frozen=True)
+class Load:
+    """An element whose guards fail is zero."""
+
+    target: Register
+    access: Access
+
+
+@dataclass(frozen=True)
+class Store:
+    access: Access
+    values: tuple[Operand, ...]
+    staged: bool = False  # a record for each thread, which a warp gathers in shared memory first
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Asks the L2 cache for what a later load will read. Unlike a load, it takes no registers."""
+
+    access: Access
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    """A function of the headers that is called for its effect."""
+
+    function: str
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Barrier:
+    scope: Scope
+
+
+class Jump(Enum):
+    BREAK = "break"
+    CONTINUE = "continue"
+    RETURN = "return"
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Operand
+    body: Body
+    otherwise: Body = ()
+    is_rare: bool = False
+
+
+@dataclass(frozen=True)
+class For:
+    """`counter` goes from `start` by `stride` while `scale * counter < stop`."""
+
+    counter: Symbol
+    start: Operand
+    stop: Operand
+    stride: Operand
+    body: Body
+    scale: int = 1
+    unroll: int | None = None  # how often the compiler is to repeat the body; None: as it likes
+    store_batch: int = 1  # how many runs of stores to gather, for a body of several steps
+    pipelined: bool = False  # the loads that the body starts with are issued an iteration early
+    prefetch: int = 0  # and the L2 cache is asked for them so many iterations early
+
+
+@dataclass(frozen=True)
+class Forever:
+    body: Body
+
+
+Statement = (
+    Let | Declare | Assign | Allocate | Load | Store | Prefetch | Intrinsic
+    | Barrier | Jump | If | For | Forever
+)  # fmt: skip
+Body = Sequence[Statement]
+
+
+# ---- Walking ----
+
+
+def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
+    """The statement, with each body directly inside it changed."""
+    if isinstance(statement, If):
+        return replace(
+            statement, body=change(statement.body), otherwise=change(statement.otherwise)
+        )
+    if isinstance(statement, For | Forever):
+        return replace(statement, body=change(statement.body))
+    return statement
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    """All statements, at any depth."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, If | For | Forever):
+            yield from walk(statement.body)
+        if isinstance(statement, If):
+            yield from walk(statement.otherwise)
+
+
+def substituted(affine: Affine, symbols: Mapping[Atom, Affine]) -> Affine:
+    return affine.substitute(lambda atom: symbols.get(atom) or Affine.of(atom))

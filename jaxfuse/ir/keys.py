@@ -1,0 +1,64 @@
+"""Keys that are equal for plans which compute the same, made of their structure and their bits."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import fields, is_dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from jaxfuse.ir.affine import Affine, Axis
+from jaxfuse.ir.ops import Op
+from jaxfuse.ir.plan import Buffer, Kernel, Loop, Plan, Store, Value
+
+_keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
+
+
+def kernel_key(kernel: Kernel) -> Hashable:
+    number = {buffer: n for n, buffer in enumerate(kernel.inputs)}
+    plans = ((plan_key(plan), *(number[b] for b in plan.inputs)) for plan in kernel.plans)
+    return kernel.name, tuple(kernel.aliases.items()), *plans
+
+
+def plan_key(plan: Plan, *records: object) -> Hashable:
+    """Every field of every part counts, so a field that is added later cannot be forgotten.
+
+    `records` are dataclasses that refer to the plan's axes, such as its schedule.
+    """
+    if plan not in _keys:
+        buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers)
+        carries = (carry for loop in plan.loops for carry in loop.carries)
+        values = (*plan.values, *carries, *plan.loops, *plan.stores)
+        parts = dict.fromkeys([*_axes(plan), *buffers, *values])
+        _keys[plan] = tuple(map(_Encoder(parts).contents, [plan, *parts]))
+    return _keys[plan], *map(_Encoder(_axes(plan)).contents, records)
+
+
+def _axes(plan: Plan) -> tuple[Axis, ...]:
+    return (*plan.lanes, *plan.row, *(loop.step for loop in plan.loops))
+
+
+class _Encoder:
+    """Parts that have an identity are named by their numbers."""
+
+    def __init__(self, parts: Iterable[object]) -> None:
+        self.numbers = {part: number for number, part in enumerate(parts)}
+
+    def contents(self, part: Any) -> Hashable:
+        return type(part), *(self.encode(getattr(part, f.name)) for f in fields(part))
+
+    def encode(self, item: object) -> Hashable:
+        match item:
+            case Value() | Axis() | Buffer() | Loop() | Store() if item in self.numbers:
+                return self.numbers[item]
+            case tuple():
+                return tuple(map(self.encode, item))
+            case frozenset():
+                return frozenset(map(self.encode, item))
+            case Affine():
+                return item.offset, *((self.encode(a), c) for a, c in item.terms.items())
+            case np.generic():
+                return item.dtype, item.tobytes()
+            case Op():
+                return item
+        return self.contents(item) if is_dataclass(item) else item

@@ -1,0 +1,84 @@
+"""The order of a plan's reads and writes. Both back ends follow it, and define none of their own.
+
+Values have no order but that of their operands. A load from an array that the plan writes names,
+as its `after`, the moment whose memory it reads. What remains is to keep a store from overtaking
+such a load, or another store. So each step of a loop
+
+1. computes all its values, and with them runs the inner loops whose results those need;
+2. runs its other inner loops that store, in the plan's order;
+3. does its own stores, in the plan's order.
+
+Only 2 and 3 may overwrite what the step reads, and by then nothing is left to read.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from jaxfuse.ir.affine import Step
+from jaxfuse.ir.plan import AfterLoop, Loop, Plan, Store, Value, innermost_step, postorder
+
+
+@dataclass
+class Effects:
+    """What one step writes, or with no step what the plan does outside its loops."""
+
+    loops: list[Loop] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+
+
+class Order:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._effects: dict[Step | None, Effects] = {None: Effects()}
+        self._effects |= {loop.step: Effects() for loop in plan.loops}
+        self._inputs: dict[Step, dict[Value, None]] = {loop.step: {} for loop in plan.loops}
+        for store in plan.stores:
+            self._effects[innermost_step(store.axes)].stores.append(store)
+        storing = {axis for store in plan.stores for axis in store.axes}
+        for loop in plan.loops:
+            if loop.step in storing:
+                self._effects[loop.step.parent].loops.append(loop)
+        for step, operands in self._uses() if plan.loops else ():
+            for operand in operands:
+                self._enter(operand, step)
+
+    def effects(self, step: Step | None) -> Effects:
+        return self._effects[step]
+
+    def inputs(self, loop: Loop) -> Iterable[Value]:
+        """The values from outside a loop that it uses, at any depth."""
+        return self._inputs[loop.step]
+
+    def reads(self, loop: Loop) -> list[Value]:
+        """All that a step must have computed before it writes."""
+        effects = self._effects[loop.step]
+        stored = (value for store in effects.stores for value in store.operands)
+        return [*loop.nexts, *stored, *(v for inner in effects.loops for v in self.inputs(inner))]
+
+    def prerequisites(
+        self, roots: Iterable[Value], is_missing: Callable[[Value], bool]
+    ) -> Iterator[Value]:
+        """The missing values that `roots` need, in order. A loop is one value, after its inputs."""
+
+        def operands(value: Value) -> Iterable[Value]:
+            return self.inputs(value.loop) if isinstance(value, AfterLoop) else value.operands
+
+        return filter(is_missing, postorder(roots, is_missing, operands))
+
+    def _uses(self) -> Iterator[tuple[Step | None, Iterable[Value]]]:
+        """Values, with the loop that they are used in."""
+        for loop in self._plan.loops:
+            yield loop.step, (*loop.after, *loop.inits)
+        for value in self._plan.values:
+            if not isinstance(value, AfterLoop):
+                yield innermost_step(value.axes), value.operands
+        for loop in self._plan.loops:
+            yield loop.step, loop.body
+        for store in self._plan.stores:
+            yield innermost_step(store.axes), store.operands
+
+    def _enter(self, value: Value, step: Step | None) -> None:
+        """Make a value an input of each loop between its own place and a use in `step`."""
+        while step is not None and step not in value.axes:
+            self._inputs[step][value] = None
+            step = step.parent
