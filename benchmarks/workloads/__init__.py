@@ -9,26 +9,37 @@ from pathlib import Path
 
 from benchmarks.workloads import chains, loops, rows, trees
 from benchmarks.workloads.base import Workload
+from benchmarks.workloads.programs import PROGRAMS
 from benchmarks.workloads.variety import VARIETY
 
-__all__ = ["TARGETS", "WORKLOADS", "Workload", "select"]
+__all__ = ["PROGRAMS", "PROGRAM_TARGETS", "TARGETS", "WORKLOADS", "Workload", "select"]
 
 WORKLOADS = [*chains.WORKLOADS, *trees.WORKLOADS, *loops.WORKLOADS, *rows.WORKLOADS]
 MODEL_NAMES = ("transformer", "resnet")
 
+
+def _read(table):
+    return csv.DictReader((Path(__file__).parents[1] / table).read_text().splitlines())
+
+
 # The most launches, and the microseconds to reach on an H100, for a call or a tree's step.
 TARGETS = {
     row["workload"]: {"max_kernels": int(row["max_kernels"]), "target_us": int(row["target_us"])}
-    for row in csv.DictReader((Path(__file__).parents[1] / "targets.csv").read_text().splitlines())
+    for row in _read("targets.csv")
+}
+# The family that a program is most like, and the microseconds a call to reach on an H100.
+PROGRAM_TARGETS = {
+    row["workload"]: {"kind": row["kind"], "target_us": int(row["target_us"])}
+    for row in _read("program_targets.csv")
 }
 
 
 def select(filters: list[str], small: bool = False) -> list[Workload]:
-    """The workloads that any filter picks; with no filter, those that have targets.
+    """The workloads that any filter picks; with no filter, the chains, trees, loops and rows.
 
     A filter is "all", a family, a whole name, or else a part of a name.
     """
-    candidates = [*WORKLOADS, *VARIETY]
+    candidates = [*WORKLOADS, *VARIETY, *PROGRAMS]
     families = {w.name: w.family for w in candidates} | dict.fromkeys(MODEL_NAMES, "model")
     names = set() if filters else {w.name for w in WORKLOADS}
     for word in filters:

@@ -16,13 +16,15 @@ LONG, SHORT = 1 << 26, 1000
 @dataclass(frozen=True)
 class Workload:
     name: str
-    family: str  # chain, tree, loop, row, model
+    family: str  # chain, tree, loop, row, model, variety, programs
     fn: Callable[..., Any]
     make: Callable[..., tuple]  # (draw, size) -> arguments; size(full, small) picks a length
     outer: Callable[..., Any] = lambda f: f  # transformation applied outside the fused function
     donate: tuple[int, ...] = ()
     reread: tuple[int, ...] = ()  # arguments whose size a backward pass must read once more
     steps: int = 1  # times that `outer` applies the function
+    needs: tuple[str, ...] = ()  # modules that `fn` and `make` import when they are called
+    flips: bool = False  # whether a last bit can flip a choice that the results show
 
     def args(self, small: bool = False, seed: int = 0) -> tuple:
         return self.make(Draw(seed), lambda full, tiny: tiny if small else full)
