@@ -28,8 +28,9 @@ def parser(description):
 class Results:
     """Rows by name. The file is rewritten after each, so a run that is cut short loses none."""
 
-    def __init__(self, kind, options, **facts):
+    def __init__(self, kind, options, order=(), **facts):
         self.path = options.out
+        self.order = order  # of the names, where rows arrive in another
         self.rows = {}
         names = {package.name: package.version for package in metadata.distributions()}
         self.header = {
@@ -44,6 +45,7 @@ class Results:
 
     def add(self, name, row):
         self.rows[name] = row
+        self.rows = {n: self.rows[n] for n in self.order if n in self.rows} | self.rows
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             content = _rounded(self.header | {"rows": self.rows})

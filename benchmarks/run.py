@@ -1,20 +1,23 @@
 """Checks each workload against jax.jit, then times both.
 
-Set JAX_COMPILATION_CACHE_DIR to spare later runs most of the compiling.
+Set JAX_COMPILATION_CACHE_DIR to spare later runs most of the compiling. For the family
+`programs`, install the `bench` extra and give `--jobs`.
 """
 
 import contextlib
 import functools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
 import jaxfuse
 from benchmarks import compile_times, results, workloads
+from benchmarks.jobs import Jobs
 from benchmarks.rivals import loops
 from benchmarks.rivals.workers import Workers
-from benchmarks.trial import Variant, attempt, compile_trials, describe
+from benchmarks.trial import Trial, Variant, compile_trials, device_works, measure
 from jaxfuse import timing
 
 HEADING = (
@@ -28,27 +31,23 @@ def main(argv=None):
     if options.rivals or options.compile_times:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")  # leave room for workers
     cold = compile_times.measure(selected, options.small) if options.compile_times else {}
+    targets = workloads.TARGETS | workloads.PROGRAM_TARGETS
 
-    def rivals_of(workload):
-        return jax_rivals(workload, options.small) if options.rivals else {}
-
-    with contextlib.closing(Workers(selected if options.rivals else [], options.small)) as workers:
-        trials = compile_trials(selected, rivals_of, options.small)
+    with (
+        contextlib.closing(Workers(selected if options.rivals else [], options.small)) as workers,
+        compiled(selected, options) as rows,
+    ):
         workers.wait()
         bandwidth = timing.memory_bandwidth(jax.devices()[0])
-        record = results.Results("workloads", options, bandwidth=bandwidth)
+        order = [workload.name for workload in selected]
+        record = results.Results("workloads", options, order, bandwidth=bandwidth)
         print(f"{record.header['device']}: {bandwidth / 1e9:.0f} GB/s\n{HEADING}", flush=True)
-        for workload in selected:
-            name = workload.name
-            row = measure(trials.pop(name), options.seconds, bandwidth, options.profile)
+        for name, row in rows(options.seconds, bandwidth, options.profile):
             if "failure" not in row:
                 workers.measure(name, options.seconds, row)
-            record.add(name, row | workloads.TARGETS.get(name, {}) | cold.get(name, {}))
+            record.add(name, row | targets.get(name, {}) | cold.get(name, {}))
             print(line(name, record.rows[name]), flush=True)
             print_profile(row)
-            if "failure" in row and not device_works():
-                print("That fault took the device with it. Not run:", *trials)
-                break
     print_summary(record.rows)
     return 0 if all(map(results.is_valid, record.rows.values())) else 1
 
@@ -56,33 +55,63 @@ def main(argv=None):
 def parse(argv):
     parser = results.parser(__doc__)
     add = parser.add_argument
-    add("filter", nargs="*", help="names or their parts, families (chain, variety, ...), or all")
+    add("filter", nargs="*", help="names or their parts, families (loop, programs, ...), or all")
     add("--rivals", action="store_true", help="also torch.compile, cupy.fuse, and other JAX forms")
     add("--profile", action="store_true", help="print each kernel's time on the device")
     add("--compile-times", action="store_true", help="also time cold compiles, one at a time")
+    add("--skip", nargs="+", default=[], metavar="FILTER", help="leave these out")
+    add("--jobs", type=int, metavar="N", help="compile in N processes, and time that too")
+    add("--timeout", type=float, default=180, help="with --jobs, the seconds that count as a hang")
     options = parser.parse_intermixed_args(argv)
+    if options.jobs is not None and options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     try:
-        return options, workloads.select(options.filter, options.small)
+        selected = workloads.select(options.filter, options.small)
+        skipped = {w.name for w in workloads.select(options.skip)} if options.skip else ()
     except ValueError as error:
         parser.error(str(error))
+    if not (selected := [w for w in selected if w.name not in skipped]):
+        parser.error("--skip leaves nothing to run")
+    return options, selected
 
 
-def jax_rivals(workload, small):
+@contextlib.contextmanager
+def compiled(selected, options):
+    """Compiles all. Gives a function that then measures them, and yields each name and row."""
+    if options.jobs:
+        prepare = functools.partial(compile_alone, options)
+        with contextlib.closing(Jobs(selected, prepare, options.jobs, options.timeout)) as jobs:
+            jobs.compile()
+            yield jobs.rows
+    else:
+        trials = compile_trials(selected, functools.partial(jax_rivals, options), options.small)
+        yield functools.partial(rows_of, {w.name: trials.pop(w.name) for w in selected})
+
+
+def compile_alone(options, name):
+    (workload,) = workloads.select([name], options.small)
+    with ThreadPoolExecutor(1) as pool:
+        return Trial(workload, jax_rivals(options, workload), options.small, pool, alone=True)
+
+
+def rows_of(trials, *how):
+    for name in list(trials):
+        row = measure(trials.pop(name), *how)
+        yield name, row
+        if "failure" in row and not device_works():
+            print("That fault took the device with it. Not run:", *trials)
+            return
+
+
+def jax_rivals(options, workload):
+    if not options.rivals:
+        return {}
     if workload.family == "model":
         from benchmarks.workloads.models import models
 
-        (twin,) = (w for w in models(small, jaxfuse.fuse) if w.name == workload.name)
+        (twin,) = (w for w in models(options.small, jaxfuse.fuse) if w.name == workload.name)
         return {"jaxfuse on the activation": Variant(twin.fn)}
     return loops.variants(workload) if workload.family == "loop" else {}
-
-
-def measure(trial, seconds, bandwidth, profile=False):
-    row, failure = attempt(functools.partial(trial.measure, seconds, bandwidth, profile))
-    return {"family": trial.workload.family} | (row or {"failure": describe(failure)})
-
-
-def device_works():
-    return attempt(lambda: float(jax.numpy.ones(2).sum()))[0] == 2
 
 
 def line(name, row):
@@ -101,6 +130,8 @@ def notes(row):
     times, check = row["times"], row["checks"]["jaxfuse"]
     if not check["ok"]:
         yield f"WRONG: error {check['error']:.1e} > {check['tolerance']:.0e}"
+    elif (worst := check.get("worst_output_error", 0)) > check["tolerance"]:
+        yield f"one output is off by {worst:.1e}"
     if "error_with_excess_precision" in check:
         yield f"{check['error_with_excess_precision']:.1e} from jit with excess precision"
     if results.speedup(row) < 1 / 1.03:
@@ -110,7 +141,7 @@ def notes(row):
     if row["kernels"] > row.get("max_kernels", row["kernels"]):
         yield "too many kernels"
     if row["xla_loops"]:
-        yield "XLA runs a loop"
+        yield f"XLA runs {row['xla_loops']} loop{'s' * (row['xla_loops'] > 1)}"
     if row["xla_kernels"] and row["family"] != "model":
         yield f"XLA runs {sum(row['xla_kernels'].values())}: {next(iter(row['xla_kernels']))}"
     shown = [*results.rivals(row)[:1], *(name for name in times if name.startswith("jaxfuse "))]
@@ -120,7 +151,7 @@ def notes(row):
     ]
     yield from (f"{name} differs" for name in wrong)
     yield from (f"{name} failed" for name in row["failed_rivals"])
-    if cold := row.get("compile_seconds"):
+    if cold := row.get("compile_seconds") or row.get("build_seconds"):
         yield f"compiles in {cold['jaxfuse']:.2f} s, jit {cold['jit']:.2f}"
 
 

@@ -7,7 +7,7 @@ import jax
 
 from benchmarks import results, run
 from benchmarks.rivals.loops import ASSOCIATIVE
-from benchmarks.trial import Variant, compile_trials
+from benchmarks.trial import Variant, compile_trials, device_works, measure
 from benchmarks.workloads import Workload, loops, rows
 from benchmarks.workloads.base import bf16
 from jaxfuse import timing
@@ -85,11 +85,11 @@ def main(argv=None):
     print(run.HEADING)
     for point in chosen:
         name = point.workload.name
-        row = run.measure(trials[name], options.seconds, bandwidth)
+        row = measure(trials[name], options.seconds, bandwidth)
         place = {"sweep": point.sweep, "curve": point.curve, "x": point.x}
         record.add(f"{point.sweep}: {name}", place | row)
         print(run.line(name, row), flush=True)
-        if "failure" in row and not run.device_works():
+        if "failure" in row and not device_works():
             break
     return 0 if all(map(results.is_valid, record.rows.values())) else 1
 

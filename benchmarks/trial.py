@@ -1,7 +1,9 @@
 """One workload's programs: compiled ahead of time in a pool, then checked and timed."""
 
 import functools
+import importlib
 import os
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -17,6 +19,8 @@ from jaxfuse.comparison import AS_WRITTEN
 
 # Calls of tens of milliseconds need longer batches, to hide the time that the first takes to start.
 PATIENCE = {"tree": 6, "model": 3}
+# NumPyro keeps its handlers on one stack for all threads. Tracing holds the GIL in any case.
+_TRACING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,9 @@ class Variant:
     compiler_options: dict = field(default_factory=dict)
 
     def compile(self, workload, shapes):
-        return workload.jit(self.fn).lower(*shapes).compile(self.compiler_options)
+        with _TRACING:
+            traced = workload.jit(self.fn).trace(*shapes)
+        return traced.lower().compile(self.compiler_options)
 
 
 def main_variants(workload):
@@ -36,21 +42,28 @@ def main_variants(workload):
 
 
 class Trial:
-    """Starts to compile a workload's inputs, variants and checks as soon as it is made."""
+    """Starts to compile a workload's inputs, variants and checks as soon as it is made.
 
-    def __init__(self, workload, rivals, small, pool):
-        self.workload = workload
-        self.shapes = jax.eval_shape(lambda: workload.args(small))
+    If the pool compiles one thing at a time, `alone` times each variant from empty JAX caches.
+    """
+
+    def __init__(self, workload, rivals, small, pool, alone=False):
+        self.workload, self.alone = workload, alone
+        self.compiled, self.build_seconds = {}, {}
+        self.shapes, self.failure = attempt(functools.partial(self._load, small))
+        if self.failure:
+            return
         self.make_args = pool.submit(self._compile_args, small)
-        self.compiled = {}
         for name, variant in (main_variants(workload) | rivals).items():
             # XLA picks convolution algorithms by timing them, and they round differently. A model
             # that is compiled after the baseline gets the same ones.
             after = self.compiled.get("jit") if workload.family == "model" else None
-            self.compiled[name] = pool.submit(self._compile, variant, after)
+            self.compiled[name] = pool.submit(self._compile, name, variant, after)
 
     def measure(self, seconds, bandwidth, profile=False):
         """Checks and times each variant. A rival that fails is only noted."""
+        if self.failure:
+            raise self.failure
         workload, args = self.workload, self.make_args.result()()
         row = {"checks": {}, "failed_rivals": {}}
         expected = self._call("jit", args)
@@ -76,6 +89,8 @@ class Trial:
         row["xla_kernels"] = programs.large_xla_kernels(text)
         row["xla_loops"] = max(0, programs.count_loops(text) - (workload.steps > 1))
         row["peak_bytes"] = {name: programs.peak_bytes(program) for name, program in main.items()}
+        if self.build_seconds:
+            row["build_seconds"] = {name: self.build_seconds[name] for name in main}
         if profile:
             row["profile"] = {}
             for name in main:
@@ -83,6 +98,12 @@ class Trial:
                 kernels, _ = attempt(functools.partial(programs.profile, batches[name], calls))
                 row["profile"][name] = kernels or []
         return row
+
+    def _load(self, small):
+        """The arguments' shapes. Imports come first, so that no variant's time includes them."""
+        for module in self.workload.needs:
+            importlib.import_module(module)
+        return jax.eval_shape(lambda: self.workload.args(small))
 
     def _compile_args(self, small):
         if self.workload.family != "model" and len(jax.tree.leaves(self.shapes)) > 16:
@@ -92,13 +113,18 @@ class Trial:
         make = jax.jit(functools.partial(self.workload.args, small)).lower(0).compile()
         return lambda: make(0)
 
-    def _compile(self, variant, after):
+    def _compile(self, name, variant, after):
         if after:
             after.result()
+        if self.alone:
+            jax.clear_caches()  # else a variant gains from what the one before it has traced
+        start = time.perf_counter()
         compiled = variant.compile(self.workload, self.shapes)
+        if self.alone:
+            self.build_seconds[name] = time.perf_counter() - start
         if variant.fn is self.workload.fn:
             for result in jax.tree.leaves(compiled.out_info):
-                checks.comparator(result.shape, result.dtype)
+                checks.comparator(result.shape, result.dtype, self.workload.flips)
         return compiled
 
     def _check(self, name, args, expected):
@@ -143,11 +169,28 @@ def compile_trials(workloads, rivals_of, small):
     """A Trial for each workload, all compiled, so that no compiler disturbs the timing."""
     start = time.perf_counter()
     print(f"compiling {len(workloads)} workloads", flush=True)
-    slowest_first = sorted(workloads, key=lambda w: w.family not in PATIENCE)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        trials = {w.name: Trial(w, rivals_of(w), small, pool) for w in slowest_first}
+        trials = {w.name: Trial(w, rivals_of(w), small, pool) for w in slowest_first(workloads)}
     print(f"compiled in {time.perf_counter() - start:.0f} s", flush=True)
     return trials
+
+
+def slowest_first(workloads):
+    return sorted(workloads, key=lambda w: w.family not in PATIENCE)
+
+
+def measure(trial, seconds, bandwidth, profile=False):
+    """The trial's row, which says so if it failed."""
+    row, failure = attempt(functools.partial(trial.measure, seconds, bandwidth, profile))
+    return failed(trial.workload, failure) if failure else {"family": trial.workload.family} | row
+
+
+def failed(workload, failure):
+    return {"family": workload.family, "failure": describe(failure)}
+
+
+def device_works():
+    return attempt(lambda: float(jax.numpy.ones(2).sum()))[0] == 2
 
 
 def microseconds(times, steps=1):
