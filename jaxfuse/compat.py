@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +18,7 @@ from jax._src import (
     core,
     effects,
     linear_util,
+    literals,
     pjit,
     source_info_util,
     tree_util,
@@ -46,7 +47,6 @@ Tracer = core.Tracer
 Zero = ad.Zero
 abstractify = core.shaped_abstractify
 emit_python_callback = callback.emit_python_callback
-eval_jaxpr = core.eval_jaxpr
 instantiate_zeros = ad.instantiate_zeros
 name_p = ad_checkpoint.name_p
 outside_any_trace = core.trace_state_clean
@@ -59,6 +59,97 @@ def cache_while_alive(function: Function) -> Function:
     """Caches by arguments and JAX's configuration, for as long as the first argument lives."""
     cached: Any = util.weakref_lru_cache(function)
     return cached
+
+
+# ---- JAX's configuration ----
+
+Config: TypeAlias = tuple[tuple[str, Any], ...]
+"""Values of some of JAX's options, by name."""
+
+_OPTIONS: dict[str, Any] = config.config._value_holders
+
+# These say where and when a trace runs, and not what it computes.
+_PLACEMENT = (
+    "check_vma", "eager_constant_folding", "jax_default_device", "jax_disable_jit",
+    "jax_no_execution",
+)  # fmt: skip
+_TRACE_OPTIONS = tuple(
+    name for name in config.trace_context_names() if name in _OPTIONS and name not in _PLACEMENT
+)
+_STAGED: Config = (("eager_constant_folding", False),)
+# Options by which users make their own code stricter or more exact, at their defaults.
+_DEFAULTS: Config = (
+    *_STAGED,
+    ("jax_allow_f16_reductions", True),
+    ("jax_auto_pcast", True),
+    ("jax_check_static_indices", False),
+    ("jax_debug_key_reuse", False),
+    ("jax_default_matmul_precision", None),
+    ("jax_disable_jit", False),
+    ("jax_error_checking_behavior_divide", "ignore"),
+    ("jax_error_checking_behavior_nan", "ignore"),
+    ("jax_error_checking_behavior_oob", "ignore"),
+    ("jax_numpy_dtype_promotion", config.NumpyDtypePromotion.STANDARD),
+    ("jax_numpy_rank_promotion", "allow"),
+)
+_WIDE_DTYPES = frozenset(map(np.dtype, (np.float64, np.int64, np.uint64, np.complex128)))
+
+
+def current_config() -> Config:
+    """All that a trace made now would depend on, for a user's function that is traced later."""
+    return tuple((name, _OPTIONS[name].value) for name in _TRACE_OPTIONS)
+
+
+@contextmanager
+def configured(values: Config) -> Iterator[None]:
+    """Gives options these values in this thread."""
+    before = [(_OPTIONS[name], _OPTIONS[name].swap_local(value)) for name, value in values]
+    try:
+        yield
+    finally:
+        for option, value in reversed(before):
+            option.set_local(value)
+
+
+def own_config(*, x64: bool = True) -> AbstractContextManager[None]:
+    """The context for tracing jaxfuse's own code, which no setting of the user's may change.
+
+    With `x64` no dtype is narrowed, but the code must name each one, or it gets a wide default.
+    """
+    return configured((*_DEFAULTS, ("jax_enable_x64", x64)))
+
+
+def stage_constants() -> AbstractContextManager[None]:
+    """A context that stages operations on constants, even under `ensure_compile_time_eval`."""
+    return configured(_STAGED)
+
+
+def flag(name: str) -> bool:
+    """A flag of `jax.config`, whose types declare none before jax 0.11."""
+    return bool(getattr(jax.config, name))
+
+
+def jit_disabled() -> bool:
+    """Whether `jax.disable_jit` is in force."""
+    return bool(config.disable_jit.value)
+
+
+def _is_wide(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) in _WIDE_DTYPES
+
+
+def _has_wide_types(eqn: Any) -> bool:
+    return any(_is_wide(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def _holds_wide_types(eqn: Any) -> bool:
+    """Whether an equation has 64-bit values, at any depth."""
+    return _has_wide_types(eqn) or any(map(_is_wide_body, core.jaxprs_in_params(eqn.params)))
+
+
+@cache_while_alive
+def _is_wide_body(jaxpr: Jaxpr) -> bool:
+    return any(map(_holds_wide_types, jaxpr.eqns))
 
 
 # ---- Reading jaxprs ----
@@ -146,8 +237,13 @@ def trace_flat(
 
 
 def trace_like(eqn: Any, function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
-    """Traces one of jaxfuse's own functions, to stand where an equation stood in the program."""
-    with _in_place_of(eqn), jax.enable_x64(any(map(_is_64_bit, avals))):
+    """Traces one of jaxfuse's own functions, to stand where an equation stood in the program.
+
+    x64 is on if `avals` or the equation hold a 64-bit type. No other setting in force counts, so
+    a product that is to have the equation's precision must name it.
+    """
+    x64 = any(map(_is_wide, avals)) or _holds_wide_types(eqn)
+    with _in_place_of(eqn), own_config(x64=x64):
         return trace_flat(function, avals, function, None)
 
 
@@ -159,10 +255,6 @@ def _in_place_of(eqn: Any) -> Iterator[None]:
         eqn.ctx.manager,
     ):
         yield
-
-
-def _is_64_bit(aval: Any) -> bool:
-    return getattr(aval, "dtype", None) in (np.float64, np.int64, np.uint64, np.complex128)
 
 
 def new_jaxpr(
@@ -211,12 +303,43 @@ def dce(closed_jaxpr: Jaxpr) -> Jaxpr:
 
 
 def rebind(eqn: Any, args: Iterable[Any], **param_overrides: Any) -> list[Any]:
-    """Applies an equation to `args` in its own context, under its own names and source line."""
-    params = eqn.primitive.get_bind_params({**eqn.params, **param_overrides})
-    is_wide = any(_is_64_bit(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-    with _in_place_of(eqn), jax.enable_x64(is_wide):
-        results = eqn.primitive.bind(*args, **params)
+    """Stages an equation on `args` in its own context, under its own names and source line."""
+    return _bind(eqn, args, {**eqn.params, **param_overrides}, _STAGED)
+
+
+def eval_jaxpr(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
+    """Applies an open jaxpr. Unlike JAX's own, it keeps the types of a local `enable_x64`."""
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+    last_use = {id(atom): eqn for eqn in jaxpr.eqns for atom in eqn.invars}
+    last_use |= dict.fromkeys(map(id, jaxpr.outvars))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, _bind(eqn, map(read, eqn.invars), eqn.params), strict=True))
+        for atom in eqn.invars:  # run eagerly, these are whole arrays
+            if last_use[id(atom)] is eqn and not isinstance(atom, core.Literal):
+                values.pop(atom, None)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _bind(eqn: Any, args: Iterable[Any], params: dict[str, Any], options: Config = ()) -> list[Any]:
+    # An equation does not record x64, on which the types of NumPy operands and of some results
+    # depend. One with a body is never narrowed, since its own types do not tell what is inside.
+    if _has_wide_types(eqn):
+        options = (*options, ("jax_enable_x64", True))
+    elif config.enable_x64.value and next(core.jaxprs_in_params(params), None) is None:
+        options = (*options, ("jax_enable_x64", False))
+    with _in_place_of(eqn), configured(options):
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def typed_constant(value: Any, dtype: Any) -> Any:
+    """A NumPy value of `dtype`, which JAX does not narrow where x64 is off."""
+    array = np.asarray(value, dtype)
+    return literals.TypedNdArray(array, core.ShapedArray(array.shape, array.dtype))
 
 
 def linearize(
@@ -375,7 +498,8 @@ def define_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
         platforms = ctx.platforms or ctx.module_context.platforms
         rules: Any = {platform: partial(rule, platform) for platform in platforms}
         found = params["call_jaxpr"].effects
-        return mlir.lower_per_platform(ctx, primitive.name, rules, None, found, *args, **params)
+        with stage_constants():
+            return mlir.lower_per_platform(ctx, primitive.name, rules, None, found, *args, **params)
 
     mlir.register_lowering(primitive, lower, cacheable=False)
 
@@ -410,21 +534,6 @@ def for_custom_partitioning(ctx: Any) -> Any:
 
 
 # ---- Dispatch ----
-
-
-def stage_constants() -> Any:
-    """A context that stages operations on constants, even under `ensure_compile_time_eval`."""
-    return config.eager_constant_folding(False)
-
-
-def flag(name: str) -> bool:
-    """A flag of `jax.config`, whose types declare none before jax 0.11."""
-    return bool(getattr(jax.config, name))
-
-
-def jit_disabled() -> bool:
-    """Whether `jax.disable_jit` is in force."""
-    return bool(config.disable_jit.value)
 
 
 def jit_static_arguments(fun: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfuse import compat
 from jaxfuse.comparison import AS_WRITTEN, Comparison
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.custom.elementwise_primitive import elementwise_p
@@ -106,7 +107,7 @@ def _with_gradients(function: Callable[..., Any], arrays: dict[str, Any]) -> Cal
             )
         random = np.random.default_rng(0)
         cotangents = {
-            name: np.asarray(random.standard_normal(y.shape)).astype(y.dtype)
+            name: compat.typed_constant(random.standard_normal(y.shape), y.dtype)
             for name, y in inexact.items()
         }
         (gradients,) = pullback(cotangents)

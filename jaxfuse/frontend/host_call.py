@@ -36,9 +36,8 @@ def call_numpy(
         outputs = zip(worker.submit(run_kernel, kernel, inputs).result(), avals, strict=True)
         return tuple(x.reshape(-1).view(aval.dtype).reshape(aval.shape) for x, aval in outputs)
 
-    with jax.enable_x64():  # the parts of an argmax are 64 bits wide in any program
-        crossed = _callback_p.bind(*map(_to_words, operands), run=run, avals=avals)
-        return [_from_words(x, out.dtype) for x, out in zip(crossed, results, strict=True)]
+    crossed = _callback_p.bind(*map(_to_words, operands), run=run, avals=avals)
+    return [_from_words(x, out.dtype) for x, out in zip(crossed, results, strict=True)]
 
 
 def _is_wide(dtype: np.dtype) -> bool:

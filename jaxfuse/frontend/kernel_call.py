@@ -1,7 +1,8 @@
 """The primitive that launches one kernel. It exists only during lowering.
 
 To JAX its results have the full types of the equations that it replaces: weak types, keys,
-shardings and varying axes. The back end below it sees plain arrays.
+shardings and varying axes. The back end below it sees plain arrays, and is traced with x64 on,
+since partial results can be 64 bits wide in any program.
 """
 
 import logging
@@ -45,7 +46,8 @@ def on_plain_arrays(
 ) -> list[Any]:
     """`function(*operands)` with types `avals`. If `partitioned`, it has a rule for its shards."""
     params = {"function": function, "avals": tuple(avals), "partitioned": partitioned}
-    return list(_kernel_p.bind(*operands, **params))
+    with compat.own_config():
+        return list(_kernel_p.bind(*operands, **params))
 
 
 def plain_type(aval: Any) -> Any:
@@ -62,7 +64,8 @@ def _lower(
     )
     if partitioned:
         ctx = compat.for_custom_partitioning(ctx)
-    return mlir.lower_fun(function)(ctx, *operands)
+    with compat.own_config():
+        return mlir.lower_fun(function)(ctx, *operands)
 
 
 mlir.register_lowering(_kernel_p, _lower, cacheable=False)

@@ -60,7 +60,6 @@ class _Choice:
 
     def __init__(self, step: ShardedStep, backend: DeviceBackend, count: int) -> None:
         self.step, self.backend, self.count = step, backend, count
-        self.x64 = compat.flag("jax_enable_x64")  # XLA may ask under another configuration
 
     def __call__(self, *arrays: Any) -> list[Any]:
         types = [plain_type(var.aval) for var in self.step.results]
@@ -107,7 +106,7 @@ class _Choice:
         def on_one_device(_: Any, *shards: Any) -> list[Any]:
             arrays = dict(zip(step.results, shards[count:]))
             if local.results:
-                with jax.enable_x64(self.x64):
+                with compat.own_config():  # XLA asks later, and perhaps in another thread
                     held = dict(zip(step.operands, shards))
                     arrays.update(zip(local.results, local.run(self.backend, held, _DEVICE, _like)))
             return [arrays[var] for var in step.results]

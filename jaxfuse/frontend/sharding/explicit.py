@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxfuse import compat
 from jaxfuse.frontend.backends import Backend
 from jaxfuse.frontend.sharding.devices import Arrays, Devices, read
 from jaxfuse.frontend.sharding.layouts import Cut, Layout, layout_of
@@ -28,7 +29,7 @@ class ExplicitDevices(Devices):
         if not sharded.has_fallback or all(map(self._is_plain, boundary)):
             local = LocalKernel(sharded, {var: self._layout(var) for var in boundary})
             if local.results:
-                with jax.sharding.use_abstract_mesh(self.mesh):
+                with jax.sharding.use_abstract_mesh(self.mesh), compat.own_config():
                     results = self._run(local, arrays)
         rest = [var for var in sharded.all_results if var not in results]
         return results | dict(zip(rest, computed_by_xla(rest, step, arrays), strict=True))
