@@ -164,7 +164,7 @@ def _specialize(
         return _specialize(definition, np.promote_types(result, F32), options)
     values = {option.name: option.value for option in options}
     op = definition.source.op(dtype, values, max(_cost(jaxpr), 1))
-    return op, Reference(definition.name, scalar, dtype)
+    return op, Reference(definition.name, scalar, dtype, compat.current_config())
 
 
 @compat.cache_while_alive

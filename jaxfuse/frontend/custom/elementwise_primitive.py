@@ -27,6 +27,7 @@ class Reference:
     name: str
     scalar: Callable[..., Any]
     dtype: np.dtype  # of the operands
+    config: compat.Config  # where the op was called
 
     def __repr__(self) -> str:
         return self.name
@@ -35,7 +36,8 @@ class Reference:
         function = self.scalar
         for _ in range(jnp.ndim(operands[0])):
             function = jax.vmap(function)
-        return jnp.asarray(function(*map(jnp.asarray, operands)))
+        with compat.configured(self.config):
+            return jnp.asarray(function(*map(jnp.asarray, operands)))
 
 
 elementwise_p = Primitive("jaxfuse_elementwise")

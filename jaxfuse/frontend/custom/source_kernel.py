@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxfuse import compat
 from jaxfuse.frontend.calls.snapshot import is_hashable
 from jaxfuse.frontend.custom import source_primitive
 from jaxfuse.frontend.custom.includes import read_source, with_headers
@@ -121,7 +122,8 @@ class SourceKernel:
             return jax.tree.unflatten(structure, [jnp.zeros(r.shape, r.dtype) for r in results])
         limits.check_launch(code)
         options = self._options(values, len(operands))
-        call = source_primitive.SourceCall(code, results, pairs, self._reference, options)
+        config = compat.current_config()
+        call = source_primitive.SourceCall(code, results, pairs, self._reference, options, config)
         return jax.tree.unflatten(structure, source_primitive.run(call, operands))
 
     def _options(self, template: Mapping[str, Any], operands: int) -> tuple[tuple[str, Any], ...]:

@@ -29,20 +29,22 @@ class SourceCall:
     aliases: tuple[tuple[int, int], ...]
     reference: Callable[..., Any] | None
     options: tuple[tuple[str, Any], ...]  # the reference's keyword arguments
+    config: compat.Config  # where the kernel was called
 
     def __repr__(self) -> str:
         return self.code.name
 
     def run_reference(self, *operands: jax.Array) -> list[jax.Array]:
         assert self.reference is not None
-        values = jax.tree.leaves(self.reference(*operands, **dict(self.options)))
-        values = [jnp.asarray(value) for value in values]
+        with compat.configured(self.config):
+            values = jax.tree.leaves(self.reference(*operands, **dict(self.options)))
+            values = [x.astype(x.dtype) for x in map(jnp.asarray, values)]  # drops weak types
         if _describe(values) != _describe(self.results):
             raise ValueError(
                 f"The reference of kernel {self.code.name} returns {_describe(values)}, "
                 f"but `out` is {_describe(self.results)}."
             )
-        return [value.astype(value.dtype) for value in values]  # drops weak types
+        return values
 
 
 def _describe(arrays: Sequence[Any]) -> str:
@@ -114,7 +116,7 @@ def _jitted(call: SourceCall) -> Callable[..., list[jax.Array]]:
 
 @source_kernel_p.def_impl
 def _run_eagerly(*operands: jax.Array, call: SourceCall) -> list[jax.Array]:
-    with jax.disable_jit(False):
+    with jax.disable_jit(False), compat.stage_constants():
         return _jitted(call)(*operands)
 
 
@@ -173,7 +175,8 @@ def _lower_for_cuda(ctx: Any, *operands: Any, call: SourceCall) -> Any:
     def launch(*arrays: jax.Array) -> Sequence[jax.Array]:
         return runtime.call(call.code, binary, arrays, call.results, dict(call.aliases))
 
-    return mlir.lower_fun(launch)(ctx, *operands)
+    with compat.own_config():
+        return mlir.lower_fun(launch)(ctx, *operands)
 
 
 def _lower_elsewhere(ctx: Any, *operands: Any, call: SourceCall) -> Any:
