@@ -1,6 +1,5 @@
 """Compiles kernels, each only once: from memory, else from disk, else with NVRTC."""
 
-import hashlib
 import logging
 import os
 import threading
@@ -16,6 +15,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import disk_cache, nvrtc, requirements
 from jaxfuse.runtime.binary import Binary
+from jaxfuse.runtime.hashing import digest
 
 _logger = logging.getLogger(__name__)
 _ENTRY_FORMAT = 1  # the cubin's length, the cubin, the PTX
@@ -83,8 +83,7 @@ def _job(code: DeviceCode, arch: int, library: nvrtc.Library) -> _Job:
     """The key covers all that decides the machine code, which the launch does not."""
     options = nvrtc.options(code, arch, library)
     compiler = (_ENTRY_FORMAT, library.version, library.size, options)
-    inputs = repr((compiler, code.name, code.source, code.headers))
-    return _Job(code, arch, options, hashlib.sha256(inputs.encode()).hexdigest())
+    return _Job(code, arch, options, digest(compiler, code.name, code.source, code.headers))
 
 
 def _cached(job: _Job) -> Binary | None:

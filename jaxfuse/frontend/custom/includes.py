@@ -1,10 +1,10 @@
 """Reads the headers that a user's CUDA includes, so that the cache's key covers them too."""
 
-import hashlib
 import re
 from pathlib import Path
 
 from jaxfuse.ir.device_code import Headers
+from jaxfuse.runtime.hashing import digest
 
 _INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<(/[^>\n]+)>)', re.MULTILINE)
 
@@ -35,8 +35,7 @@ def with_headers(text: str, folder: Path) -> tuple[str, Headers]:
                 return include[0]
             if path not in names:
                 pending.append((path, content := read_source(path)))
-                digest = hashlib.sha256(repr((path, content)).encode()).hexdigest()[:12]
-                names[path] = f"{digest}_{_harmless(path.name)}"
+                names[path] = f"{digest(str(path), content)[:12]}_{_harmless(path.name)}"
             return f'{include[1]}"{names[path]}"'
 
         return _INCLUDE.sub(rename, source)

@@ -1,6 +1,5 @@
 """The CUDA of a user's op, for one dtype and one choice of its options."""
 
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from jaxfuse.frontend.custom.includes import line_directive
 from jaxfuse.ir.device_code import Headers
 from jaxfuse.ir.dtypes import C128, C_TYPES, F32, F64, I32, I64
 from jaxfuse.ir.ops import Op
+from jaxfuse.runtime.hashing import digest
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:<.*?>|".*?"|\w+)', re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\\\n|.)*", re.MULTILINE)
@@ -39,12 +39,12 @@ class OpSource:
 
     def op(self, dtype: np.dtype, options: Mapping[str, Any], cost: int) -> Op:
         code = self._function(dtype, options)
-        # Plans are compared by their text, so ops that differ in code must differ in name.
-        digest = hashlib.sha256(repr((code, self.preamble, self.headers)).encode()).hexdigest()[:12]
-        namespace, arity = f"jaxfuse_op_{digest}", len(self.operands)
+        # A plan knows an op by its name, so ops that differ in code must differ in name.
+        mark = digest(code, self.preamble, self.headers)[:12]
+        namespace, arity = f"jaxfuse_op_{mark}", len(self.operands)
         arguments = ", ".join(f"{{{n}}}" for n in range(arity))
         return Op(
-            f"{self.label}#{digest}",
+            f"{self.label}#{mark}",
             arity,
             frozenset([dtype]),
             cuda=f"jf::convert<{{T}}>({namespace}::jaxfuse_apply({arguments}))",
@@ -108,11 +108,11 @@ def _same_macros(name: str, header: str, directives: str) -> str:
     """Fails to compile where another op of the kernel has set up the same header in another way."""
     words = set(re.findall(r"\w+", header))
     settings = [found[0].split() for found in _DEFINE.finditer(directives) if found[1] in words]
-    digest = hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+    value = digest(settings)[:8]
     mark, _, file_name = name.partition("_")
     return (
-        f"#ifndef JAXFUSE_{mark}\n#define JAXFUSE_{mark} 0x{digest}\n"
-        f"#elif JAXFUSE_{mark} != 0x{digest}\n"
+        f"#ifndef JAXFUSE_{mark}\n#define JAXFUSE_{mark} 0x{value}\n"
+        f"#elif JAXFUSE_{mark} != 0x{value}\n"
         f'#error "two ops include {file_name} under different macros: make it a template"\n#endif'
     )
 

@@ -6,7 +6,7 @@ fallback, exactly as they do without jaxfuse. Once they are known, each result i
 the local kernel, which leaves the fallback dead, or passed through.
 """
 
-import hashlib
+from dataclasses import astuple
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from jaxfuse.frontend.sharding.xla_fallback import computed_by_xla
 from jaxfuse.ir.shards import divisible_axes
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.sequence.steps import KernelStep
+from jaxfuse.runtime.hashing import digest
 
 _DEVICE = "jaxfuse_device"
 
@@ -69,8 +70,9 @@ class _Choice:
 
     def _fingerprint(self) -> np.ndarray:
         """The kernel is not in the program yet, but JAX's cache must tell it from other ones."""
-        code = self.backend.code(self.step.kernel)
-        return np.frombuffer(hashlib.sha256(repr(code).encode()).digest()[:16], np.uint32)
+        kernel = self.step.kernel
+        found = digest(astuple(self.backend.code(kernel)), sorted(kernel.aliases.items()))
+        return np.frombuffer(bytes.fromhex(found)[:16], np.uint32)
 
     def _rule(self) -> SdyShardingRule:
         step = self.step
