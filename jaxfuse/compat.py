@@ -535,6 +535,20 @@ def for_custom_partitioning(ctx: Any) -> Any:
 
 # ---- Dispatch ----
 
+# JAX does not record within which trace it began one of these, so each counts as the current one's.
+_ORPHANED_TRACES = ("custom_jvp", "custom_vjp", "shard_map")
+
+
+def is_of_current_trace(value: Any) -> bool:
+    """Whether a value is a tracer of the trace in progress, or of one that was begun within it."""
+    trace = value._trace if isinstance(value, Tracer) else None
+    while trace is not None and trace is not core.trace_ctx.trace:
+        info = getattr(getattr(trace, "frame", None), "debug_info", None)
+        if info is not None and info.traced_for.startswith(_ORPHANED_TRACES):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
 
 def jit_static_arguments(fun: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """The static positions and names of a jitted function; none for any other callable."""

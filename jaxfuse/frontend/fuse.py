@@ -13,8 +13,9 @@ from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import primitive
 from jaxfuse.frontend.calls import linen, nnx, shortcuts
 from jaxfuse.frontend.calls.arguments import Call, Form, abstractify
+from jaxfuse.frontend.calls.objects import can_look_inside
 from jaxfuse.frontend.calls.options import Options, Selection, name_of, select, takes_any_keyword
-from jaxfuse.frontend.calls.snapshot import Snapshot, can_look_inside
+from jaxfuse.frontend.calls.snapshot import Snapshot
 from jaxfuse.frontend.calls.tracing import Outcome, trace_call
 
 P = ParamSpec("P")

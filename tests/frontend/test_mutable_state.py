@@ -8,6 +8,7 @@ import random
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -95,6 +96,46 @@ def test_a_change_hidden_in_a_pytree_is_refused():
         jaxfuse.fuse(lambda stack: stack.items.append(1))(Stack([X]))
 
 
+@pytest.mark.parametrize("donate", [(), 0])
+def test_an_edited_pytree_gets_its_own_list_of_children_too(donate):
+    @jax.tree_util.register_pytree_node_class
+    class Stack:
+        def __init__(self, top, items):
+            self.top, self.items = top, list(items)
+
+        def tree_flatten(self):
+            return (self.top, *self.items), None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return cls(children[0], children[1:])
+
+    def push(stack, keep):
+        stack.items += [stack.top] * keep
+        stack.top = stack.top + 1
+
+    stack = Stack(jnp.asarray(X), [jnp.asarray(-X)])
+    for keep in (True, False):
+        jaxfuse.fuse(push, donate_argnums=donate)(stack, keep)
+    assert_array_equal([stack.top, *stack.items], [X + 2, -X, X])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_edit_of_a_list_is_repeated(seed):
+    def edit(items):
+        rng = random.Random(seed)
+        for _ in range(4):
+            start = rng.randrange(len(items) + 1)
+            pool = [*items, None, "a", X + rng.randrange(9)]
+            items[start : start + rng.randrange(3)] = rng.choices(pool, k=rng.randrange(3))
+
+    expected = [X, None, X + 1, None, "a", X + 2]
+    items = list(expected)
+    edit(expected)
+    jaxfuse.fuse(edit, fallback="xla")(items)
+    np.testing.assert_equal(jax.device_get(items), expected)
+
+
 def test_changing_a_container_passed_twice_is_refused():
     shared = [X]
     with pytest.raises(ValueError, match="hold twice"):
@@ -148,6 +189,49 @@ def test_changing_a_static_object_is_refused_and_undone(method, message):
     assert model.last is None and model.history == []
 
 
+def with_custom_jvp(function):
+    function = jax.custom_jvp(function)
+    function.defjvps(None)
+    return function
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f, x: f(x),
+        lambda f, x: jax.jit(f)(x),
+        lambda f, x: jax.vmap(f)(x),
+        lambda f, x: jax.grad(lambda x: f(x).sum())(x),
+        lambda f, x: jax.lax.map(f, x),
+        lambda f, x: jax.checkpoint(f)(x),
+        lambda f, x: with_custom_jvp(f)(x),
+        lambda f, x: jaxfuse.fuse(f)(x),
+        lambda f, x: (f(x), 1 / 0),
+    ],
+    ids=["plain", "jit", "vmap", "grad", "scan", "checkpoint", "custom_jvp", "fuse", "raising"],
+)
+def test_no_tracer_stays_in_a_static_object(around):
+    model = Filter()
+    model.history += ["a", "b"]
+
+    def store(model, x):
+        model.last, model.new, model.history[0] = {"x": (x,)}, x, x
+        model.settings = {"gain": x}
+        model.history.append(x)
+        return x
+
+    with pytest.raises((TypeError, ZeroDivisionError), match=r"were taken out|by zero"):
+        jaxfuse.fuse(lambda model, x: around(functools.partial(store, model), x))(model, X)
+    assert vars(model) == {"settings": {"gain": 2.0}, "last": None, "history": ["a", "b"]}
+
+
+def test_a_change_that_holds_no_tracer_is_refused_and_stays():
+    model = Filter()
+    with pytest.raises(TypeError, match=r"attribute 'last' of a Filter.*was not undone"):
+        jaxfuse.fuse(lambda model: model.remember(1))(model)
+    assert model.last == 1
+
+
 def test_changes_to_the_standard_librarys_holders_are_seen():
     class Table(dict):
         gain = 1
@@ -192,7 +276,7 @@ def test_changing_a_static_field_of_a_pytree_is_refused():
 
     state = State(X, Filter())
     with pytest.raises(TypeError, match="attribute 'last' of a Filter"):
-        jaxfuse.fuse(lambda state: state.model.remember(1))(state)
+        jaxfuse.fuse(lambda state: state.model.remember(state.value))(state)
     assert state.model.last is None
 
 

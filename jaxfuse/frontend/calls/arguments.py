@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxfuse import compat
 from jaxfuse.frontend.calls import equinox, nnx
+from jaxfuse.frontend.calls.objects import SEQUENCES, contents
 from jaxfuse.frontend.calls.options import Options, positional_names
 from jaxfuse.frontend.calls.snapshot import Snapshot
 
@@ -34,6 +35,17 @@ def _is_traced_type(kind: type) -> bool:
         return False
     arrays = (jax.Array, compat.Tracer, jax.Ref, np.ndarray, np.generic)
     return issubclass(kind, (*arrays, int, float, complex))
+
+
+def flatten(tree: Any, nodes: list[Any]) -> tuple[list[Any], Any]:
+    """The leaves and structure of an argument. `nodes` receives all its containers and leaves."""
+    types = nnx.object_types()
+
+    def visit(node: Any) -> bool:
+        nodes.append(node)
+        return isinstance(node, types)
+
+    return jax.tree.flatten(tree, visit if types else nodes.append)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +102,16 @@ class Form:
             start += len(own)
         return trees, objects, values
 
+    def nodes_of(self, trees: list[Any]) -> list[Any]:
+        """All containers and leaves of a call, in an order that depends only on the form."""
+        nodes: list[Any] = []
+        for tree, treedef in zip(trees, self.treedefs, strict=True):
+            if treedef is None:
+                nodes.append(tree)
+            else:
+                flatten(tree, nodes)
+        return nodes
+
     def apply(self, body: Callable[..., Any], trees: list[Any]) -> Any:
         count = len(trees) - len(self.keywords)
         named = dict(zip(sorted(self.keywords), trees[count:], strict=True))
@@ -126,7 +148,9 @@ class Call:
         abstract: bool = False,
     ) -> None:
         names = sorted(kwargs)
-        self.trees = [owner, *args, *(kwargs[name] for name in names)]
+        trees = [owner, *args, *(kwargs[name] for name in names)]
+        # Those of `Form.nodes_of`, as they are now: other threads may move them during the call.
+        self.nodes: list[Any] = []
         self.arrays: list[Any] = []
         self.objects: list[Any] = []  # of nnx
         self.values: list[Any] = []  # of their variables
@@ -138,7 +162,8 @@ class Call:
 
         static = [False, *options.static.mask(len(args), names)]
         donated = [False, *options.donated.mask(len(args), names)]
-        treedefs = tuple(map(self._add_tree, self.trees, static, donated))
+        treedefs = tuple(map(self._add_tree, trees, static, donated))
+        self.lists = {id(x): contents(x) for x in self.nodes if isinstance(x, SEQUENCES)}
         graph = self._add_variables() if self.objects else None
 
         constants = [leaf for leaf in self._leaves if not isinstance(leaf, Slot)]
@@ -157,11 +182,12 @@ class Call:
     def _add_tree(self, tree: Any, static: bool, donated: bool) -> Any:
         if static:
             _check_hashable(tree)
+            self.nodes.append(tree)
             self._leaves.append(tree)
             return None
         types = self._nnx_types
         is_leaf = (lambda x: isinstance(x, types)) if types else None
-        leaves, treedef = jax.tree.flatten(tree, is_leaf)
+        leaves, treedef = flatten(tree, self.nodes)
         has_numbers = any(type(leaf) in (int, float, complex) for leaf in leaves)
         settings = equinox.settings_in(tree, is_leaf) if has_numbers else set()
         for position, leaf in enumerate(leaves):

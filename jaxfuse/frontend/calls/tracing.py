@@ -1,7 +1,7 @@
 """Traces a call, and records what it returns and what it changes in its arguments.
 
-The function runs on copies of its containers and nnx objects. Their new contents become extra
-outputs, which each call writes into the caller's own objects.
+The function runs on copies of its containers and nnx objects. What it changes in them becomes
+extra outputs, which each call writes into the caller's own objects.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,19 +15,21 @@ from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.calls import equinox, nnx
 from jaxfuse.frontend.calls.arguments import Call, Form, Slot, is_traced
+from jaxfuse.frontend.calls.edits import Edit, find_edit
+from jaxfuse.frontend.calls.leaks import take_back_tracers
+from jaxfuse.frontend.calls.objects import can_look_inside, changed_keys, contents, reachable
 from jaxfuse.frontend.calls.options import name_of
-from jaxfuse.frontend.calls.snapshot import (
-    Snapshot,
-    can_look_inside,
-    changed_keys,
-    contents,
-    replace_contents,
+from jaxfuse.frontend.calls.snapshot import Snapshot
+
+_KEEP_STATE_ELSEWHERE = (
+    "Return the new value instead, or keep it in a dict, a list, a registered pytree, a jax.Ref or "
+    "a Flax nnx object."
 )
 
 
 @dataclass(frozen=True)
 class _Node:
-    """Stands for a part of the arguments, by its index in `_nodes`."""
+    """Stands for a part of the arguments, by its index in `Form.nodes_of`."""
 
     index: int
 
@@ -36,9 +38,9 @@ class _Node:
 class Outcome:
     """How the outputs of a trace become the result and the changes to the arguments."""
 
-    treedef: Any  # of (result, new contents of the edited nodes, new values of nnx variables)
+    treedef: Any  # of (result, new parts of the edited nodes, new values of nnx variables)
     leaves: tuple[Any, ...]  # static values, slots and nodes
-    edited: tuple[tuple[int, tuple[Any, ...]], ...]  # each node's index and its new keys
+    edited: tuple[tuple[int, Edit], ...]  # by the index of the node
     updated: tuple[int, ...]  # positions among the values of the nnx variables
 
     @property
@@ -51,31 +53,37 @@ class Outcome:
 
     def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
         """Carries out the changes to the arguments of `call`, and gives its result."""
-        refers = self.edited or any(isinstance(leaf, _Node) for leaf in self.leaves)
-        nodes = _nodes(call.form, call.trees) if refers else []
-        supply = iter(outputs)
+        nodes, supply = call.nodes, iter(outputs)
 
         def fill(leaf: Any) -> Any:
             if leaf is Slot.ARRAY:
                 return next(supply)
             return nodes[leaf.index] if isinstance(leaf, _Node) else leaf
 
-        result, new_contents, new_values = self.treedef.unflatten(map(fill, self.leaves))
-        for index, _ in self.edited:
-            if sum(node is nodes[index] for node in nodes) > 1:
-                raise ValueError(
-                    f"A fused function changes a {type(nodes[index]).__name__} that its arguments "
-                    "hold twice. Pass it once, or return its new value."
-                )
-        for (index, keys), parts in zip(self.edited, new_contents, strict=True):
-            new = dict(zip(keys, parts, strict=True))
-            if isinstance(nodes[index], dict):  # the copy had its keys sorted
-                new = {key: new[key] for key in nodes[index] if key in new} | new
-            replace_contents(nodes[index], new)
+        result, new_parts, new_values = self.treedef.unflatten(map(fill, self.leaves))
+        for index, edit in self.edited:
+            _check_deliverable(call, nodes[index], edit)
+        for (index, edit), parts in zip(self.edited, new_parts, strict=True):
+            edit.apply(nodes[index], parts)
         if call.form.graph is not None and self.updated:
             values = dict(enumerate(call.values)) | dict(zip(self.updated, new_values, strict=True))
             call.form.graph.update(call.objects, list(values.values()), self.updated)
         return result
+
+
+def _check_deliverable(call: Call, node: Any, edit: Edit) -> None:
+    kind = type(node).__name__
+    if sum(other is node for other in call.nodes) > 1:
+        raise ValueError(
+            f"A fused function changes a {kind} that its arguments hold twice. Pass it once, or "
+            "return its new value."
+        )
+    if id(node) in call.lists and not edit.fits(node, call.lists[id(node)]):
+        raise RuntimeError(
+            f"A fused function overwrites or removes items of a {kind} that something else, such "
+            "as another thread, moved or replaced during the call. None of the function's changes "
+            "were carried out. Hold a lock around the call."
+        )
 
 
 def trace_call(
@@ -113,38 +121,27 @@ def _observe(
     name: str, body: Callable[..., Any], form: Form, arrays: Sequence[Any]
 ) -> tuple[Outcome, list[Any]]:
     trees, objects, values = form.rebuild(arrays)
-    nodes = _nodes(form, trees)
-    before = {index: contents(node) for index, node in enumerate(nodes) if _is_editable(node)}
+    nodes = form.nodes_of(trees)
+    donated = {id(arrays[position]) for position in form.donated}
+    known = {id(node): _Node(index) for index, node in enumerate(nodes) if id(node) not in donated}
+    copies = {i: _Copy(node, known) for i, node in enumerate(nodes) if _is_editable(node)}
     _reject_iterators(form.static_values, f"{name} takes")
-    constants = Snapshot([*form.static_values, *form.tree_metadata()], watch=True)
-    try:
-        result = form.apply(body, trees)
-    finally:
-        change = constants.undo_changes()
-    if change is not None:
-        raise TypeError(
-            f"{name} changes {change}, which is static under jaxfuse.fuse, so later calls would "
-            "drop the change. Return the new value instead, or keep it in a dict, a list, a "
-            "registered pytree, a jax.Ref or a Flax nnx object."
-        )
+    result = _apply_watched(name, body, form, trees)
 
-    after = {index: contents(nodes[index]) for index in before}
-    edited = {i: parts for i, parts in after.items() if changed_keys(before[i], parts)}
-    if not edited and not _same_leaves(nodes, _nodes(form, trees)):
+    edited = {index: copy.edit(donated) for index, copy in copies.items() if copy.has_changed()}
+    if not edited and not _same_leaves(nodes, form.nodes_of(trees)):
         raise TypeError(
             f"{name} changes the inside of a custom pytree in a way that jaxfuse.fuse cannot carry "
             "out. Assign to the pytree's attributes, or return the new value."
         )
-    donated = {id(arrays[position]) for position in form.donated}
     updated = _updated_values(name, form, objects, values, donated)
 
     # The result holds copies of containers, as under jit, but the very objects passed in.
-    known = {id(node): _Node(index) for index, node in enumerate(nodes) if id(node) not in donated}
     passed = [*objects, *filter(can_look_inside, form.static_values)]
     same = {id(item): known[id(item)] for item in passed if id(item) in known}
     result = _refer(result, same)
-    new_contents = [_refer(list(parts.values()), known) for parts in edited.values()]
-    everything = result, new_contents, list(updated.values())
+    new_parts = [_refer(parts, known) for _, parts in edited.values()]
+    everything = result, new_parts, list(updated.values())
     leaves, treedef = jax.tree.flatten(everything)
     settings = equinox.settings_in(everything)
     skeleton = tuple(
@@ -158,9 +155,53 @@ def _observe(
                 f"{name} returns a {type(leaf).__name__} that holds traced arrays but is not a "
                 "pytree. Return a dict or a tuple, or use jax.tree_util.register_dataclass."
             )
-    keys = tuple((index, tuple(parts)) for index, parts in edited.items())
+    edits = tuple((index, edit) for index, (edit, _) in edited.items())
     outputs = [leaf for leaf, slot in zip(leaves, skeleton, strict=True) if slot is Slot.ARRAY]
-    return Outcome(treedef, skeleton, keys, tuple(updated)), outputs
+    return Outcome(treedef, skeleton, edits, tuple(updated)), outputs
+
+
+def _apply_watched(name: str, body: Callable[..., Any], form: Form, trees: list[Any]) -> Any:
+    """Runs the function, and refuses its trace if a static value has changed meanwhile."""
+    before = Snapshot([*form.static_values, *form.tree_metadata()], watch=True)
+    try:
+        result = form.apply(body, trees)
+    finally:
+        leak = take_back_tracers(before)
+    if leak is not None:
+        raise TypeError(
+            f"{name} changes {leak}, which is static under jaxfuse.fuse, so later calls would drop "
+            f"the change. {_KEEP_STATE_ELSEWHERE} The traced arrays that it stored were taken out "
+            "again, and no other change was undone."
+        )
+    if (change := before.find_change()) is not None:
+        raise TypeError(
+            f"Something changed {change} while {name} was traced, and that was not undone. It is "
+            f"static under jaxfuse.fuse. If {name} made the change, later calls would drop it. "
+            f"{_KEEP_STATE_ELSEWHERE} If another thread made it, keep what threads share in a "
+            "queue.Queue or out of the arguments, or hold a lock around the call."
+        )
+    return result
+
+
+class _Copy:
+    """A container or pytree that the function gets in place of the caller's."""
+
+    def __init__(self, node: Any, known: dict[int, _Node]) -> None:
+        self._node, self._known, self._before = node, known, contents(node)
+        # A pytree may keep its children in a list of its own, which is no node of the call.
+        self._within = {key: reachable(part, known) for key, part in self._before.items()}
+
+    def has_changed(self) -> bool:
+        return bool(changed_keys(self._before, contents(self._node)))
+
+    def edit(self, donated: set[int]) -> tuple[Edit, list[Any]]:
+        """Also writes the entries whose arrays the caller gives up, or that changed inside."""
+        stale = set()
+        for key, part in self._before.items():
+            old = list(map(id, self._within[key]))
+            if old != list(map(id, reachable(part, self._known))) or not donated.isdisjoint(old):
+                stale.add(key)
+        return find_edit(self._node, self._before, stale)
 
 
 def _reject_iterators(leaves: Sequence[Any], subject: str) -> None:
@@ -187,23 +228,6 @@ def _updated_values(
         )
     pairs = enumerate(zip(before, after, strict=True))
     return {index: new for index, (old, new) in pairs if new is not old or id(old) in donated}
-
-
-def _nodes(form: Form, trees: list[Any]) -> list[Any]:
-    """All containers and leaves of the arguments, in an order that depends only on the form."""
-    nodes: list[Any] = []
-    types = nnx.object_types()
-
-    def visit(node: Any) -> bool:
-        nodes.append(node)
-        return isinstance(node, types)
-
-    for tree, treedef in zip(trees, form.treedefs, strict=True):
-        if treedef is None:
-            nodes.append(tree)
-        else:
-            jax.tree.flatten(tree, visit)
-    return nodes
 
 
 def _is_editable(node: Any) -> bool:

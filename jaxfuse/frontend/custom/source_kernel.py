@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfuse import compat
-from jaxfuse.frontend.calls.snapshot import is_hashable
+from jaxfuse.frontend.calls.objects import is_hashable
 from jaxfuse.frontend.custom import source_primitive
 from jaxfuse.frontend.custom.includes import read_source, with_headers
 from jaxfuse.frontend.custom.references import as_operand
