@@ -254,6 +254,15 @@ def test_equal_names_and_other_options_never_collide(in_kernels, launches):
     assert len(launches) == 1
 
 
+def test_options_count_by_their_bits(in_kernels, launches):
+    pick = jaxfuse.elementwise("copysignf(x, k)")(lambda x, *, k: jnp.copysign(x, k))
+    options = [np.nan, -np.nan, np.float32(0.0), np.float32(-0.0)]
+    with np.printoptions(legacy="1.13"):
+        results = jaxfuse.fuse(lambda x: [pick(x, k=k) for k in options])(X)
+    assert_close(results, [abs(X), -abs(X)] * 2)
+    assert launches
+
+
 @pytest.mark.jax_facing
 def test_sharded_operands(in_kernels, launches):
     rows = PartitionSpec("rows")

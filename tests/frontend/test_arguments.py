@@ -5,8 +5,11 @@ import enum
 import functools
 import gc
 import inspect
+import math
 import sys
+import types
 import weakref
+from decimal import Decimal
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +105,59 @@ def test_equal_static_values_of_other_types_do_not_share_a_trace():
     assert [fused(ints, k).dtype for k in (1, 1.0, 1)] == [jnp.int32, jnp.float32, jnp.int32]
 
 
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    value: object
+
+
+class Metres(float):
+    pass
+
+
+LOOKALIKES = {
+    "zeros": (0.0, -0.0),
+    "complex zeros": (1 + 0j, complex(1, -0.0)),
+    "NumPy zeros": (np.float32(0.0), np.float32(-0.0)),
+    "zeros of a subclass": (Metres(0.0), Metres(-0.0)),
+    "NaNs": (math.nan, -math.nan, np.uint64(0x7FF8000000000001).view(np.float64).item()),
+    "decimals": (Decimal("1.0"), Decimal("1.00")),
+    "tuples": ((1,), (1.0,), (True,), (np.int8(1),)),
+    "fields": (Gain(2), Gain(2.0), Gain(np.float32(2))),
+    "frozen sets": (frozenset([1]), frozenset([1.0])),
+    "ranges": (range(0), range(1, 1)),
+}
+
+
+@pytest.mark.parametrize("values", LOOKALIKES.values(), ids=LOOKALIKES)
+def test_static_values_that_are_equal_or_print_alike_get_a_program_each(values):
+    def which(x, given):
+        return x + next(n for n, value in enumerate(values) if value is given)
+
+    fused, x = jaxfuse.fuse(which, static_argnums=1, fallback="xla"), jnp.asarray(X)
+    for _ in range(2):  # the second round meets the dispatcher's shortcuts
+        assert [int(fused(x, value)[0]) for value in values] == list(range(len(values)))
+
+
+def test_equal_static_nans_share_a_trace():
+    traces = []
+    fused = jaxfuse.fuse(lambda x, k: traces.append(k) or x, static_argnums=1, fallback="xla")
+    for _ in range(2):
+        fused(X, np.float32("nan"))
+    assert len(traces) == 1
+
+
+def test_the_keys_and_shapes_in_a_static_object_count():
+    holder = types.SimpleNamespace(array=np.ones(4, np.float32))
+    fused = jaxfuse.fuse(
+        lambda holder: holder.array.astype(int) * min(holder.table), fallback="xla"
+    )
+    for key in (1, 1.0):
+        holder.table = {key: None}
+        assert fused(holder).dtype == jnp.result_type(key)
+    holder.array.resize((2, 2), refcheck=False)
+    assert fused(holder).shape == (2, 2)
+
+
 def test_methods_partials_and_callable_objects():
     class Layer:
         gain = 3.0
@@ -127,16 +183,16 @@ def test_methods_partials_and_callable_objects():
 def test_a_repeated_call_runs_no_python():
     @dataclasses.dataclass(frozen=True)
     class Config:
-        gain: float
+        name: str
 
     fused = jaxfuse.fuse(
-        lambda tree, config, *, z, a: tree["x"] * config.gain + z - a,
-        static_argnames="config",
+        lambda tree, config, gain, *, z, a: tree[config.name] * gain + z - a,
+        static_argnames=("config", "gain"),
         fallback="xla",
     )
-    x, config = jnp.asarray(X), Config(2.0)
-    fused({"x": x}, config, z=1.0, a=x)
-    result, files = files_run_by(lambda: fused({"x": x}, config, z=5.0, a=x))
+    x, config = jnp.asarray(X), Config("x")
+    fused({"x": x}, config, 2.0, z=1.0, a=x)
+    result, files = files_run_by(lambda: fused({"x": x}, config, 2.0, z=5.0, a=x))
     assert_array_equal(result, X + 5)
     assert not [file for file in files if "jaxfuse/frontend" in file]
 

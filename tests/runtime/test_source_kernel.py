@@ -1,5 +1,6 @@
 """Hand-written kernels: templates, errors, references and transformations."""
 
+import dataclasses
 import re
 
 import jax
@@ -77,6 +78,34 @@ def test_derivatives_and_vmap_come_from_the_reference():
 def test_the_reference_gets_the_template_however_it_asks(reference):
     gradient = jax.grad(lambda x: cube(x, reference=reference).sum())
     np.testing.assert_array_equal(gradient(X), 3 * X**2)
+
+
+def test_template_values_with_the_same_text_reach_the_reference_as_they_are():
+    def reference(x, *, n):
+        return x + (type(n) is int)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = [cube(X, reference=reference, template={"n": n}) for n in (3, np.int8(3))]
+    np.testing.assert_array_equal(results, [X + 1, X])
+
+
+def test_references_that_are_equal_but_differ_stay_apart():
+    @dataclasses.dataclass(frozen=True)
+    class Signed:
+        sign: float
+
+        def __call__(self, x):
+            return jnp.copysign(x, self.sign)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal([cube(X, reference=Signed(s)) for s in (0.0, -0.0)], [X, -X])
+
+
+def test_print_options_do_not_reach_the_text():
+    template, values = SourceTemplate("k.cu", "${a} ${b}"), (np.float32(1000001), np.float64(1 / 3))
+    with np.printoptions(legacy="1.13", precision=2):
+        text = template.fill(dict(zip("ab", values)), [], [])
+    assert text.endswith("float(1000001.0) 0.3333333333333333")
 
 
 def test_a_reference_needs_no_hash_and_out_no_python_ints():

@@ -1,7 +1,8 @@
 """Lets C++ repeat calls that have static arguments which `jax.jit` could not tell apart.
 
-Its dispatcher takes a flag for an array, compares a `self` by identity, and forgets the order of
-keywords. So Python folds all that into one static value, and passes the rest on beside it.
+Its dispatcher takes a flag for an array and `(1.0,)` for `(1,)`, compares a `self` by identity, and
+forgets the order of keywords. So Python folds all that into one static value, and passes the rest
+on beside it.
 """
 
 from collections.abc import Hashable, Sequence
@@ -24,7 +25,7 @@ class Statics:
     mask: tuple[bool, ...]  # over the owner, the positional arguments and the sorted keywords
     state: Hashable
     values: list[Any] = field(compare=False)
-    suit_jit: bool = field(compare=False)  # all are named in `static_arg*`, and immutable
+    suit_jit: bool = field(compare=False)  # all are named in `static_arg*`, and `==` suffices
 
     def join(self, others: Sequence[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         """The owner, the positional arguments and the keywords that `split` took apart."""
@@ -45,9 +46,18 @@ def split(
     mask = [is_named or _is_static_leaf(tree) for tree, is_named in zip(trees, named)]
     values = [tree for tree, is_static in zip(trees, mask) if is_static]
     snapshot = Snapshot(values)
-    suit_jit = owner is None and mask == named and not snapshot.can_change
+    suit_jit = owner is None and mask == named and _equality_suffices(values, snapshot)
     statics = Statics(tuple(kwargs), tuple(mask), snapshot.key, values, suit_jit)
     return statics, [tree for tree, is_static in zip(trees, mask) if not is_static]
+
+
+def _equality_suffices(values: list[Any], snapshot: Snapshot) -> bool:
+    """Whether arguments of the same types that equal these are the same in every way.
+
+    That is not so of a float zero, which has a sign, or of a number within another value.
+    """
+    exact = sum(isinstance(x, int) or (type(x) is float and x != 0) for x in values)
+    return not snapshot.can_change and snapshot.number_count == exact
 
 
 def _is_static_leaf(tree: Any) -> bool:

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -16,6 +16,7 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxfuse import compat
 from jaxfuse.frontend.calls.options import name_of
+from jaxfuse.frontend.calls.snapshot import Snapshot
 from jaxfuse.frontend.custom.elementwise_primitive import Reference, elementwise_p
 from jaxfuse.frontend.custom.includes import with_headers
 from jaxfuse.frontend.custom.op_source import OpSource
@@ -85,8 +86,8 @@ class _Definition:
 @dataclass(frozen=True)
 class _Option:
     name: str
-    value: Any
-    spelling: str  # tells 1 from 1.0 and True, and 0.0 from -0.0
+    value: Any = field(compare=False)
+    key: Hashable  # tells 1 from 1.0 and True, and 0.0 from -0.0
 
 
 def _define(function: Callable[..., Any], cuda: str, preamble: str) -> _Definition:
@@ -146,7 +147,7 @@ def _option(definition: _Definition, name: str, value: Any) -> _Option:
         )
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
         raise OverflowError(f"Option {name} of {definition.name} does not fit 64 bits: {value}.")
-    return _Option(name, value, f"{type(value).__name__} {value!r}")
+    return _Option(name, value, Snapshot([value]).key)
 
 
 @compat.cache_while_alive

@@ -15,7 +15,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxfuse import compat
-from jaxfuse.frontend.calls.objects import is_hashable
+from jaxfuse.frontend.calls.objects import can_look_inside, is_hashable
+from jaxfuse.frontend.calls.snapshot import Snapshot
 from jaxfuse.frontend.custom import source_primitive
 from jaxfuse.frontend.custom.includes import read_source, with_headers
 from jaxfuse.frontend.custom.references import as_operand
@@ -70,8 +71,8 @@ class SourceKernel:
         self._source = source
         self._name = name
         self._parameters = _parameters_of(reference)
-        # Calls are cached by their reference, and a module that holds arrays has no hash.
-        if reference is not None and not is_hashable(reference):
+        # Calls are cached by their reference. An object may lack a hash, or equal another.
+        if reference is not None and (can_look_inside(reference) or not is_hashable(reference)):
             reference = partial(reference)
         self._reference = reference
 
@@ -122,8 +123,10 @@ class SourceKernel:
             return jax.tree.unflatten(structure, [jnp.zeros(r.shape, r.dtype) for r in results])
         limits.check_launch(code)
         options = self._options(values, len(operands))
-        config = compat.current_config()
-        call = source_primitive.SourceCall(code, results, pairs, self._reference, options, config)
+        key, config = Snapshot([options]).key, compat.current_config()
+        call = source_primitive.SourceCall(
+            code, results, pairs, self._reference, options, key, config
+        )
         return jax.tree.unflatten(structure, source_primitive.run(call, operands))
 
     def _options(self, template: Mapping[str, Any], operands: int) -> tuple[tuple[str, Any], ...]:

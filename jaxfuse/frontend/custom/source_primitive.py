@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -28,7 +28,8 @@ class SourceCall:
     results: tuple[jax.ShapeDtypeStruct, ...]
     aliases: tuple[tuple[int, int], ...]
     reference: Callable[..., Any] | None
-    options: tuple[tuple[str, Any], ...]  # the reference's keyword arguments
+    options: tuple[tuple[str, Any], ...] = field(compare=False)  # the reference's keywords
+    options_key: Hashable  # tells 1 from np.int8(1), which `code` does not
     config: compat.Config  # where the kernel was called
 
     def __repr__(self) -> str:
