@@ -49,6 +49,7 @@ def tables(runs):
             members = {name: row for name, row in rows.items() if row["family"] == family}
             found[family] = (_models if family == "model" else _workloads)(members)
         found["variety"] = _variety({n: r for n, r in rows.items() if r["family"] == "variety"})
+        found["programs"] = _programs({n: r for n, r in rows.items() if r["family"] == "programs"})
     if run := runs.get("overheads"):
         lines = [
             (name, _us(row, "jit"), _us(row, "jaxfuse"), f"{1 / results.speedup(row):.2f}")
@@ -70,21 +71,36 @@ def _summary(rows):
         for family, title in FAMILIES.items()
         if family in means
     ]
+    if "programs" in means:  # no other route is timed for these
+        count, over_jit, _ = means["programs"]
+        lines.append(("Programs as users write them", count, f"{over_jit:.2f}x", ""))
     return _table(("geometric mean", "workloads", "over `jax.jit`", "over the best other"), lines)
 
 
 def _workloads(rows):
     def cells(row):
         best = [f"{_us(row, name)} ({name})" for name in results.rivals(row)]
-        missed = " (missed)" if row["times"]["jaxfuse"]["us"] > row["target_us"] else ""
         return (
             *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
-            *(f"{row['target_us']}{missed}", f"{row['floor_us']:,.0f}", row["kernels"]),
+            *(_target(row), f"{row['floor_us']:,.0f}", row["kernels"]),
             best[0] if best else "",
         )
 
     heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "floor µs", "kernels"
     return _by_workload((*heading, "best other route, µs"), rows, cells)
+
+
+def _programs(rows):
+    def cells(row):
+        seconds = row.get("build_seconds")
+        return (
+            *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
+            *(_target(row), row["kernels"], row["xla_loops"]),
+            f"{seconds['jit']:.1f} / {seconds['jaxfuse']:.1f}" if seconds else "",
+        )
+
+    heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "kernels", "loops left to XLA"
+    return _by_workload((*heading, "compile s, `jax.jit` / jaxfuse"), rows, cells)
 
 
 def _models(rows):
@@ -127,6 +143,11 @@ def _by_workload(heading, rows, cells):
         for name, row in rows.items()
     ]
     return _table(("workload", *heading), lines)
+
+
+def _target(row):
+    missed = " (missed)" if row["times"]["jaxfuse"]["us"] > row["target_us"] else ""
+    return f"{row['target_us']}{missed}"
 
 
 def _us(row, variant):
