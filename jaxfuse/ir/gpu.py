@@ -1,20 +1,24 @@
-"""What plans, schedules and the compiler need to know about a GPU."""
+"""The one description of a GPU: its hardware, what follows from that, and what was tuned on it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
+from jaxfuse.ir.tuning import Tuning
+
+# What CUDA fixes for every GPU.
 WARP = 32  # threads
 LARGEST_BLOCK = 1024  # threads
 LARGEST_CLUSTER = 8  # blocks
 LARGEST_GRID = (1 << 31) - 1  # blocks
-
-# The longest innermost extents that one thread takes whole. The planner splits a reduction for the
-# schedule that it expects, so both go by these.
-SHORT_LANE_RUN = 4
-SHORT_ROW_RUN = 16
+WORD = 4  # bytes of a register
+WIDEST_ACCESS = 16  # bytes that a thread loads or stores in one instruction
+VECTOR_WORDS = WIDEST_ACCESS // WORD  # as in a float4
 
 
 @dataclass(frozen=True, order=True)
 class Gpu:
+    """The defaults are an H100's."""
+
     arch: int  # compute capability: 90 for 9.0
     multiprocessors: int
 
@@ -25,9 +29,23 @@ class Gpu:
     instructions_per_us: float = 3e7  # of all threads together
     instruction_us: float = 1e-3  # of a thread that has its scheduler to itself
     cache_hit_us: float = 1e-2  # that such a thread waits for a value from the L1 cache
+    cache_miss_us: float = 0.5  # and for one from device memory
 
-    thread_registers: int = 255
-    l1_bytes: int = 256 << 10  # of a multiprocessor
+    # ---- One multiprocessor ----
+    registers: int = 64 << 10
+    thread_registers: int = 255  # the most that one thread can have
+    resident_threads: int = 2048
+    warp_schedulers: int = 4
+    pipeline_depth: int = 4  # cycles until an instruction can use the result of the one before
+    cached_instructions: int = 2048  # 32 KiB of machine code
+    l1_bytes: int = 256 << 10
+
+    # ---- Memory ----
+    l2_bytes: int = 50 << 20
+    line_bytes: int = 128
+    sector_bytes: int = 32  # the least that moves between the caches
+
+    tuning: Tuning = field(default_factory=Tuning)
 
     def compute_us(self, instructions: float) -> float:
         """The time of so many instructions, spread over enough threads to fill the GPU."""
@@ -37,8 +55,58 @@ class Gpu:
         return nbytes / self.bytes_per_us
 
     @property
+    def instructions_per_byte(self) -> float:
+        """The roofline's ridge: with more, arithmetic binds a kernel, and with fewer, memory."""
+        return self.instructions_per_us / self.bytes_per_us
+
+    @property
+    def bytes_in_flight(self) -> int:
+        """Bandwidth times latency, rounded up to half a MiB: the latency is known no better."""
+        half_mib = 1 << 19
+        return math.ceil(self.bytes_per_us * self.cache_miss_us / half_mib) * half_mib
+
+    @property
+    def cached_words(self) -> int:
+        """The largest power of two that fits half of the L2 cache, which is split in two."""
+        return _power_below(self.l2_bytes // 2 // WORD)
+
+    @property
+    def line_threads(self) -> int:
+        """Threads side by side whose widest accesses fill a cache line."""
+        return self.line_bytes // WIDEST_ACCESS
+
+    @property
     def largest_cluster(self) -> int:
         return LARGEST_CLUSTER if self.arch >= 90 else 1
+
+    @property
+    def small_block(self) -> int:
+        """The fewest threads that give every scheduler of a multiprocessor a warp."""
+        return self.warp_schedulers * WARP
+
+    @property
+    def busy_threads(self) -> int:
+        """The occupancy at which every scheduler can issue on every cycle, if nothing is loaded."""
+        return self.small_block * self.pipeline_depth
+
+    @property
+    def row_block(self) -> int:
+        """The most threads that hold a row in registers. They have all of a multiprocessor's."""
+        return self.registers // self.tuning.row_registers
+
+    @property
+    def wave_blocks(self) -> int:
+        """Blocks of the usual size that the whole GPU runs at once."""
+        return self.multiprocessors * (self.resident_threads // self.tuning.block)
+
+    @property
+    def filling_blocks(self) -> int:
+        """About one for each multiprocessor. Shapes are powers of two, and 128 nearly fill 132."""
+        return _power_below(self.multiprocessors)
+
+
+def _power_below(n: int) -> int:
+    return 1 << (n.bit_length() - 1)
 
 
 H100 = Gpu(90, 132)  # what all numbers were tuned on, and what is assumed of an absent GPU

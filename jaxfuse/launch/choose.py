@@ -1,4 +1,4 @@
-"""Chooses a plan's schedule by its kind. The numbers in this package were tuned on an H100."""
+"""Chooses a plan's schedule by its kind. The numbers behind each choice come from the `Gpu`."""
 
 from dataclasses import replace
 
@@ -9,19 +9,19 @@ from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, sc
 from jaxfuse.launch.elementwise import schedule_elementwise
 from jaxfuse.launch.loops import schedule_loop
 from jaxfuse.launch.rows import schedule_rows
-from jaxfuse.launch.schedule import BLOCK, Schedule, power_above
+from jaxfuse.launch.schedule import Schedule, power_above
 
 
 def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedule:
     lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
-    block = BLOCK if shares_launch else None
+    block = gpu.tuning.block if shares_launch else None
     if plan.loops:
         schedule = schedule_loop(plan, lanes, row, gpu)
     elif not row:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
     elif plan.splits_lanes:
-        schedule = schedule_column_sums(plan, lanes, row, block)
-    elif lanes_are_innermost(plan, lanes, row):
+        schedule = schedule_column_sums(plan, lanes, row, gpu, block)
+    elif lanes_are_innermost(plan, lanes, row, gpu):
         schedule = schedule_columns(plan, lanes, row, gpu, block)
     else:
         schedule = schedule_rows(plan, lanes, row, gpu, block)

@@ -1,83 +1,63 @@
-"""Schedules for reductions down the columns, alone or beside reductions along the rows."""
+"""Schedules for reductions down the columns, alone or beside reductions along the rows.
+
+Where `block` is given the launch is shared, and a block must have exactly that many threads.
+"""
 
 from dataclasses import replace
 
-from jaxfuse.ir.gpu import SHORT_LANE_RUN, SHORT_ROW_RUN, Gpu
+from jaxfuse.ir.gpu import VECTOR_WORDS, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.rows import BATCH_POINTS, ROW_THREADS
-from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above, power_below
+from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above, power_below
 from jaxfuse.launch.sweeps import passes_over_memory
 
-FEWEST_NEIGHBOURS = 8  # threads side by side, whose wide accesses fill a cache line
-WANTED_BLOCKS, SHORT_BLOCKS = 4, 24  # for each multiprocessor
-ROWS_AT_A_TIME = 8  # of a thread
-TURN_INSTRUCTIONS = 1024  # past which fewer rows at a time keep it as busy
-HELD_WIDTH, MOST_HELD_ROWS = 4, 32  # of a thread that holds columns
-# Threads of a block, points of a thread and the fewest threads side by side, the best first.
-HELD_SHAPES = ((BLOCK, 32, 8), (BLOCK, 64, 8), (BLOCK, 64, 4), (ROW_THREADS, 64, 4))
-LIGHT_POINTS, LIGHT_LOADS = 8, 3  # up to which a thread with column sums fits 64 registers
-LIGHT_THREADS = 1024  # of 64 registers, on a multiprocessor
-PREFETCHED_POINTS, PREFETCHED_LOADS = 16, 2  # up to which the next row fits beside this one
 
-
-def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]) -> bool:
+def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> bool:
     """Whether lanes are neighbours in memory, past any short run that a thread takes whole."""
     if not lanes:
         return False
-    lane, along = lanes[-1], row[-1]
+    lane, along, tuning = lanes[-1], row[-1], gpu.tuning
     if traffic.is_over_pairs(plan) and any(
         traffic.is_scattered(load, along[-1]) and not traffic.is_scattered(load, lane[-1])
         for load in plan.loads
     ):
         return True
-    if _ends_in_short_run(row):
+    if _ends_in_short_run(row, gpu):
         along = row[-2]
-    elif extent_of(lane) <= SHORT_LANE_RUN and extent_of(along) > SHORT_ROW_RUN:
+    elif extent_of(lane) <= tuning.short_run and extent_of(along) > tuning.short_reduced_run:
         return False
     leader = traffic.heavy(plan)[0]
     return 0 < traffic.stride(leader, lane[-1]) < traffic.stride(leader, along[-1])
 
 
-def _ends_in_short_run(row: tuple[Run, ...]) -> bool:
-    return len(row) > 1 and extent_of(row[-1]) <= SHORT_ROW_RUN
+def _ends_in_short_run(row: tuple[Run, ...], gpu: Gpu) -> bool:
+    return len(row) > 1 and extent_of(row[-1]) <= gpu.tuning.short_reduced_run
 
 
 def schedule_columns(
     plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu, block: int | None
 ) -> Schedule:
     """Neighbouring threads take neighbouring lanes, and the rest of the block shares their rows."""
-    parts = plan.partials or 1
-    if _ends_in_short_run(row):
+    tuning, partials = gpu.tuning, plan.partials or 1
+    if _ends_in_short_run(row, gpu):
         lane_width, row_width = 1, extent_of(row[-1])
     else:
         # Few lanes go to as many blocks as they can.
-        spare = extent_of(plan.lanes) * parts / (gpu.multiprocessors * FEWEST_NEIGHBOURS)
+        spare = extent_of(plan.lanes) * partials / (gpu.multiprocessors * gpu.line_threads)
         lane_width, row_width = min(traffic.dividing_width(plan, lanes[-1]), power_above(spare)), 1
-        if held := _held_columns(plan, Spread(lanes, min(lane_width, HELD_WIDTH)), row, block):
+        if held := _held_columns(
+            plan, Spread(lanes, min(lane_width, VECTOR_WORDS)), row, gpu, block
+        ):
             return held
     lane_groups, row_groups = extent_of(plan.lanes) // lane_width, extent_of(plan.row) // row_width
-
-    def are_too_many(threads: int) -> bool:
-        half_idle = threads >= 2 * lane_groups
-        blocks = lane_groups * parts / (threads * gpu.multiprocessors)
-        # Parts come in whole waves. Otherwise only short blocks keep the last wave short.
-        rows = row_groups * threads // BLOCK
-        long_tail = not plan.partials and blocks < SHORT_BLOCKS and rows >= 2 * ROWS_AT_A_TIME
-        return (
-            half_idle
-            or (blocks < WANTED_BLOCKS and threads > FEWEST_NEIGHBOURS)
-            or (long_tail and threads > 2 * FEWEST_NEIGHBOURS)
-        )
-
-    lane_threads, row_threads = BLOCK, 1
-    while lane_threads > 1 and row_threads < row_groups and are_too_many(lane_threads):
-        lane_threads, row_threads = lane_threads // 2, row_threads * 2
+    lane_threads = _threads_side_by_side(plan, lane_groups, row_groups, gpu)
+    row_threads, points = tuning.block // lane_threads, lane_width * row_width
     unroll = min(
-        ceil_div(row_groups, row_threads * parts),
-        BATCH_POINTS // (lane_width * row_width),
-        ROWS_AT_A_TIME,
-        power_below(TURN_INSTRUCTIONS / max(plan.instructions * lane_width * row_width, 1)),
+        ceil_div(row_groups, row_threads * partials),
+        tuning.batch.points // points,
+        tuning.unroll,
+        # Half of the instruction cache already keeps a thread as busy as it can be.
+        power_below(gpu.cached_instructions / 2 / max(plan.instructions * points, 1)),
     )
     return Schedule(
         Spread(lanes, lane_width, threads=lane_threads),
@@ -86,16 +66,47 @@ def schedule_columns(
     )
 
 
+def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gpu) -> int:
+    """How many of a block's threads go across the columns. Fewer make more and shorter blocks."""
+    tuning = gpu.tuning
+
+    def are_too_many(threads: int) -> bool:
+        blocks = lane_groups * (plan.partials or 1) / threads
+        rows_per_thread = row_groups * threads // tuning.block
+        half_idle = threads >= 2 * lane_groups
+        few_blocks = blocks < tuning.wanted_blocks * gpu.multiprocessors
+        # The blocks of a split reduction come in whole waves, so there is no tail.
+        has_tail = not plan.partials and blocks < tuning.tail_waves * gpu.wave_blocks
+        long_tail = has_tail and rows_per_thread >= 2 * tuning.unroll
+        return (
+            half_idle
+            or (few_blocks and threads > gpu.line_threads)
+            or (long_tail and threads > 2 * gpu.line_threads)
+        )
+
+    threads = tuning.block
+    while threads > 1 and tuning.block // threads < row_groups and are_too_many(threads):
+        threads //= 2
+    return threads
+
+
 def _held_columns(
-    plan: Plan, lanes: Spread, row: tuple[Run, ...], block: int | None
+    plan: Plan, lanes: Spread, row: tuple[Run, ...], gpu: Gpu, block: int | None
 ) -> Schedule | None:
     """Columns that would be read again stay in registers, beside as many others as still fit."""
     if plan.split or traffic.is_over_pairs(plan) or passes_over_memory(plan) == 1:
         return None
     length, loads = extent_of(plan.row), traffic.heavy_loads(plan)
     most_beside = power_above(lanes.chunks)
-    for threads, points, fewest_beside in HELD_SHAPES:
-        rows = min(points // (lanes.width * loads), MOST_HELD_ROWS)
+    usual, batch, line = gpu.tuning.block, gpu.tuning.batch.points, gpu.line_threads
+    # Longer columns cost first occupancy, then whole cache lines, then the usual block.
+    for threads, points, fewest_beside in (
+        (usual, batch, line),
+        (usual, 2 * batch, line),
+        (usual, 2 * batch, line // 2),
+        (gpu.row_block, 2 * batch, line // 2),
+    ):
+        rows = min(points // (lanes.width * loads), batch)
         if not rows or threads > (block or threads):
             continue
         row_threads = max(power_above(length / rows), threads // most_beside)
@@ -107,17 +118,18 @@ def _held_columns(
 
 
 def schedule_column_sums(
-    plan: Plan, lanes: tuple[Run, ...], runs: tuple[Run, ...], block: int | None
+    plan: Plan, lanes: tuple[Run, ...], runs: tuple[Run, ...], gpu: Gpu, block: int | None
 ) -> Schedule:
-    """Each block takes many rows in turn, and each thread keeps sums for few columns."""
-    row, loads = Spread(runs, traffic.dividing_width(plan, runs[-1])), traffic.heavy_loads(plan)
-    threads = min(power_above(row.chunks), block or ROW_THREADS)
+    """Each block takes many rows, one after another, and each thread keeps sums for few columns."""
+    tuning, loads = gpu.tuning, traffic.heavy_loads(plan)
+    row = Spread(runs, traffic.dividing_width(plan, runs[-1]))
+    threads = min(power_above(row.chunks), block or gpu.row_block)
     row = replace(row, unroll=ceil_div(row.chunks, threads), threads=threads)
-    block = block or max(threads, BLOCK)
-    light = row.points <= LIGHT_POINTS and loads <= LIGHT_LOADS  # then all blocks run at once
+    block = block or max(threads, tuning.block)
+    is_light = tuning.light_sums.holds(row.points, loads)  # then all blocks can run at once
     return Schedule(
         Spread(lanes, threads=block // threads),
         row,
-        pipelined=row.points <= PREFETCHED_POINTS and loads <= PREFETCHED_LOADS,
-        resident_blocks=LIGHT_THREADS // block if light else 0,
+        pipelined=tuning.pipelined_sums.holds(row.points, loads),
+        resident_blocks=2 * gpu.row_block // block if is_light else 0,
     )

@@ -3,81 +3,77 @@
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Axis, Division
-from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, Gpu
 from jaxfuse.ir.plan import Load, NonNegative, Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, power_above, power_below
+from jaxfuse.launch.schedule import Run, Schedule, Spread, power_above, power_below
 from jaxfuse.launch.tiles import schedule_tiles
-
-THREAD_POINTS = 32  # the most that a thread takes
-THREAD_INSTRUCTIONS = 2048  # for all its points, past which it takes no second group
-INSTRUCTIONS_A_BYTE = 10  # past which arithmetic binds a kernel, not memory
-CHEAP_POINT = 32  # instructions, up to which even a small array keeps its wide accesses
-FULL_WAVE = 8  # blocks that a multiprocessor runs at once
-ODD_ROW_BLOCKS = 4  # that an odd row must fill to get blocks of its own
-STRIP_ROWS = 8  # that a thread takes of one column
 
 
 def schedule_elementwise(
     plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool
 ) -> Schedule:
     if not runs:
-        return Schedule(Spread(threads=BLOCK))
-    special = schedule_tiles(plan, runs) or _strips(plan, runs) or _odd_rows(plan, runs)
-    schedule = special or _flat(plan, runs, gpu, shares_launch)
-    return replace(schedule, branches=_branches_pay(plan))
+        return Schedule(Spread(threads=gpu.tuning.block))
+    schedule = (
+        schedule_tiles(plan, runs, gpu)
+        or _strips(plan, runs, gpu)
+        or _odd_rows(plan, runs, gpu)
+        or _flat(plan, runs, gpu, shares_launch)
+    )
+    return replace(schedule, branches=_branches_pay(plan, gpu))
 
 
-def _branches_pay(plan: Plan) -> bool:
+def _branches_pay(plan: Plan, gpu: Gpu) -> bool:
     """A branch holds loads back, so it is for kernels that wait for arithmetic anyway."""
     moved = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
     chooses = any(isinstance(value, NonNegative) for value in plan.values)
-    return chooses and plan.work > INSTRUCTIONS_A_BYTE * moved
+    return chooses and plan.work > gpu.instructions_per_byte * moved
 
 
 def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> Schedule:
     """Walks the domain as one flat array, so dense operands stay wide on rows of any length."""
-    axis = runs[-1][-1]
+    axis, block = runs[-1][-1], gpu.tuning.block
     record = traffic.record_bytes(plan, axis)
     if record > traffic.MERGED_SPAN:
-        return Schedule(Spread(runs, threads=BLOCK), staged=True)
+        return Schedule(Spread(runs, threads=block), staged=True)
     width = min(
         traffic.vector_width(traffic.heavy(plan), axis),
         power_below(traffic.MERGED_SPAN / max(record, 1)),
         power_above(plan.size),
     )
     # A small array is done soonest when every multiprocessor has a share.
-    share = power_below(plan.size / (gpu.multiprocessors * BLOCK))
+    share = power_below(plan.size / (gpu.multiprocessors * block))
     # The compiler would mix the groups' stores, and those of a record merge only in a row.
-    is_one_store = record * width <= traffic.WIDEST_ACCESS
+    is_one_store = record * width <= WIDEST_ACCESS
     unroll = min(
-        2 if is_one_store and _second_group_pays(plan, axis, width) else 1,
-        THREAD_POINTS // width,
-        power_below(THREAD_INSTRUCTIONS / max(plan.instructions * width, 1)),
-        power_below(share / (FULL_WAVE * width)),
+        2 if is_one_store and _second_group_pays(plan, axis, width, gpu) else 1,
+        power_below(gpu.cached_instructions / max(plan.instructions * width, 1)),
+        power_below(plan.size / (gpu.wave_blocks * block * width)),
     )
     if shares_launch:
-        return Schedule(Spread(runs, width, unroll, BLOCK))
-    if plan.instructions > CHEAP_POINT:
+        return Schedule(Spread(runs, width, unroll, block))
+    if plan.instructions > gpu.tuning.cheap_instructions:
         width = min(width, share)
-    return Schedule(Spread(runs, width, unroll, BLOCK // unroll))
+    return Schedule(Spread(runs, width, unroll, block // unroll))
 
 
-def _second_group_pays(plan: Plan, axis: Axis, width: int) -> bool:
+def _second_group_pays(plan: Plan, axis: Axis, width: int, gpu: Gpu) -> bool:
     """One wide load a thread saturates memory. More points pay where they share work."""
     accesses = traffic.heavy(plan)
     loads = [access for access in accesses if isinstance(access, Load)]
     read = {load.buffer for load in loads}
     loaded = sum(buffer.dtype.itemsize for buffer in read)
     moved = sum(buffer.dtype.itemsize for buffer in {access.buffer for access in accesses})
-    computes = plan.instructions > INSTRUCTIONS_A_BYTE * moved
+    computes = plan.instructions > gpu.instructions_per_byte * moved
     overlaps = sum(traffic.share(load, axis) for load in loads) > 2 * len(read)
-    return computes or overlaps or loaded * width < traffic.WIDEST_ACCESS
+    return computes or overlaps or loaded * width < WIDEST_ACCESS
 
 
-def _strips(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
+def _strips(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:
     """Where a column is costly to read or to find, a thread keeps one for several rows."""
-    if len(runs) < 2 or extent_of(runs[-2]) < STRIP_ROWS:
+    tuning = gpu.tuning
+    if len(runs) < 2 or extent_of(runs[-2]) < tuning.unroll:
         return None
     (*_, down, across), length = runs, extent_of(runs[-1])
     scattered = any(
@@ -85,21 +81,24 @@ def _strips(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
     )
     atoms = (atom for affine in plan.affines() for atom in affine.terms)
     divides = any(isinstance(atom, Division) and atom.axes <= set(across) for atom in atoms)
-    short_and_odd = length < BLOCK and length % 4 != 0
-    if not scattered and not (divides and short_and_odd and plan.instructions > CHEAP_POINT):
+    short_and_odd = length < tuning.block and length % VECTOR_WORDS != 0
+    is_costly = plan.instructions > tuning.cheap_instructions
+    if not scattered and not (divides and short_and_odd and is_costly):
         return None
-    threads = min(power_above(length), BLOCK)
-    rows = min(STRIP_ROWS, power_below(THREAD_INSTRUCTIONS / max(plan.instructions, 1)))
-    return Schedule(Spread(runs[:-1], 1, rows, BLOCK // threads), Spread(runs[-1:], 1, 1, threads))
+    threads = min(power_above(length), tuning.block)
+    rows = min(tuning.unroll, power_below(gpu.cached_instructions / max(plan.instructions, 1)))
+    lanes = Spread(runs[:-1], 1, rows, tuning.block // threads)
+    return Schedule(lanes, Spread(runs[-1:], 1, 1, threads))
 
 
-def _odd_rows(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
+def _odd_rows(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:
     """In a flat walk a group may straddle two odd rows, so each point would redo its row's work."""
     if len(runs) < 2:
         return None
-    length, inner = extent_of(runs[-1]), frozenset(runs[-1])
+    length, inner, block = extent_of(runs[-1]), frozenset(runs[-1]), gpu.tuning.block
     width = traffic.vector_width(traffic.heavy(plan), runs[-1][-1])
+    is_long = length >= gpu.tuning.odd_row_blocks * block * width
     has_row_work = any(value.axes and not value.axes & inner for value in plan.values)
-    if length % width == 0 or length < ODD_ROW_BLOCKS * BLOCK * width or not has_row_work:
+    if length % width == 0 or not is_long or not has_row_work:
         return None
-    return Schedule(Spread(runs[:-1]), Spread(runs[-1:], width, 1, BLOCK, realigned=True))
+    return Schedule(Spread(runs[:-1]), Spread(runs[-1:], width, 1, block, realigned=True))

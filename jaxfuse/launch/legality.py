@@ -6,10 +6,10 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_CLUSTER, LARGEST_GRID, WARP
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import BLOCK, Schedule, power_above
+from jaxfuse.launch.schedule import Schedule, power_above
 
-MOST_POINTS = 256  # of a thread, whose code is written out for each of them
-STAGED_BLOCKS = range(WARP, BLOCK + 1, WARP)  # that records.cuh has room for
+MOST_POINTS = 256  # of a thread, whose code is unrolled over them
+STAGED_BLOCKS = range(WARP, 8 * WARP + 1, WARP)  # the sizes that records.cuh has room for
 MOST_RESIDENT_THREADS = 1024  # that a multiprocessor of any GPU can hold
 
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.plan import extent_of
 
-BLOCK = 256  # threads: the usual number, and exactly that of every plan that shares a launch
-
 Run = tuple[Axis, ...]
 """Neighbouring axes that every access walks as one."""
 
@@ -17,7 +15,7 @@ class Spread:
     """Deals out the points of some axes, counted row-major, in chunks: one to a block at a time.
 
     In a chunk a thread owns `unroll` groups of `width` consecutive points, and neighbouring threads
-    own neighbouring groups. With fewer blocks than chunks, each block takes several in turn.
+    own neighbouring groups. With fewer blocks than chunks, each block loops over several.
     """
 
     runs: tuple[Run, ...] = ()
@@ -86,11 +84,11 @@ class Schedule:
         return self.lanes.blocks * self.row.blocks
 
     def describe(self) -> str:
-        parts = [f"lanes {self.lanes.describe()}"]
-        parts += [f"row {self.row.describe()}"] * bool(self.row.runs)
-        parts += [f"{self.steps} steps unrolled"] * (self.steps > 1)
-        parts += ["branches"] * self.branches + ["staged stores"] * self.staged
-        return "; ".join([*parts, f"{self.index_bits}-bit indices"])
+        phrases = [f"lanes {self.lanes.describe()}"]
+        phrases += [f"row {self.row.describe()}"] * bool(self.row.runs)
+        phrases += [f"{self.steps} steps unrolled"] * (self.steps > 1)
+        phrases += ["branches"] * self.branches + ["staged stores"] * self.staged
+        return "; ".join([*phrases, f"{self.index_bits}-bit indices"])
 
 
 def ceil_div(a: int, b: int) -> int:

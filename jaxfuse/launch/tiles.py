@@ -1,32 +1,27 @@
 """Schedules for transposes, where operands run in opposite directions.
 
 `across` is the run along which the results lie in memory, and `down` the one along which some
-operand does. A thread owns a patch of both, so that it can move either in wide accesses.
+operand does. A thread owns a patch of both, so that it can move either in wide accesses: 4 x 4
+points, or `VECTOR_WORDS` each way. Where a warp touches many lines at once, half as wide is better.
 """
 
 import math
 
-from jaxfuse.ir.gpu import WARP
+from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import BLOCK, Run, Schedule, Spread, ceil_div, power_above
-
-SQUARE = 4  # points along each side of a thread's patch
-TILE_SIDE = 16  # threads, where both sides are long
-NARROW = 16  # elements across, up to which a flat walk finds its operands in the L1 cache
-FEW_WARPS = 4  # side by side, that a short row would take
-SMALL_CELL = 8  # elements
-SHORT_ACCESS = 8  # bytes, which suit the side where a warp touches many lines at once
+from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above
 
 
-def schedule_tiles(plan: Plan, runs: tuple[Run, ...]) -> Schedule | None:
+def schedule_tiles(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:
     *outer, across = runs
+    size = traffic.heavy(plan)[0].buffer.dtype.itemsize
     if down := _ending_in_crossing(plan, outer, across, 1):
-        return _of_elements(plan, down, across)
-    cell, size = extent_of(across), traffic.heavy(plan)[0].buffer.dtype.itemsize
-    is_small = cell <= SMALL_CELL and cell * size < traffic.SECTOR
+        return _of_elements(plan, down, across, size, gpu)
+    cell = extent_of(across)
+    is_small = cell <= gpu.tuning.small_cell and cell * size < gpu.sector_bytes
     if outer and is_small and (down := _ending_in_crossing(plan, outer[:-1], outer[-1], cell)):
-        return _of_cells(down, outer[-1], across, size)
+        return _of_cells(down, outer[-1], across, size, gpu)
     return None
 
 
@@ -39,48 +34,57 @@ def _ending_in_crossing(plan: Plan, outer: list[Run], across: Run, cell: int) ->
     return ()
 
 
-def _of_elements(plan: Plan, down: tuple[Run, ...], across: Run) -> Schedule | None:
-    height, length = extent_of(down[-1]), extent_of(across)
-    size = traffic.heavy(plan)[0].buffer.dtype.itemsize
-    if length <= NARROW and length * size % traffic.SECTOR:
+def _of_elements(
+    plan: Plan, down: tuple[Run, ...], across: Run, size: int, gpu: Gpu
+) -> Schedule | None:
+    height, length, block = extent_of(down[-1]), extent_of(across), gpu.tuning.block
+    if length <= gpu.tuning.narrow_tile and length * size % gpu.sector_bytes:
         return None
     tall, wide = (traffic.dividing_width(plan, run) for run in (down[-1], across))
-    if height <= SQUARE:  # such as the channels of a picture, which a thread takes whole
-        threads = min(power_above(length / wide), BLOCK)
+    if height <= gpu.tuning.short_run:  # such as the channels of a picture
+        threads = min(power_above(length / wide), block)
         row = Spread((across,), wide, 1, threads)
-        return Schedule(Spread(down, height, 1, BLOCK // threads), row)
-    if length % SQUARE:
-        return _with_odd_rows(down, across, tall, wide, size)
+        return Schedule(Spread(down, height, 1, block // threads), row)
+    if length % VECTOR_WORDS:
+        return _with_odd_rows(down, across, tall, wide, size, gpu)
 
     def side(runs: tuple[Run, ...], widest: int, threads: int) -> Spread:
-        width = math.gcd(widest, SQUARE)
-        return Spread(runs, width, SQUARE // width, threads)
+        width = math.gcd(widest, VECTOR_WORDS)
+        return Spread(runs, width, VECTOR_WORDS // width, threads)
 
-    threads = _threads_across(ceil_div(height, SQUARE), ceil_div(length, SQUARE))
-    return Schedule(side(down, tall, BLOCK // threads), side((across,), wide, threads))
+    threads = _threads_across(ceil_div(height, VECTOR_WORDS), ceil_div(length, VECTOR_WORDS), block)
+    return Schedule(side(down, tall, block // threads), side((across,), wide, threads))
 
 
-def _with_odd_rows(down: tuple[Run, ...], across: Run, tall: int, wide: int, size: int) -> Schedule:
+def _with_odd_rows(
+    down: tuple[Run, ...], across: Run, tall: int, wide: int, size: int, gpu: Gpu
+) -> Schedule:
     """Such rows start anywhere. A whole warp along one fills all but the ends of its sectors."""
     warps, unroll = ceil_div(extent_of(across), WARP * wide), 1
     if warps > 1:
-        tall = min(tall, max(SHORT_ACCESS // size, 1))
-        unroll = 2 if tall < SQUARE or (tall == SQUARE and warps <= FEW_WARPS) else 1
-    lanes = Spread(down, tall, SQUARE if tall == 1 else 1, BLOCK // WARP)
+        tall = min(tall, max(WIDEST_ACCESS // 2 // size, 1))
+        is_narrow = warps <= gpu.tuning.narrow_tile_warps
+        unroll = 2 if tall < VECTOR_WORDS or (tall == VECTOR_WORDS and is_narrow) else 1
+    lanes = Spread(down, tall, VECTOR_WORDS if tall == 1 else 1, gpu.tuning.block // WARP)
     return Schedule(lanes, Spread((across,), wide, unroll, WARP))
 
 
-def _of_cells(down: tuple[Run, ...], across: Run, cell: Run, size: int) -> Schedule | None:
-    """A few elements stay together, such as the channels of a picture that is turned."""
-    count, length = extent_of(cell), extent_of(across)
-    if length <= NARROW:
+def _of_cells(
+    down: tuple[Run, ...], across: Run, cell: Run, size: int, gpu: Gpu
+) -> Schedule | None:
+    """A few elements stay together, such as the channels of a picture that is rotated."""
+    count, length, block = extent_of(cell), extent_of(across), gpu.tuning.block
+    if length <= gpu.tuning.narrow_tile:
         return None
-    tall = min(max(power_above(traffic.WIDEST_ACCESS / (count * size)), 2), SQUARE)
-    wide = min(power_above(SHORT_ACCESS / (count * size)), SQUARE)
-    threads = _threads_across(ceil_div(extent_of(down[-1]), tall), ceil_div(length, wide))
+    cells_per_access = WIDEST_ACCESS / (count * size)
+    tall = min(max(power_above(cells_per_access), 2), VECTOR_WORDS)
+    wide = min(power_above(cells_per_access / 2), VECTOR_WORDS)
+    threads = _threads_across(ceil_div(extent_of(down[-1]), tall), ceil_div(length, wide), block)
     row = Spread((across, cell), wide * count, 1, threads)
-    return Schedule(Spread(down, tall, 1, BLOCK // threads), row)
+    return Schedule(Spread(down, tall, 1, block // threads), row)
 
 
-def _threads_across(patches_down: int, patches_across: int) -> int:
-    return min(power_above(patches_across), BLOCK // min(power_above(patches_down), TILE_SIDE))
+def _threads_across(patches_down: int, patches_across: int, block: int) -> int:
+    """A square of threads, unless one side has too few patches for that."""
+    threads_down = min(power_above(patches_down), power_above(math.sqrt(block)))
+    return min(power_above(patches_across), block // threads_down)

@@ -4,16 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 
 from jaxfuse.ir.affine import Axis
+from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD
 from jaxfuse.ir.plan import Load, Plan, Store, extent_of
 from jaxfuse.launch.schedule import Run, Schedule
 
-WIDEST_ACCESS = 16  # bytes
-SECTOR = 32  # bytes, the least that moves between the caches
-# The L1 cache merges a warp's stores while its threads are at most so many bytes apart. Past that,
-# each takes a part of a sector to the L2 cache, and a kernel can take four times as long.
-MERGED_SPAN = 32
-LARGEST_RECORD = 256  # bytes, as in records.cuh
-MOST_INTERLEAVED = 4  # the longest stride at which one wide access still serves several points
+# The records that records.cuh stages are longer than the first of these, and at most the second.
+# The L1 cache merges a warp's stores while its threads are at most a sector apart. Past that, each
+# takes a part of a sector to the L2 cache, and a kernel can take four times as long.
+MERGED_SPAN, LARGEST_RECORD = 32, 256  # bytes
+
 HEAVY_FRACTION = 4  # an access counts if it has at least one in so many of the largest's points
 
 
@@ -88,9 +87,9 @@ def vector_width(accesses: Iterable[Load | Store], axis: Axis) -> int:
     for access in accesses:
         if axis in access.axes:
             step = stride(access, axis)
-            interleaved = step & -step if 0 < step <= MOST_INTERLEAVED else 1
+            interleaved = step & -step if is_contiguous(access, axis) else 1
             footprints.append(access.buffer.dtype.itemsize * interleaved)
-    return max(1, WIDEST_ACCESS // max(footprints, default=4))
+    return max(1, WIDEST_ACCESS // max(footprints, default=WORD))
 
 
 def dividing_width(plan: Plan, run: Run) -> int:
@@ -99,7 +98,8 @@ def dividing_width(plan: Plan, run: Run) -> int:
 
 
 def is_contiguous(access: Load | Store, axis: Axis) -> bool:
-    return 0 < stride(access, axis) <= MOST_INTERLEAVED
+    """Whether it is dense along `axis`, or one of a few that interleave, like x[:, 0] of pairs."""
+    return 0 < stride(access, axis) <= VECTOR_WORDS
 
 
 def index_bits(plan: Plan, schedule: Schedule) -> int:

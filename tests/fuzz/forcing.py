@@ -37,7 +37,7 @@ def forced_planning(seed):
     patches = [patch for patch in _LOW_LIMITS if rng.random() < 0.12]
     judge = program.left_to_xla
 
-    def partials_for(reduction):
+    def partials_for(reduction, _):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
         return choose([1, 2, 3, 5]) if reduction.has_one_pass and reduction.length > 1 else 1
 

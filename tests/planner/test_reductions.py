@@ -34,7 +34,7 @@ EDGES = np.array(
 @pytest.fixture(params=[1, 3], ids=["whole", "in parts"])
 def parts(request, monkeypatch):
     monkeypatch.setattr(
-        materialize, "partials_for", lambda r: request.param if r.has_one_pass else 1
+        materialize, "partials_for", lambda r, _: request.param if r.has_one_pass else 1
     )
 
 
@@ -140,7 +140,7 @@ def test_narrow_floats_accumulate_in_float32(backend, launches, parts):
 
 def test_reductions_in_different_numbers_of_parts(backend, launches, monkeypatch):
     monkeypatch.setattr(
-        materialize, "partials_for", lambda r: 2 if r.node.kind == "reduce_sum" else 3
+        materialize, "partials_for", lambda r, _: 2 if r.node.kind == "reduce_sum" else 3
     )
     assert_as_in_jax(lambda x: (x.sum(0), x.max(0)), whole_numbers(40, 6))
     assert [plan.partials for plan in launches[0].plans] == [2, 3]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from jaxfuse.ir.gpu import H100
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.tasks import Kind, Task
@@ -116,11 +117,11 @@ class Materialization:
         self.in_memory.update(task.results)
 
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
-        node, count = reduction.node, partials_for(reduction)
+        node, count = reduction.node, partials_for(reduction, H100)
         if count == 1:
             result, pools = node.output, reduction.length <= limits.POOLED_TERMS
             optional = pools and self._spread[result] <= result.size and result not in self.wanted
-            only_reads = has_ragged_columns(reduction)
+            only_reads = has_ragged_columns(reduction, H100)
             self._add(Task(Kind.REDUCE, node, node.outputs, leaves, optional, only_reads))
             return
         parts = Var((count, *node.output.shape), reduction.accumulator, partials_of=node.output)

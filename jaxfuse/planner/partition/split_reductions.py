@@ -1,70 +1,77 @@
-"""Splits a reduction with too few results to fill a GPU into parts, which a second plan finishes.
+"""Splits a reduction with too few results to fill a GPU. A second plan combines partial results.
 
-The numbers are an H100's. The same plan serves every GPU.
+Each choice looks ahead to the schedule that `launch/` will give the plan. Sizes count elements,
+which are taken to be words.
 """
 
 import itertools
 import math
 import operator
 
-from jaxfuse.ir.gpu import H100, SHORT_LANE_RUN, SHORT_ROW_RUN
+from jaxfuse.ir.gpu import LARGEST_BLOCK, VECTOR_WORDS, WORD, Gpu
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 
-WANTED_BLOCKS = 8 * H100.multiprocessors
-ENOUGH_ROWS = 128  # to fill the GPU with a block each
-LONE_ROW, CLUSTER_ROW = 1 << 14, 1 << 17  # the longest that are done sooner without a second launch
-ROW_PART = 8192  # elements, at least
-
-MANY_COLUMNS, ENOUGH_COLUMNS = 1 << 13, 1 << 15  # nearly to fill the GPU, and to fill it
-SHORT_COLUMN, BLOCK_COLUMN = 256, 4096  # lengths that a few threads, and that a block, take whole
-SMALL_ARRAY, CACHED_ARRAY = 1 << 18, 1 << 22  # elements
-COLUMNS_PART, PARTS_SIZE = 2048, 1 << 21  # the least that a part reads, and the most that all write
-THREAD_COLUMN, HELD_COLUMN = 32, 2048  # lengths that a thread, and a block, can keep in registers
-
 SEARCH_DEPTH = 32  # nodes, which keeps planning linear
 
 
-def partials_for(reduction: Reduction) -> int:
-    """Into how many parts to split a reduction so that it fills a GPU; 1 to leave it whole."""
+def partials_for(reduction: Reduction, gpu: Gpu) -> int:
+    """How many partial results a reduction needs to fill the GPU; 1 to leave it whole."""
     if not reduction.has_one_pass:
         return 1
     results, order = reduction.node.output.size, _memory_order(reduction.operand)
-    if _contiguous_dimension(reduction.operand, order) in reduction.dims:
-        return _parts_of_rows(results // _neighbours(reduction, order), reduction.length)
-    return _parts_of_columns(results, reduction.length)
+    if _contiguous_dimension(reduction.operand, order, gpu) in reduction.dims:
+        return _partials_of_rows(results // _neighbours(reduction, order), reduction.length, gpu)
+    return _partials_of_columns(results, reduction.length, gpu)
 
 
-def has_ragged_columns(reduction: Reduction) -> bool:
+def has_ragged_columns(reduction: Reduction, gpu: Gpu) -> bool:
     """Whether blocks that take a few long columns each would share sectors all the way down.
 
     Reading them so costs little. Writing them costs more than a second pass over the array.
     """
     neighbours = _neighbours(reduction, _memory_order(reduction.operand))
-    if neighbours <= SHORT_LANE_RUN or reduction.operand.size < CACHED_ARRAY:
+    if neighbours <= gpu.tuning.short_run or reduction.operand.size < gpu.cached_words:
         return False
-    alignment = 32 if reduction.length > HELD_COLUMN else 2
-    return reduction.length > THREAD_COLUMN and neighbours % alignment != 0
+    # At the most, a thread holds two batches, and a block's columns are half a cache line wide.
+    line, thread_holds = gpu.line_bytes // WORD, gpu.tuning.batch.points
+    block_holds = gpu.row_block * 2 * thread_holds // (line // 2)
+    alignment = line if reduction.length > block_holds else 2
+    return reduction.length > thread_holds and neighbours % alignment != 0
 
 
-def _parts_of_rows(rows: int, length: int) -> int:
-    if rows >= ENOUGH_ROWS or length <= (LONE_ROW if rows == 1 else CLUSTER_ROW):
+def _partials_of_rows(rows: int, length: int, gpu: Gpu) -> int:
+    """A row that a cluster streams in one iteration is done sooner without a second launch.
+
+    A single row has only a block.
+    """
+    points = gpu.tuning.streamed_points
+    threads = LARGEST_BLOCK * (gpu.largest_cluster if rows > 1 else 1)
+    if rows >= gpu.filling_blocks or length <= threads * points:
         return 1
-    return min(math.ceil(length / ROW_PART), math.ceil(WANTED_BLOCKS / rows))
+    return min(math.ceil(length / (gpu.row_block * points)), math.ceil(gpu.wave_blocks / rows))
 
 
-def _parts_of_columns(columns: int, length: int) -> int:
-    size = columns * length
-    if length < SHORT_COLUMN or size < SMALL_ARRAY or columns >= ENOUGH_COLUMNS:
+def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:
+    tuning, size = gpu.tuning, columns * length
+    filling_threads = gpu.filling_blocks * tuning.block
+    iterations = size // (tuning.block * tuning.unroll)  # of a block, which needs at least one
+    if (
+        length < tuning.short_column
+        or iterations < gpu.filling_blocks
+        or columns >= filling_threads
+    ):
         return 1
-    if columns > MANY_COLUMNS:
-        return 1 if length <= BLOCK_COLUMN and columns % 4 == 0 else 8
-    # The parts are written and read again, which matters once they no longer stay in the cache.
-    rows_a_part = 4 if size <= CACHED_ARRAY else 16
-    parts = max(min(PARTS_SIZE // columns, length // rows_a_part, size // COLUMNS_PART), 1)
-    whole_waves = (n * H100.multiprocessors for n in (4, 2, 1))
-    return next((wave for wave in whole_waves if wave <= parts), parts)
+    if 4 * columns > filling_threads:  # nearly enough, if their accesses are aligned
+        is_enough = length <= tuning.block_column and columns % VECTOR_WORDS == 0
+        return 1 if is_enough else tuning.wide_partials
+    # Partial results are written and read again, so they should be few and stay in the cache.
+    cached, uncached = tuning.rows_per_partial
+    by_rows = length // (cached if size <= gpu.cached_words else uncached)
+    most = max(min(by_rows, gpu.cached_words // 2 // columns, iterations), 1)
+    whole_waves = (n * gpu.multiprocessors for n in (tuning.wanted_blocks, 2, 1))
+    return next((blocks for blocks in whole_waves if blocks <= most), most)
 
 
 def _neighbours(reduction: Reduction, order: list[int]) -> int:
@@ -73,10 +80,11 @@ def _neighbours(reduction: Reduction, order: list[int]) -> int:
     return math.prod(reduction.operand.shape[d] for d in inner)
 
 
-def _contiguous_dimension(var: Var, order: list[int]) -> int | None:
+def _contiguous_dimension(var: Var, order: list[int], gpu: Gpu) -> int | None:
     """The innermost, but for short ones that one thread takes whole."""
     together = itertools.accumulate((var.shape[d] for d in order), operator.mul)
-    return next((d for d, n in zip(order, together, strict=True) if n > SHORT_ROW_RUN), None)
+    short = gpu.tuning.short_reduced_run
+    return next((d for d, n in zip(order, together, strict=True) if n > short), None)
 
 
 def _memory_order(var: Var) -> list[int]:
