@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxfuse.planner.program import plan_program
-from jaxfuse.planner.setting import Setting
+from jaxfuse.planner.setting import Setting, Target
 
 MATRIX = jax.ShapeDtypeStruct((256, 256), np.float32)
 
@@ -123,10 +123,10 @@ def traced(program, equations):
 def measure(jaxpr):
     """The CPU seconds that planning takes, its peak of memory in bytes, and the kernels made."""
     start = time.process_time()
-    kernels = len(plan_program(jaxpr, "measured", Setting()).kernels)
+    kernels = len(plan_program(jaxpr, "measured", Setting(), Target()).kernels)
     seconds = time.process_time() - start
     tracemalloc.start()  # in a run of its own, which it slows down
-    plan_program(jaxpr, "measured", Setting())
+    plan_program(jaxpr, "measured", Setting(), Target())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return seconds, peak, kernels

@@ -10,9 +10,11 @@ from hypothesis import HealthCheck, settings
 
 import emulator
 from jaxfuse import timing
+from jaxfuse.planner.graph import verifier
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
+verifier.is_on = True
 
 settings.register_profile(
     "seeded",

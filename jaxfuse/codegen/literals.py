@@ -37,10 +37,10 @@ def _float(scalar: np.ndarray) -> str:
     unsigned = bits_dtype(dtype)
     bits = int(scalar.view(unsigned))
     if is_narrow(dtype):
-        return f"{C_TYPES[dtype]}{{{bits:#x} /* {scalar[()]!s} */}}"
+        return f"{C_TYPES[dtype]}{{{bits:#x} /* {float(scalar)} */}}"
     if not np.isfinite(scalar):
         pattern = f"{bits:#x}{_INTEGER_SUFFIXES[unsigned.name]}"
-        return f"jf::bit_cast<{C_TYPES[dtype]}>({pattern} /* {scalar[()]!s} */)"
+        return f"jf::bit_cast<{C_TYPES[dtype]}>({pattern} /* {float(scalar)} */)"
     # The shortest digits that round back, whatever NumPy's print options are.
     number = dtype.type(scalar)
     if number == 0 or 1e-4 <= abs(number) < 1e7:

@@ -11,7 +11,7 @@ from jaxfuse.codegen.kernel import generate, schedules_of
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend.host_call import call_numpy
 from jaxfuse.ir.device_code import DeviceCode
-from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.gpu import H100, Gpu
 from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Kernel
 
@@ -20,6 +20,8 @@ Results = Sequence[jax.ShapeDtypeStruct]
 
 
 class NumpyBackend:
+    target = H100  # whose plans it runs
+
     def warm_up(self, kernels: Sequence[Kernel]) -> None:
         """There is nothing to compile."""
 

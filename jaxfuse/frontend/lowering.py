@@ -39,7 +39,7 @@ def _lower(
         call_jaxpr = with_references(call_jaxpr)
     setting = (nested or Setting()).donating(compat.donated_operands(args))
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
-    program = plan_program(call_jaxpr, name, setting, devices.veto, devices.may_fall_back)
+    program = plan_program(call_jaxpr, name, setting, devices.target())
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     return mlir.lower_fun(run)(ctx, *args)
 

@@ -6,6 +6,7 @@ and shared work off the same algebra once it has put thread coordinates in place
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -246,6 +247,10 @@ Position = tuple[Affine, ...]
 
 def along(axis: Axis) -> Affine:
     return Affine.of(axis)
+
+
+def all_positions(shape: Sequence[int]) -> list[Position]:
+    return list(itertools.product(*(map(Affine, range(n)) for n in shape)))
 
 
 def flatten(position: Sequence[Affine], shape: Sequence[int]) -> Affine:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from jaxfuse.ir.powers import power_above, power_below
 from jaxfuse.ir.tuning import Tuning
 
 # What CUDA fixes for every GPU.
@@ -54,6 +55,14 @@ class Gpu:
     def memory_us(self, nbytes: float) -> float:
         return nbytes / self.bytes_per_us
 
+    def team_threads(self, problems: int, points: int) -> int:
+        """How many threads of a warp share the points of a problem. Few problems get more."""
+        tuning = self.tuning
+        wanted = max(
+            self.multiprocessors * tuning.low_occupancy / problems, points / tuning.state_points
+        )
+        return min(power_above(wanted), power_above(points), WARP)
+
     @property
     def instructions_per_byte(self) -> float:
         """The roofline's ridge: with more, arithmetic binds a kernel, and with fewer, memory."""
@@ -68,7 +77,7 @@ class Gpu:
     @property
     def cached_words(self) -> int:
         """The largest power of two that fits half of the L2 cache, which is split in two."""
-        return _power_below(self.l2_bytes // 2 // WORD)
+        return power_below(self.l2_bytes // 2 // WORD)
 
     @property
     def line_threads(self) -> int:
@@ -102,11 +111,7 @@ class Gpu:
     @property
     def filling_blocks(self) -> int:
         """About one for each multiprocessor. Shapes are powers of two, and 128 nearly fill 132."""
-        return _power_below(self.multiprocessors)
-
-
-def _power_below(n: int) -> int:
-    return 1 << (n.bit_length() - 1)
+        return power_below(self.multiprocessors)
 
 
 H100 = Gpu(90, 132)  # what all numbers were tuned on, and what is assumed of an absent GPU

@@ -1,5 +1,7 @@
 """Plans as text, for people to read."""
 
+import numpy as np
+
 from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Position, Quotient
 from jaxfuse.ir.plan import (
     NO_DATA,
@@ -36,6 +38,12 @@ def format_kernel(kernel: Kernel) -> str:
 
 def format_plan(plan: Plan) -> str:
     return "\n".join(_Printer(plan).lines())
+
+
+def _number(scalar: np.generic) -> str:
+    """The shortest digits that tell it from all others, whatever NumPy's print options are."""
+    with np.printoptions(legacy=False):
+        return str(scalar)
 
 
 class _Printer:
@@ -87,7 +95,7 @@ class _Printer:
             case Const() if value.scalar != value.scalar:
                 return f"nan 0x{value.scalar.tobytes()[::-1].hex()}"
             case Const():
-                return str(value.scalar)
+                return _number(value.scalar)
             case NonNegative():
                 return f"{self.affine(value.affine)} >= 0"
             case Index():

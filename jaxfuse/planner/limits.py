@@ -1,6 +1,9 @@
-"""The sizes past which work is split or left to XLA. docs/architecture.md lists the main ones."""
+"""The sizes past which work is split or left to XLA. docs/architecture.md lists the main ones.
 
-CONE_COST = 600  # instructions inlined into one array's computation before it is cut
+They bound planning and compiling. What depends on the speed of a GPU is in its description.
+"""
+
+CONE_COST = 600  # instructions inlined into one array's computation before it is materialized
 CONE_LEAVES = 32  # arrays read by it
 CONE_SPLITS = 64  # pieces that the reshapes inlined into it cut one index into
 INLINED_TERMS = 32  # of a reduction that is inlined like any other arithmetic
@@ -13,11 +16,10 @@ KERNEL_BUFFERS = 1500  # pointers of all the plans in a launch
 PIECES = 64  # operands of a concatenation
 SCATTERED = 16  # places written by a scatter, in each lane
 
-LOOP_STATE = 96  # values that a lane keeps in registers
-LOOP_VALUES = 6000  # scalar operations in a loop's body
-LOOP_INSTRUCTIONS = 24000  # that they take, past which NVRTC needs tens of seconds
+LOOP_VISITS = 30_000  # of a body's nodes, to cut it into phases; and nodes that decompositions add
 LOOP_DEPTH = 8  # loops and branches inside each other
+LOCAL_BYTES = 4096  # of a thread. The driver sets that much aside for all that the GPU can hold
+SHORT_DOMAIN = 8  # points that are unrolled even where larger domains are inner loops
+LONG_SUM = 64  # terms, past which a sum of xs or of constants had better leave its loop
 SMALL_MATRIX = 8  # rows of a matrix that a loop's body factors, and elements that it sorts
-UNROLLED_TERMS = 64  # terms of a sum or a matrix product inside a loop
-SPREAD_TERMS = 128  # terms of a sum inside a loop that neighbouring threads share
-UNROLLED_STEPS = 16  # steps of an inner scan whose stacked results the outer body goes on to use
+RUNNING_TERMS = 16  # of a cumulative sum in a loop's body

@@ -1,182 +1,49 @@
-"""The planner's passes, in order, and the packing of independent plans into launches."""
+"""The planner's stages, in order."""
 
-import heapq
-import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxfuse.ir.plan import Apply, Kernel, Plan
-from jaxfuse.ir.verifier import verify
-from jaxfuse.planner import limits
-from jaxfuse.planner.assemble.tasks import Kind
-from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
+from jaxfuse.planner.graph import verifier
+from jaxfuse.planner.graph.nodes import Graph, Var
+from jaxfuse.planner.loops import map_loops
 from jaxfuse.planner.partition.groups import Partition, Unit
 from jaxfuse.planner.partition.materialize import Materialization
 from jaxfuse.planner.partition.profit import left_to_xla
 from jaxfuse.planner.partition.ties import tied_to_loops, with_tied_groups
-from jaxfuse.planner.read.function import normalize
-from jaxfuse.planner.read.support import wanted_from
+from jaxfuse.planner.read.function import read_function
+from jaxfuse.planner.refusal import Refusal
+from jaxfuse.planner.rewrite.contract import finished
 from jaxfuse.planner.sequence.in_place import choose_aliases
-from jaxfuse.planner.sequence.steps import KernelStep, Program, ProgramStep, XlaStep
-from jaxfuse.planner.setting import Setting, Veto
-
-SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than a tuned block
-FREE_VIEW = "it is a view that costs XLA nothing"
+from jaxfuse.planner.sequence.sequencer import sequence
+from jaxfuse.planner.sequence.steps import Program
+from jaxfuse.planner.setting import Setting, Target
 
 
-def plan_program(
-    jaxpr: Any, name: str, setting: Setting, veto: Veto = lambda _: None, twins: bool = False
-) -> Program:
-    """With `twins`, XLA may yet compute any kernel's results instead, as on several devices."""
-    graph = normalize(jaxpr, veto)
-    partition, reasons = _divide(graph, setting, veto)
-    steps = _in_program_order(_Sequencer(graph, partition, reasons, name, twins).steps, graph)
+def plan_program(jaxpr: Any, name: str, setting: Setting, target: Target) -> Program:
+    graph = _checked("read_function", read_function(jaxpr))
+    graph = _checked("map_loops", map_loops(graph, target))
+    graph = _checked("finished", finished(graph))
+    partition, refusals = _divide(graph, setting, target)
+    steps = sequence(graph, partition, refusals, name, target)
     choose_aliases(graph, steps, setting)
     return Program(graph, tuple(steps))
 
 
-def _divide(graph: Graph, setting: Setting, veto: Veto) -> tuple[Partition, dict[Unit, str]]:
-    """The groups, and the reasons of those that are left to XLA. Nearly always in one round."""
+def _checked(stage: str, graph: Graph) -> Graph:
+    verifier.check(stage, verifier.faults_in(graph.nodes, graph.outputs, graph.inputs))
+    return graph
+
+
+def _divide(
+    graph: Graph, setting: Setting, target: Target
+) -> tuple[Partition, dict[Unit, Refusal]]:
+    """The groups, and why some of them are left to XLA. Nearly always in one round."""
     pinned: set[Var] = set()
     while True:
-        partition = Partition(Materialization(graph, pinned))
-        reasons = with_tied_groups(graph, partition, left_to_xla(graph, partition, setting, veto))
-        tied = tied_to_loops(graph, partition, reasons)
-        if tied <= pinned:
-            return partition, reasons
-        pinned |= tied
-
-
-class _Sequencer:
-    def __init__(
-        self, graph: Graph, partition: Partition, reasons: dict[Unit, str], name: str, twins: bool
-    ) -> None:
-        self.name, self.partition = name, partition
-        self.steps: list[ProgramStep] = []
-        self.ready: set[Var] = set()
-        units = partition.units()
-        self.stored = {wanted_from(var, None) for var in graph.outputs}
-        self.stored.update(var for unit in units for var in unit.leaves)
-        if twins:
-            self.stored.update(_read_as_written(graph, self.stored))
-        for _, same_level in itertools.groupby(units, key=lambda unit: unit.level):
-            groups = []
-            for unit in same_level:
-                if unit.node:
-                    self._run_in_xla(unit.node.operands, FREE_VIEW)
-                    self._add(XlaStep(unit.node, unit.node.reason or ""))
-                elif unit in reasons:
-                    self._run_in_xla(self._needed_of(unit), reasons[unit])
-                else:
-                    groups.append(unit)
-            plans = [(group, self._plan(group)) for group in groups]
-            for launch in _packed([(group, plan) for group, plan in plans if plan.stores]):
-                self._add(self._kernel_step(launch))
-        self._run_in_xla(graph.outputs, FREE_VIEW)
-
-    def _plan(self, group: Unit) -> Plan:
-        """It stores nothing that XLA has already computed on the way to something else."""
-        missing = self.stored.intersection(group.results).difference(self.ready)
-        return self.partition.assembly(group).plan(missing)
-
-    def _needed_of(self, group: Unit) -> Iterator[Var]:
-        """XLA leaves no parts of a reduction: it computes the whole."""
-        for task in group.tasks:
-            if task.kind is Kind.PARTIAL:
-                yield from task.node.outputs
-            else:
-                yield from (var for var in task.results if var in self.stored)
-
-    def _add(self, step: ProgramStep) -> None:
-        self.steps.append(step)
-        self.ready.update(step.results)
-
-    def _run_in_xla(self, arrays: Iterable[Var], reason: str) -> None:
-        for node in list(producers(arrays, lambda node: node.operands, self.ready.__contains__)):
-            self._add(XlaStep(node, reason))
-
-    def _kernel_step(self, launch: Sequence[tuple[Unit, Plan]]) -> KernelStep:
-        plans = tuple(plan for _, plan in launch)
-        kernel = Kernel(_kernel_name(self.name, plans), plans)
-        verify(kernel)
-        var_of = {var.buffer: var for unit, _ in launch for var in (*unit.leaves, *unit.results)}
-        nodes: dict[Node, None] = dict.fromkeys(n for unit, _ in launch for n in unit.nodes())
-        return KernelStep(
-            kernel,
-            operands=tuple(var_of[buffer] for buffer in kernel.inputs),
-            results=tuple(var_of[buffer] for buffer in kernel.outputs),
-            nodes=tuple(nodes),
+        partition = Partition(Materialization(graph, target.gpu, pinned), target.gpu)
+        refusals = with_tied_groups(
+            graph, partition, left_to_xla(graph, partition, setting, target)
         )
-
-
-def _read_as_written(graph: Graph, stored: set[Var]) -> list[Var]:
-    """Results of loops that a later loop reads only through work that has moved in front of it.
-
-    The later loop's twin runs as it was written, and so needs them.
-    """
-    operands = [var for node in graph.nodes if node.kind == "loop" for var in node.operands]
-    at_hand = lambda var: var in stored or bool(var.node and var.node.reason)
-    ends = lambda var: at_hand(var) or bool(var.node and var.node.kind == "loop")
-    between = producers(operands, lambda node: node.operands, ends)
-    sources = [*operands, *(var for node in between for var in node.operands)]
-    return [var for var in sources if ends(var) and not at_hand(var)]
-
-
-def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[ProgramStep]:
-    """As near to the user's order as they can be, since XLA schedules its memory from there."""
-    position = {node: n for n, node in enumerate(graph.nodes)}
-    # If XLA repeats a split, one piece can be made twice. Only the first is sure to be in time.
-    maker = {var: n for n in reversed(range(len(steps))) for var in steps[n].results}
-    needs = [{maker[var] for var in step.operands if var in maker} for step in steps]
-    effects = [n for n, step in enumerate(steps) if _has_effects(step)]
-    for earlier, later in itertools.pairwise(effects):
-        needs[later].add(earlier)
-    users: list[list[int]] = [[] for _ in steps]
-    for n, needed in enumerate(needs):
-        for other in needed:
-            users[other].append(n)
-    rank = [max(position[node] for node in step.nodes) for step in steps]
-    ready, ordered = sorted((rank[n], n) for n, needed in enumerate(needs) if not needed), []
-    while ready:
-        _, n = heapq.heappop(ready)
-        ordered.append(steps[n])
-        for user in users[n]:
-            needs[user].remove(n)
-            if not needs[user]:
-                heapq.heappush(ready, (rank[user], user))
-    assert len(ordered) == len(steps), "steps wait for each other"
-    return ordered
-
-
-def _has_effects(step: ProgramStep) -> bool:
-    return isinstance(step, XlaStep) and bool(step.node.eqn and step.node.eqn.effects)
-
-
-def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Plan]]]:
-    shared: list[tuple[Unit, Plan]] = []
-    pointers = 0
-    for unit, plan in groups:
-        is_small = plan.size <= SMALL_PLAN or unit.has(Kind.FINISH)
-        if plan.loops or (plan.reductions and not is_small):
-            yield [(unit, plan)]
-            continue
-        count = len(plan.inputs) + len(plan.outputs)
-        if shared and pointers + count > limits.KERNEL_BUFFERS:
-            yield shared
-            shared, pointers = [], 0
-        shared.append((unit, plan))
-        pointers += count
-    if shared:
-        yield shared
-
-
-def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
-    """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
-    plan = max(plans, key=lambda plan: plan.size)
-    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.split}
-    words = [word for word, present in features.items() if present]
-    ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
-    ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
-    words += [op.label.removesuffix("_element_type") for op in ranked[:3]] or ["copy"]
-    return "_".join(["fused", *re.findall("[A-Za-z0-9]+", " ".join([function[:40], *words]))])
+        tied = tied_to_loops(graph, partition, refusals)
+        if tied <= pinned:
+            return partition, refusals
+        pinned |= tied

@@ -1,12 +1,10 @@
-"""What the planner is told of the program around a jaxpr."""
+"""What the planner is told of the program around a jaxpr, and of the devices that will run it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from jaxfuse.ir.plan import Plan
-
-Veto = Callable[[Plan], str | None]
-"""Gives a reason where the caller cannot run a plan, which is then left to XLA."""
+from jaxfuse.ir.gpu import H100, Gpu
+from jaxfuse.planner.refusal import Refusal
 
 Reuse = tuple[int, int | None]
 """An input whose buffer is free, and the output to take it. None: the first of its type."""
@@ -23,3 +21,10 @@ class Setting:
 
     def donating(self, inputs: Iterable[int]) -> "Setting":
         return replace(self, reusable=self.reusable or tuple((number, None) for number in inputs))
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: Gpu = H100
+    refusal: Refusal | None = None  # why no kernel can run on these devices
+    may_fall_back: bool = False  # XLA may yet compute any kernel's results, as on several devices

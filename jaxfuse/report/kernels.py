@@ -8,6 +8,7 @@ from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Apply, Buffer, Kernel, Partial, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
+from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules import MOVES, family_of
 from jaxfuse.planner.sequence.steps import KernelStep
@@ -18,7 +19,7 @@ class Describer:
     """Describes kernels for one GPU. Those of repeated layers are generated only once."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self._generated: dict[Hashable, tuple[Launch, str, str]] = {}
 
     def describe(self, step: KernelStep, inside: str) -> KernelReport:
@@ -43,7 +44,7 @@ class Describer:
         )
 
     def _generate(self, kernel: Kernel) -> tuple[Launch, str]:
-        schedules = schedules_of(kernel, self._gpu)
+        schedules = schedules_of(kernel, self.gpu)
         code = generate(kernel, schedules)
         counts = Counter(schedule.describe() for schedule in schedules)
         launch = Launch(
@@ -62,7 +63,9 @@ def _type_of(var: Var) -> str:
 
 def _op_names(kernel: Kernel) -> Iterator[str]:
     for plan in kernel.plans:
-        yield from ("while" if loop.condition else "scan" for loop in plan.loops)
+        yield from (
+            "while" if loop.condition else "scan" for loop in plan.loops if not loop.is_phase
+        )
         for node in (*plan.values, *plan.stores):
             if isinstance(node, Apply):
                 yield node.op.label
@@ -74,7 +77,7 @@ def _bytes_moved(kernel: Kernel) -> int:
     """A slice or a look-up reads only a part of its operand."""
     points: Counter[Buffer] = Counter()
     for plan in kernel.plans:
-        for load in plan.loads:
+        for load in (load for load in plan.loads if load.after is None):
             points[load.buffer] += extent_of(load.axes)
     read = sum(min(points[b], b.size) * b.dtype.itemsize for b in kernel.inputs)
     return read + sum(buffer.nbytes for buffer in kernel.outputs)
@@ -84,9 +87,8 @@ def _runs(nodes: Iterable[Node], times: int = 1) -> Iterator[tuple[Node, int]]:
     """Each node, those in loops too, and how often it runs. A while loop counts as one step."""
     for node in nodes:
         yield node, times
-        if node.kind == "loop":
-            body = node.params["body"]
-            yield from _runs(body.nodes, times * (body.length or 1))
+        if isinstance(node, LoopNode):
+            yield from _runs(node.body, times * (node.control.length or 1))
 
 
 def _bytes_unfused(step: KernelStep) -> int:
@@ -96,7 +98,7 @@ def _bytes_unfused(step: KernelStep) -> int:
     def size(var: Var) -> int:
         return 0 if var.constant is not None else stored.get(var, var.nbytes)
 
-    # The second half of a long reduction has the node of the whole, but reads only its parts.
+    # The second half of a split reduction has the node of the whole, but reads partial results.
     at_hand = {*step.operands, *(var for node in step.nodes for var in node.outputs)}
     finishing = {n for n in step.nodes if any(size(v) and v not in at_hand for v in n.inputs)}
     total = 0
@@ -104,6 +106,6 @@ def _bytes_unfused(step: KernelStep) -> int:
         read = sum(map(size, set(node.inputs)))
         if family_of(node) in MOVES:
             stored |= {var: min(read, var.nbytes) for var in node.outputs}
-        elif node.kind != "loop":
+        elif not isinstance(node, LoopNode):
             total += times * (read + sum(var.nbytes for var in node.outputs))
     return total

@@ -16,11 +16,13 @@ from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding import PARTLY_MANUAL
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.program import FREE_VIEW, plan_program
+from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.sequence.steps import KernelStep, XlaStep
-from jaxfuse.planner.setting import Setting
+from jaxfuse.planner.setting import Setting, Target
 from jaxfuse.report.kernels import Describer
+from jaxfuse.report.reasons import reason_for
 from jaxfuse.report.records import Entry, KernelReport, LeftToXla
 
 OUTSIDE = "it is outside any fused function"
@@ -58,8 +60,8 @@ class Survey:
     def fused(self, jaxpr: Jaxpr, name: str, setting: Setting, args: Sequence[Flow]) -> list[Flow]:
         """The body of one fused call."""
         setting = setting.donating(n for n, arg in enumerate(args) if arg.donated)
-        objection = _mesh_objection(jaxpr)
-        program = plan_program(jaxpr, name, setting, lambda _: objection)
+        target = Target(self._describer.gpu, _mesh_objection(jaxpr))
+        program = plan_program(jaxpr, name, setting, target)
         flows = dict(zip(program.graph.inputs, args, strict=True))
 
         def read(arrays: Iterable[Var]) -> list[Flow]:
@@ -95,9 +97,10 @@ class Survey:
 
     def _xla_step(self, step: XlaStep, name: str, args: list[Flow]) -> Flow:
         node = step.node
-        if step.reason == FREE_VIEW or family_of(node) is Family.RESHAPE:
+        if step.refusal.cause is Cause.FREE_VIEW or family_of(node) is Family.RESHAPE:
             return _merged(args)
-        reason = HAND_WRITTEN if node.primitive == source_kernel_p.name else step.reason
+        is_own = node.primitive == source_kernel_p.name
+        reason = HAND_WRITTEN if is_own else reason_for(node, step.refusal)
         flow = self._add(LeftToXla(node.primitive, reason, node.line, self._inside()), args)
         around, self._parent = self._parent, len(self.entries) - 1
 
@@ -120,11 +123,11 @@ class Survey:
         return f"{around.primitive} at {around.line}" if around.line else around.primitive
 
 
-def _mesh_objection(jaxpr: Jaxpr) -> str | None:
+def _mesh_objection(jaxpr: Jaxpr) -> Refusal | None:
     """Lowering reads this from its context, and here the types have to tell."""
     meshes = (aval.sharding.mesh for aval in jaxpr.in_avals if hasattr(aval, "sharding"))
     partly = any(mesh.manual_axes and not mesh.are_all_axes_manual for mesh in meshes)
-    return PARTLY_MANUAL if partly else None
+    return refusal(Cause.DEVICES, why=PARTLY_MANUAL) if partly else None
 
 
 def _merged(flows: Iterable[Flow]) -> Flow:

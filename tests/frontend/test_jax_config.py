@@ -128,7 +128,6 @@ def test_float64_inside_a_function(backend, launches, function, outside):
     assert launches
 
 
-@pytest.mark.xfail(strict=True, reason="`read` hands JAX a NumPy scalar, which it narrows")
 def test_a_branch_that_returns_a_float64_constant(backend, launches):
     def f(x):
         return (lax.cond(x[0] < 0, lambda: (1 + TINY, jnp.sort(x)), lambda: (TINY, x))[0] - 1) * 1e9

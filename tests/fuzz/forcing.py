@@ -1,6 +1,7 @@
 """Sends small programs down the paths that only large ones take: odd schedules and low limits."""
 
 import contextlib
+import math
 from dataclasses import replace
 from random import Random
 from unittest import mock
@@ -12,8 +13,12 @@ from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import completed
 from jaxfuse.launch.schedule import Schedule, Spread, ceil_div, power_above
-from jaxfuse.planner import limits, program
-from jaxfuse.planner.partition import groups, materialize
+from jaxfuse.planner import limits, loops, program
+from jaxfuse.planner.assemble.tasks import Kind
+from jaxfuse.planner.graph import verifier
+from jaxfuse.planner.mapping import candidates, rank
+from jaxfuse.planner.partition import materialize
+from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.reference import interpreter
 
 _LOW_LIMITS = (
@@ -22,10 +27,10 @@ _LOW_LIMITS = (
     (limits, "PLAN_VALUES", 12),
     (limits, "PLAN_BUFFERS", 4),
     (limits, "KERNEL_BUFFERS", 6),
-    (limits, "LOOP_STATE", 8),
-    (materialize, "CHEAP", 0),
-    (materialize, "LAUNCH", 1),
-    (groups, "LAUNCH", 1),
+    (limits, "SHORT_DOMAIN", 1),
+    (limits, "LONG_SUM", 4),
+    (candidates, "FEW", 2),
+    (materialize, "CLEAR_GAIN", 0),
     (materialize, "_is_unrolled", lambda reduction, _: reduction.length <= 8),
 )
 
@@ -41,16 +46,35 @@ def forced_planning(seed):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
         return choose([1, 2, 3, 5]) if reduction.has_one_pass and reduction.length > 1 else 1
 
-    def refuse_some(graph, partition, setting, _):
-        return judge(graph, partition, setting, lambda plan: "forced" * (len(plan.values) % 3 == 0))
+    def refuse_some(graph, partition, setting, target):
+        forced = refusal(Cause.DEVICES, why="forced")
+        refused = judge(graph, partition, setting, replace(target, refusal=forced))
+        size = lambda unit: unit.tasks[0].node.inputs[0].size if unit.tasks[0].node.inputs else 0
+        is_split = lambda unit: unit.has(Kind.PARTIAL, Kind.FINISH)  # both halves go one way
+        chosen = {u: why for u, why in refused.items() if not is_split(u) and size(u) % 3 == 0}
+        return chosen | judge(graph, partition, setting, target)
+
+    def any_mapping(options, xla_us):
+        """Also a slow one, as long as the emulator will get through it."""
+        options = list(options)
+        possible = [o for o in options if o.estimate.us < math.inf and _is_quick(o.phased)]
+        chooser = Random(f"{seed} {len(possible)} {xla_us}")
+        return chooser.choice(possible) if possible else rank.choose(options, xla_us)
 
     if rng.random() < 0.4:
         patches.append((materialize, "partials_for", partials_for))
+    if rng.random() < 0.6:
+        patches.append((loops, "choose", any_mapping))
+    patches.append((verifier, "is_on", True))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
     with contextlib.ExitStack() as stack:
         for module, name, value in [*patches, (program, "left_to_xla", verdict)]:
             stack.enter_context(mock.patch.object(module, name, value))
         yield
+
+
+def _is_quick(phased):
+    return phased.work.code_size < 2000 and phased.work.instructions * phased.mapping.size < 1e8
 
 
 def several_blocks(largest):
@@ -130,7 +154,7 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
 
 
 def _loop(rng, plan, runs, row_runs, block):
-    row = _whole(_spread(rng, row_runs, _threads(rng, 32), 2), 32) if row_runs else Spread()
+    row = _whole(_spread(rng, row_runs, _threads(rng, block), 2), 32) if row_runs else Spread()
     one_lane = row_runs or any(loop.condition for loop in plan.loops)
     width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
     lanes = Spread(runs, width=width, threads=block // row.threads)

@@ -16,14 +16,14 @@ from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.gpu import H100, LARGEST_GRID, Gpu
 from jaxfuse.launch.legality import check_schedules
 from jaxfuse.planner.program import plan_program
-from jaxfuse.planner.setting import Setting
+from jaxfuse.planner.setting import Setting, Target
 from launch import large_programs
 
 GPUS = [Gpu(80, 108), Gpu(90, 4)]
 
 
 def kernels_of(function, *arguments):
-    program = plan_program(jax.make_jaxpr(function)(*arguments), "f", Setting())
+    program = plan_program(jax.make_jaxpr(function)(*arguments), "f", Setting(), Target())
     return [step.kernel for step in program.steps if hasattr(step, "kernel")]
 
 

@@ -11,7 +11,7 @@ import jaxfuse
 from benchmarks import planning
 from common import array
 from jaxfuse.planner import limits, program
-from jaxfuse.planner.setting import Setting
+from jaxfuse.planner.setting import Setting, Target
 from planner.helpers import assert_as_in_jax, kernels_of, reasons_of, whole_numbers
 
 pytestmark = pytest.mark.jax_facing
@@ -109,7 +109,7 @@ def test_a_very_long_chain_is_split_without_recursion(launches):
 @pytest.mark.parametrize("shape_of_program", planning.PROGRAMS)
 def test_no_plan_grows_with_the_program(shape_of_program):
     jaxpr = planning.traced(shape_of_program, 400)
-    kernels = program.plan_program(jaxpr, "f", Setting()).kernels
+    kernels = program.plan_program(jaxpr, "f", Setting(), Target()).kernels
     plans = [plan for kernel in kernels for plan in kernel.plans]
     assert 0 < max(len(plan.values) for plan in plans) <= 2 * limits.PLAN_VALUES
     assert max(len(plan.inputs) for plan in plans) <= limits.PLAN_BUFFERS

@@ -16,6 +16,7 @@ from jaxfuse import compat
 from jaxfuse.frontend.gradients.min_cut import cheapest_cut
 from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.jaxprs import Atom
+from jaxfuse.planner.analyse.invariance import dependents
 from jaxfuse.planner.graph import kinds
 
 # What saving a byte costs, in eighths of one transfer. The first two are only read, as the third
@@ -63,7 +64,7 @@ class Forward:
         self._invariant: set[Var] = set()
         if loop is not None:
             constants, carries = loop
-            self._invariant = self._invariants(constants)
+            self._invariant = self._invariants(invars, constants)
             saved_once = self._invariant if compat.SCAN_HOISTS_RESIDUALS else constants
             self._rates |= dict.fromkeys(carries, _WRITE_AND_READ) | dict.fromkeys(saved_once, 0)
 
@@ -150,13 +151,12 @@ class Forward:
             depth.update(dict.fromkeys(eqn.outvars, (barriers, convolved)))
         return written, {var for var, (_, convolved) in depth.items() if convolved}
 
-    def _invariants(self, constants: Sequence[Var]) -> set[Var]:
+    def _invariants(self, invars: Sequence[Var], constants: Sequence[Var]) -> set[Var]:
         """The values that are the same in every step."""
-        found = set(constants)
-        for eqn in self.eqns:
-            if not eqn.effects and found.issuperset(_variables(eqn.invars)):
-                found.update(eqn.outvars)
-        return found
+        effectful = (var for eqn in self.eqns if eqn.effects for var in eqn.outvars)
+        operations = [(_variables(eqn.invars), eqn.outvars) for eqn in self.eqns]
+        varying = dependents(operations, {*invars, *effectful}.difference(constants))
+        return {*constants, *(var for eqn in self.eqns for var in eqn.outvars)} - varying
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:

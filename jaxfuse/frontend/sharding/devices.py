@@ -9,9 +9,11 @@ import jax
 from jaxfuse import compat
 from jaxfuse.frontend.backends import Backend
 from jaxfuse.frontend.kernel_call import call_kernel
-from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.ir.plan import Kernel
 from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.sequence.steps import KernelStep
+from jaxfuse.planner.setting import Target
 
 logger = logging.getLogger("jaxfuse.sharding")
 
@@ -27,9 +29,8 @@ class Devices:
         self.backend = backend
         self.called: list[Kernel] = []
 
-    def veto(self, plan: Plan) -> str | None:
-        """Why a plan cannot run on these devices, if it cannot."""
-        return None
+    def target(self) -> Target:
+        return Target(self.backend.target, may_fall_back=self.may_fall_back)
 
     def call(self, step: KernelStep, arrays: Arrays) -> Arrays:
         """The arrays that a step adds to those computed so far."""
@@ -49,13 +50,13 @@ class NoKernels(Devices):
         self.reason = reason
         logger.info("A fused call is left to XLA: %s.", reason)
 
-    def veto(self, plan: Plan) -> str | None:
-        return self.reason
+    def target(self) -> Target:
+        return Target(self.backend.target, refusal(Cause.DEVICES, why=self.reason))
 
 
 def read(var: Var, arrays: Arrays) -> Any:
     if var.constant is not None:
-        return var.constant
+        return compat.typed_constant(var.constant, var.dtype)
     return arrays[var] if var.size or var in arrays else zeros(var)
 
 

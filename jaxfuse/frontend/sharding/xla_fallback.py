@@ -9,18 +9,21 @@ from typing import Any
 
 from jaxfuse import compat
 from jaxfuse.frontend.sharding.devices import Arrays, read, zeros
+from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.sequence.steps import KernelStep
 
 
 def has_fallback(step: KernelStep) -> bool:
     """A loop whose sums were moved out of it has results that the user's loop has not."""
-    return not any(node.kind == "loop" and node.params["moved_sums"] for node in step.nodes)
+    return not any(isinstance(node, LoopNode) and not node.is_as_written for node in step.nodes)
 
 
 def computed_by_xla(wanted: Sequence[Var], step: KernelStep, known: Arrays) -> list[Any]:
     arrays, own = dict(known), set(step.nodes)
-    unread = lambda node: node not in own and (node.reason is not None or node.kind == "loop")
+    unread = lambda node: (
+        node not in own and (node.refusal is not None or isinstance(node, LoopNode))
+    )
     for node in producers(wanted, lambda n: () if unread(n) else n.operands, known.__contains__):
         if unread(node):  # the kernel does not wait for it, so no result depends on its value
             results = [zeros(var) for var in node.outputs]

@@ -21,16 +21,18 @@ from jaxfuse.ir.plan import (
     steps_in,
 )
 from jaxfuse.planner import limits
+from jaxfuse.planner.assemble.loops import LoopBuilder
 from jaxfuse.planner.assemble.tasks import Kind, Task
-from jaxfuse.planner.graph.nodes import Node, Refusal, Var
-from jaxfuse.planner.loops.builder import LoopBuilder
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.rules import Family, family_of
-from jaxfuse.planner.rules.evaluator import Evaluator, refuse
-from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.evaluator import Evaluator, Misfit, foreign
+from jaxfuse.planner.rules.reductions import Accumulate, Reduction
+from jaxfuse.planner.rules.table import Asking
 from jaxfuse.planner.rules.views import joined_dimension, mirrored
 
 MOST_PIECES = 16  # of concatenations that one thread computes side by side
-WIDEST_FOLD = 8192  # columns that the threads of one block can keep running sums of
+MOST_SUMMED_COLUMNS = 8192  # columns that the threads of one block can keep running sums of
 
 
 def assemble(
@@ -60,13 +62,12 @@ class Assembly:
         self.stores: dict[Var, list[Store]] = {}
         self.reduced: frozenset[Axis] = frozenset()
         self.split: frozenset[Axis] = frozenset()
-        self.parts: int | None = None  # that each fold leaves
+        self.partials: int | None = None  # that each split reduction leaves
         self.loop: LoopBuilder | None = None
         self.leader = next((task for task in tasks if task.kind is not Kind.MAP), tasks[0])
-        if self.leader.kind is Kind.LOOP:
-            layout = self.leader.node.params["layout"]
-            self.dims = [*layout.lanes, *layout.row]
-            self.reduced = frozenset(layout.row)
+        if isinstance(loop := self.leader.node, MappedLoop):
+            self.dims = [*loop.mapping.lanes, *loop.mapping.row]
+            self.reduced = frozenset(loop.mapping.row)
         else:
             shape = self.leader.swept.shape
             self.dims = [Axis(n // self.pieces.get(d, 1)) for d, n in enumerate(shape)]
@@ -78,22 +79,22 @@ class Assembly:
         if task.kind is Kind.MAP:
             positions = self._place(task.swept)
             self._hold(task.swept, {at: self.evaluator.compute(task.swept, at) for at in positions})
-        elif task.kind is Kind.LOOP:
-            self._add_loop(task)
+        elif isinstance(task.node, MappedLoop):
+            self._add_loop(task.node)
         else:
             self._add_reduction(task)
         self.tasks.append(task)
 
     def plan(self, stored: Collection[Var]) -> Plan:
         stores = [store for var, some in self.stores.items() if var in stored for store in some]
-        folds = any(isinstance(store, Partial) for store in stores)
-        in_row = self.reduced or (self.split if folds else frozenset())
+        is_split = any(isinstance(store, Partial) for store in stores)
+        in_row = self.reduced or (self.split if is_split else frozenset())
         return Plan(
             lanes=tuple(axis for axis in self.axes if axis not in in_row),
             row=tuple(axis for axis in self.axes if axis in in_row),
-            stores=(*(self.loop.updates if self.loop else ()), *stores),
-            loops=tuple(self.loop.loops if self.loop else ()),
-            split=tuple(axis for axis in self.axes if folds and axis in self.split),
+            stores=(*(self.loop.stores if self.loop else ()), *stores),
+            loops=self.loop.loops if self.loop else (),
+            split=tuple(axis for axis in self.axes if is_split and axis in self.split),
         )
 
     def better_pieces(self) -> dict[int, int] | None:
@@ -117,62 +118,64 @@ class Assembly:
             for at, value in elements.items()
         ]
         if self.loop and needs_its_own_end(stores):
-            raise Refusal("a step would need the state after the last step")
+            raise Misfit("a step would need the state after the last step")
         self.evaluator.known.update(((var, at), value) for at, value in elements.items())
         if self.in_memory(var):
-            self.evaluator.held.setdefault(var, refuse)
+            self.evaluator.held.setdefault(var, foreign)
         self.placed[var], self.stores[var] = list(elements), stores
 
-    def _add_loop(self, task: Task) -> None:
+    def _add_loop(self, loop: MappedLoop) -> None:
         if self.tasks:
-            raise Refusal("a loop starts a kernel of its own")
-        self.loop = LoopBuilder(task.node, self.evaluator)
-        for var, positions in self.loop.results():
-            self._hold(var, {at: self.evaluator.value(var, at) for at in positions})
+            raise Misfit("a loop starts a kernel of its own")
+        self.loop = LoopBuilder(loop, self.evaluator)
+        for var, elements in self.loop.results():
+            self._hold(var, elements)
+        self.evaluator.limit = self.evaluator.limit or self.evaluator.effort + limits.PLAN_VALUES
 
     def _add_reduction(self, task: Task) -> None:
         if self.loop or self.pieces or task.size != extent_of(self.axes):
-            raise Refusal("the reduction is over another domain")
+            raise Misfit("the reduction is over another domain")
         reduction, values = Reduction(task.node), self.evaluator.values
         (position,) = self._place(task.swept)
         dims = (0,) if task.kind is Kind.FINISH else reduction.dims
         kept = tuple(c for d, c in enumerate(position) if d not in dims)
-        over = axes_of(position[d] for d in dims)
-        result = task.results[0]
-        is_fold = task.kind is Kind.PARTIAL
-        if over & axes_of(kept) or not self._allows(over, is_fold):
-            raise Refusal("the reduction is over other axes")
-        if is_fold and self.parts not in (None, result.shape[0]):
-            raise Refusal("the reduction is split into another number of parts")
+        term = tuple(position[d] for d in dims)
+        over, result, is_split = axes_of(term), task.results[0], task.kind is Kind.PARTIAL
+        if over & axes_of(kept) or not self._allows(over, is_split):
+            raise Misfit("the reduction is over other axes")
+        if is_split and self.partials not in (None, result.shape[0]):
+            raise Misfit("the reduction is split into another number of partial results")
         element = self.evaluator.value(task.swept, position)
 
-        def across(monoid: Monoid, terms: Sequence[Value]) -> Value:
-            return values.reduce(monoid, terms[0], over) if over else terms[0]
+        def across(monoid: Monoid, own: Value) -> Value:
+            return values.reduce(monoid, own, over) if over else own
 
-        if is_fold:
-            term, at = reduction.term(values, element, position), (ZERO, *kept)
-            self.stores[result] = [
-                Partial(result.buffer, at, term, axes_of(at), reduction.monoid(values))
-            ]
-            self.evaluator.held[result] = refuse
-            self.split, self.parts = over, result.shape[0]
+        def along_the_row(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
+            yield from ()
+            return across(monoid, accumulate(None, [element], term))
+
+        if is_split:
+            own, at = reduction.term(values, [element], term), (ZERO, *kept)
+            partial = Partial(result.buffer, at, own, axes_of(at), reduction.monoid(values))
+            self.stores[result], self.evaluator.held[result] = [partial], foreign
+            self.split, self.partials = over, result.shape[0]
             return
         if task.kind is Kind.FINISH:
-            total = reduction.finish(values, across(reduction.monoid(values), [element]))
+            total = reduction.finish(values, across(reduction.monoid(values), element))
         else:
-            total = reduction.result(values, [(element, position)], across)
+            total = self.evaluator.run(reduction.result(values, along_the_row))
         self._hold(result, {kept: total})
         self.reduced = over
 
-    def _allows(self, over: frozenset[Axis], is_fold: bool) -> bool:
-        """All reductions are over one row. Beside them, folds can only be over all the lanes."""
-        if over != ((self.split if is_fold else self.reduced) or over):
+    def _allows(self, over: frozenset[Axis], is_split: bool) -> bool:
+        """All reductions are over one row. Beside them, split ones can only be over all lanes."""
+        if over != ((self.split if is_split else self.reduced) or over):
             return False
-        row, folded = (self.reduced, over) if is_fold else (over, self.split)
-        if not row or not folded:
+        row, split = (self.reduced, over) if is_split else (over, self.split)
+        if not row or not split:
             return True
-        fits_a_block = self.axes[-1] in row and extent_of(row) <= WIDEST_FOLD
-        return fits_a_block and folded == set(self.axes) - row
+        fits_a_block = self.axes[-1] in row and extent_of(row) <= MOST_SUMMED_COLUMNS
+        return fits_a_block and split == set(self.axes) - row
 
     # ---- Which elements of an array a thread computes ----
 
@@ -187,7 +190,7 @@ class Assembly:
     def _place(self, var: Var) -> list[Position]:
         if (inherited := self._inherited(var)) is not None:
             if any(c.weight > limits.PLACED_WEIGHT for at in inherited for c in at):
-                raise Refusal("its elements have been shuffled too often to follow")
+                raise Misfit("its elements have been shuffled too often to follow")
             return inherited
         shape = [axis.extent * self.pieces.get(d, 1) for d, axis in enumerate(self.dims)]
         if var.size == extent_of(self.axes) * len(self._corners):
@@ -196,7 +199,7 @@ class Assembly:
         if self.reduced and var.size == extent_of(lanes):
             offset = flatten([along(axis) for axis in lanes], [axis.extent for axis in lanes])
             return [unflatten(offset, var.shape)]
-        raise Refusal("the array has another size")
+        raise Misfit("the array has another size")
 
     def _inherited(self, var: Var) -> list[Position] | None:
         """Follow an array of the same size that is already placed, through views, to `var`."""
@@ -220,7 +223,7 @@ class Assembly:
 
 def _keeps_elements(node: Node) -> bool:
     one_to_one = family_of(node) in (Family.ARITHMETIC, Family.RESHAPE)
-    return one_to_one or (node.reason is None and node.kind in ("transpose", "rev", "duplicate"))
+    return one_to_one or (node.refusal is None and node.kind in ("transpose", "rev", "duplicate"))
 
 
 def _forward(node: Node, source: Var, position: Position) -> Position:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.mapping.mapping import MappedLoop
 
 
 class Kind(Enum):
@@ -33,7 +33,4 @@ class Task:
 
     @property
     def size(self) -> int:
-        if self.kind is Kind.LOOP:
-            layout = self.node.params["layout"]
-            return extent_of((*layout.lanes, *layout.row))
-        return self.swept.size
+        return self.node.mapping.size if isinstance(self.node, MappedLoop) else self.swept.size

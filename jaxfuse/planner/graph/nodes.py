@@ -13,14 +13,9 @@ import numpy as np
 
 from jaxfuse import compat
 from jaxfuse.ir.plan import Buffer
+from jaxfuse.planner.refusal import Refusal
 
-
-class Refusal(Exception):
-    """Something cannot be fused: why, in the user's terms, and the node to blame if one is."""
-
-    def __init__(self, reason: str, node: Node | None = None) -> None:
-        super().__init__(reason)
-        self.reason, self.node = reason, node
+_THE_INPUTS: Any = object()
 
 
 @dataclass(eq=False, repr=False)
@@ -33,6 +28,12 @@ class Var:
     node: Node | None = None
     constant: np.generic | None = None  # the value of every element
     partials_of: Var | None = None  # the result of the reduction whose partial results it holds
+    is_closed_over: bool = False  # by the jaxpr, so that `Graph.constants` has its value
+    is_named: bool = False  # by the program, which so asks for it to be rounded
+
+    def like(self) -> Var:
+        """A new array of the same type."""
+        return Var(self.shape, self.dtype, self.aval, is_named=self.is_named)
 
     @cached_property
     def size(self) -> int:
@@ -47,12 +48,12 @@ class Var:
         return Buffer(self.shape, self.dtype)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """One operation, named like the primitive that it comes from.
 
     Kernels compute it by `kind` from `inputs`. XLA computes it by `eqn` from `operands`, so a pass
-    that rewrites the former leaves the way back to XLA open.
+    that rewrites the former leaves the way back to XLA open. Making a node defines its outputs.
     """
 
     kind: str
@@ -60,11 +61,12 @@ class Node:
     outputs: tuple[Var, ...]
     params: Mapping[str, Any] = field(default_factory=dict)
     eqn: Any = None
-    reason: str | None = None  # why no kernel can compute it
-    operands: tuple[Var, ...] = field(init=False)
+    refusal: Refusal | None = None  # why no kernel can compute it
+    operands: tuple[Var, ...] = _THE_INPUTS
 
     def __post_init__(self) -> None:
-        self.operands = self.inputs
+        if self.operands is _THE_INPUTS:
+            object.__setattr__(self, "operands", self.inputs)
         for output in self.outputs:
             output.node = self
 
@@ -88,11 +90,15 @@ class Node:
         return self.kind if self.eqn is None else compat.primitive_name(self.eqn)
 
     @property
+    def has_effects(self) -> bool:
+        return self.eqn is not None and bool(self.eqn.effects) and self.kind != "pvary"
+
+    @property
     def line(self) -> str:
         return "" if self.eqn is None else compat.user_line(self.eqn)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Graph:
     inputs: list[Var]
     outputs: list[Var]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.assembly import Assembly, assemble
 from jaxfuse.planner.assemble.tasks import Kind, Task
-from jaxfuse.planner.graph.nodes import Node, Refusal, Var, producers
-from jaxfuse.planner.partition.materialize import LAUNCH, Materialization
+from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.partition.materialize import Materialization
 from jaxfuse.planner.read.support import wanted_from
+from jaxfuse.planner.rules.evaluator import Misfit
 
 
 @dataclass(eq=False, repr=False)
@@ -52,14 +54,14 @@ class Unit:
 class Partition:
     """Greedy, in program order: a task joins the groups that it shares the most bytes with."""
 
-    def __init__(self, cuts: Materialization) -> None:
-        self.cuts = cuts
+    def __init__(self, arrays: Materialization, gpu: Gpu) -> None:
+        self.arrays, self.gpu = arrays, gpu
         self.owner: dict[Var, Unit] = {}
         self._position: dict[Task, int] = {}
         self._units: set[Unit] = set()
         self._readers: dict[Var, list[Task]] = {}
         self._last_effect: list[Unit] = []
-        for position, item in enumerate(cuts.work):
+        for position, item in enumerate(arrays.work):
             if isinstance(item, Task):
                 self._add_task(item, position)
             else:
@@ -73,7 +75,7 @@ class Partition:
 
     def assembly(self, unit: Unit) -> Assembly:
         if unit.assembly is None:
-            unit.assembly = assemble(unit.tasks, self.cuts.is_in_memory)
+            unit.assembly = assemble(unit.tasks, self.arrays.is_in_memory)
         return unit.assembly
 
     def _values(self, group: Unit) -> int:
@@ -118,14 +120,17 @@ class Partition:
         return [*produced, *(s.results[0] for s in recent if s.size == task.size)]
 
     def _merge(self, group: Unit, other: Unit) -> None:
-        written = self.cuts.wanted.intersection(group.results)
+        written = self.arrays.wanted.intersection(group.results)
         if len(group.leaves | other.leaves) + len(written) > limits.PLAN_BUFFERS:
             return
         values = self._values(group) + (self._values(other) if other.assembly else 0)
         if (values > limits.PLAN_VALUES and not group.has(Kind.LOOP)) or _has_detour(group, other):
             return
         tasks = sorted([*group.tasks, *other.tasks], key=self._position.__getitem__)
-        assembly = self._extended(group, other) or _attempt(tasks, self.cuts.is_in_memory)
+        assembly = self._extended(group, other)
+        # A loop sets its own domain, so a task that does not fit it would not in a new plan either.
+        if assembly is None and not (group.has(Kind.LOOP) and len(other.tasks) == 1):
+            assembly = _attempt(tasks, self.arrays.is_in_memory)
         if assembly:
             group.assembly = assembly
             self._absorb(group, other, tasks)
@@ -137,11 +142,11 @@ class Partition:
         assembly = self.assembly(group)
         try:
             assembly.add(newcomer.tasks[0])
-        except Refusal:
+        except Misfit:
             return None
         if assembly.better_pieces() is None:
             return assembly
-        return _attempt(assembly.tasks, self.cuts.is_in_memory) or assembly
+        return _attempt(assembly.tasks, self.arrays.is_in_memory) or assembly
 
     def _absorb(self, group: Unit, other: Unit, tasks: list[Task]) -> None:
         self._units.remove(other)
@@ -164,7 +169,7 @@ class Partition:
                     stack.append(user)
 
     def _inline_if_cheaper(self, unit: Unit) -> None:
-        """Undo cuts that one group alone uses, unless it would then compute far more."""
+        """Inline the arrays that one group alone uses, unless it would then compute far more."""
         if not unit.tasks or len(unit.users) != 1 or not all(task.optional for task in unit.tasks):
             return
         (user,) = unit.users
@@ -175,22 +180,22 @@ class Partition:
             return
         user.rebuilt += values
         apart = sum(self.assembly(u).plan(u.results).work for u in (unit, user))
-        inlined = self.cuts.in_memory.intersection(unit.results)
-        self.cuts.in_memory -= inlined
-        merged = _attempt(user.tasks, self.cuts.is_in_memory, 2 * limits.PLAN_VALUES)
-        if merged and _is_worth_inlining(unit, merged.plan(user.results), apart):
+        inlined = self.arrays.in_memory.intersection(unit.results)
+        self.arrays.in_memory -= inlined
+        merged = _attempt(user.tasks, self.arrays.is_in_memory, 2 * limits.PLAN_VALUES)
+        if merged and _is_worth_inlining(unit, merged.plan(user.results), apart, self.gpu):
             user.assembly = merged
             self._absorb(user, unit, user.tasks)
         else:
-            self.cuts.in_memory |= inlined
+            self.arrays.in_memory |= inlined
 
 
-def _is_worth_inlining(unit: Unit, merged: Plan, work_apart: int) -> bool:
+def _is_worth_inlining(unit: Unit, merged: Plan, work_apart: int, gpu: Gpu) -> bool:
     """A reduction is inlined only as in pooling, where each thread reads a small patch."""
     pools = 1 < extent_of(merged.row) <= limits.POOLED_TERMS
     if unit.has(Kind.REDUCE) and not (pools and len(merged.loads) <= limits.INLINED_TERMS):
         return False
-    return merged.work <= 1.25 * work_apart + LAUNCH // 4
+    return gpu.compute_us(merged.work - 1.25 * work_apart) <= 1.5 * gpu.launch_us
 
 
 def _attempt(
@@ -198,7 +203,7 @@ def _attempt(
 ) -> Assembly | None:
     try:
         return assemble(tasks, in_memory, limit)
-    except Refusal:
+    except Misfit:
         return None
 
 

@@ -1,23 +1,24 @@
 """Decides which arrays are worth a place in memory. Each gets a task; the rest are inlined."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from jaxfuse.ir.gpu import H100
+from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.tasks import Kind, Task
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
+from jaxfuse.planner.mapping.mapping import MappedLoop, OperandUse
 from jaxfuse.planner.partition.split_reductions import has_ragged_columns, partials_for
 from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 
-CHEAP = 40  # instructions, which hide behind the time that storing and loading a value would take
-LAUNCH = 1 << 28  # instructions that are clearly worth one more launch
-BUSY_LANES = 1 << 15  # a loop with fewer leaves most of a GPU idle
+CLEAR_GAIN = 6  # times what a launch costs, since the array's own way through memory is not counted
+FEWEST_REPEATED = 16  # instructions for an element, below which repeating it is never worse
 
 
 @dataclass(frozen=True)
@@ -35,64 +36,79 @@ class Materialization:
     The `pinned` arrays are among those, whatever they cost.
     """
 
-    def __init__(self, graph: Graph, pinned: Collection[Var] = ()) -> None:
-        roots = [*graph.outputs, *(v for n in graph.nodes if n.reason for v in n.inputs)]
+    def __init__(self, graph: Graph, gpu: Gpu, pinned: Collection[Var] = ()) -> None:
+        roots = [*graph.outputs, *(v for n in graph.nodes if n.refusal for v in n.inputs)]
         live = set(producers(roots, lambda node: node.inputs, lambda _: False))
-        nodes = [node for node in graph.nodes if node in live or node.reason]
+        nodes = [node for node in graph.nodes if node in live or node.refusal]
         self.wanted = {wanted_from(var, None) for var in graph.outputs}
-        self.wanted |= {wanted_from(v, node) for node in nodes if node.reason for v in node.inputs}
+        self.wanted |= {wanted_from(v, node) for node in nodes if node.refusal for v in node.inputs}
         self.work: list[Task | Node] = []
         self.in_memory: set[Var] = set()
-        self._pinned = pinned
+        self.gpu, self._pinned = gpu, pinned
         self._cones: dict[Var, _Cone] = {}
         self._reads: Counter[Var] = Counter()  # elements asked for, a broadcast asking only once
         self._spread: Counter[Var] = Counter()  # the same with every broadcast multiplied out
         self._broadcast_later: set[Var] = set()
+        # The most that an array may cost to inline, where a loop's code has many copies of it.
+        self._allowance: dict[Var, float] = {}
         for node in reversed(nodes):
-            if node.reason is None:
+            if isinstance(node, MappedLoop):
+                self._count_loop_demands(node)
+            elif node.refusal is None:
                 self._count_demands(node)
         for node in nodes:
             self._visit(node)
 
     def is_in_memory(self, var: Var) -> bool:
-        return var.node is None or var.node.reason is not None or var in self.in_memory
+        return var.node is None or var.node.refusal is not None or var in self.in_memory
 
     def _count_demands(self, node: Node) -> None:
         family, out = family_of(node), node.outputs
         for var in dict.fromkeys(node.inputs):
-            if node.kind == "loop":
-                reads, spread = var.size, self._points_in_loop(node, var)
-            elif family in MOVES:
+            if family in MOVES:
+                self._allow(var, min(self._allowance.get(o, math.inf) for o in out))
                 share = min(1.0, var.size / sum(o.size for o in out))
                 reads = int(share * sum(self._reads[o] + o.size * (o in self.wanted) for o in out))
                 spread = sum(self._spread[o] + o.size * (o in self.wanted) for o in out)
                 spread = int(spread * share) if node.kind in kinds.JOINS else spread
             else:
                 reads, spread = var.size, max(var.size, out[0].size)
-            self._reads[var] += reads
-            self._spread[var] += spread
+            self._demand(var, reads, spread)
             # A broadcast sliver, such as an edge, says nothing of the array that it is from.
             broadcast = sum(o.size for o in out if o in self._broadcast_later)
-            passes_on = family in (*MOVES, Family.ARITHMETIC) and 4 * broadcast > var.size
-            if passes_on or spread >= 4 * reads > 0:
+            if family in (*MOVES, Family.ARITHMETIC) and 4 * broadcast > var.size:
                 self._broadcast_later.add(var)
 
-    @staticmethod
-    def _points_in_loop(loop: Node, var: Var) -> int:
-        body = loop.params["body"]
-        lanes = extent_of(loop.params["layout"].lanes)
-        per_step = any(node.kind == "step" and node.inputs[0] is var for node in body.nodes)
-        return max(
-            var.size, max(lanes, BUSY_LANES) * body.length if per_step and body.states else 0
+    def _count_loop_demands(self, loop: MappedLoop) -> None:
+        # A loop with few lanes leaves the GPU idle, and waits as long as one that fills it.
+        lanes = max(
+            extent_of(loop.mapping.lanes), self.gpu.filling_blocks * self.gpu.tuning.low_occupancy
         )
+        room = min(
+            self.gpu.tuning.loop_code_budget // 4 // max(len(loop.inputs), 1), limits.CONE_COST
+        )
+        for var in loop.inputs:
+            use = loop.operand_uses.get(var, OperandUse())
+            self._demand(var, var.size, max(var.size, 0 if loop.is_map else lanes * use.reads))
+            if use.copies > 1:
+                self._allow(var, max(room // use.copies, 2))
+
+    def _demand(self, var: Var, reads: int, spread: int) -> None:
+        self._reads[var] += reads
+        self._spread[var] += spread
+        if spread >= 4 * reads > 0:
+            self._broadcast_later.add(var)
+
+    def _allow(self, var: Var, cost: float) -> None:
+        self._allowance[var] = min(cost, self._allowance.get(var, cost))
 
     def _visit(self, node: Node) -> None:
-        if node.reason is not None:
+        if node.refusal is not None:
             self.work.append(node)
             return
         inputs = [self._cone(var) for var in node.inputs]
         leaves = frozenset().union(*(cone.leaves for cone in inputs))
-        if node.kind == "loop":
+        if isinstance(node, MappedLoop):
             self._add(Task(Kind.LOOP, node, node.outputs, leaves))
             return
         cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
@@ -117,29 +133,33 @@ class Materialization:
         self.in_memory.update(task.results)
 
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
-        node, count = reduction.node, partials_for(reduction, H100)
+        node, count = reduction.node, partials_for(reduction, self.gpu)
         if count == 1:
             result, pools = node.output, reduction.length <= limits.POOLED_TERMS
             optional = pools and self._spread[result] <= result.size and result not in self.wanted
-            only_reads = has_ragged_columns(reduction, H100)
+            only_reads = has_ragged_columns(reduction, self.gpu)
             self._add(Task(Kind.REDUCE, node, node.outputs, leaves, optional, only_reads))
             return
-        parts = Var((count, *node.output.shape), reduction.accumulator, partials_of=node.output)
-        self._add(Task(Kind.PARTIAL, node, (parts,), leaves))
-        self._add(Task(Kind.FINISH, node, node.outputs, frozenset([parts])))
+        partials = Var((count, *node.output.shape), reduction.accumulator, partials_of=node.output)
+        self._add(Task(Kind.PARTIAL, node, (partials,), leaves))
+        self._add(Task(Kind.FINISH, node, node.outputs, frozenset([partials])))
 
     def _decide(self, var: Var, node: Node, cone: _Cone) -> None:
         wanted, broadcast = var in self.wanted, var in self._broadcast_later
         too_large = cone.cost > limits.CONE_COST or len(cone.leaves) > limits.CONE_LEAVES
         too_large = too_large or cone.splits > limits.CONE_SPLITS
-        firm = var in self._pinned or self._repeats_costly_work(var, cone)
+        bloats_a_loop = cone.cost > self._allowance.get(var, math.inf)
+        firm = var in self._pinned or bloats_a_loop or self._repeats_costly_work(var, cone)
         traffic = _traffic(cone.leaves, var)
         if wanted:
             loaded = firm or too_large or (not broadcast and traffic >= var.nbytes)
         else:
-            costly = cone.cost > CHEAP or traffic >= 2 * var.nbytes
+            is_slow = self.gpu.compute_us(cone.cost) > self.gpu.memory_us(WORD)  # to compute again
+            costly = is_slow or traffic >= 2 * var.nbytes
             shared = self._reads[var] > var.size and not broadcast and costly
-            loaded = too_large or (family_of(node) not in MOVES and (firm or shared))
+            loaded = (
+                too_large or bloats_a_loop or (family_of(node) not in MOVES and (firm or shared))
+            )
         if wanted or loaded:
             self.work.append(Task(Kind.MAP, node, (var,), cone.leaves, not (wanted or firm)))
         if loaded:
@@ -149,7 +169,8 @@ class Materialization:
         # Neighbouring points belong to one thread, which computes what they share only once.
         cost = cone.cost if var.shape and var.shape[-1] > 1 else cone.cost // 4
         spread = self._spread[var]
-        return cost >= 16 and spread >= 4 * self._reads[var] and spread * cost >= LAUNCH
+        is_repeated = cost >= FEWEST_REPEATED and spread >= 4 * self._reads[var]
+        return is_repeated and self.gpu.compute_us(spread * cost) >= CLEAR_GAIN * self.gpu.launch_us
 
 
 def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:

@@ -6,17 +6,18 @@ rule here names a neighbour that XLA would have done better with than a separate
 
 from collections.abc import Iterable, Iterator
 
+from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.partition.groups import Partition, Unit
 from jaxfuse.planner.read.support import wanted_from
+from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
-from jaxfuse.planner.setting import Setting, Veto
+from jaxfuse.planner.setting import Setting, Target
 
 FEW = 2  # elements: a scalar, or the words of a key
-SHORT_STEP = 1 << 23  # points, up to which a kernel takes about as long as a launch or two
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
 
 # What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
@@ -26,39 +27,39 @@ _XLA_MERGES = frozenset({
     "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e", "cumsum", "cumprod", "cummax",
     "cummin", "cumlogsumexp",
 })  # fmt: skip
-_NEAR_CONVOLUTION = "XLA lays out and fuses the arrays around a convolution together with it"
 
 
 def left_to_xla(
-    graph: Graph, partition: Partition, setting: Setting, veto: Veto
-) -> dict[Unit, str]:
+    graph: Graph, partition: Partition, setting: Setting, target: Target
+) -> dict[Unit, Refusal]:
     """The groups that should not become kernels, each with the reason."""
-    judge = _Judge(graph, setting)
+    judge = _Judge(graph, setting, target.gpu)
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
-    reasons = {}
-    for unit in groups:
-        if unit.has(Kind.FINISH):
-            continue  # it goes where its parts go
-        if reason := judge.objection(unit) or veto(partition.assembly(unit).plan(unit.results)):
-            reasons[unit] = reason
-    stack = [unit for unit, reason in reasons.items() if reason == _NEAR_CONVOLUTION]
+    judged = (unit for unit in groups if not unit.has(Kind.FINISH))  # which follow their first half
+    refusals = {
+        unit: found for unit in judged if (found := judge.objection(unit) or target.refusal)
+    }
+    stack = [unit for unit, found in refusals.items() if found.cause is Cause.NEAR_CONVOLUTION]
+    near_convolution = set(stack)
     while stack:
         unit = stack.pop()
         for other in (*unit.needs, *unit.users):
-            if other.tasks and not other.has(Kind.LOOP) and reasons.get(other) != _NEAR_CONVOLUTION:
-                reasons[other] = _NEAR_CONVOLUTION
+            if other.tasks and not other.has(Kind.LOOP) and other not in near_convolution:
+                refusals[other] = refusals[unit]
+                near_convolution.add(other)
                 stack.append(other)
     for unit in groups:
         for task in unit.tasks:
-            if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in reasons:
-                reasons[unit] = reasons[first]
-    return reasons
+            if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in refusals:
+                refusals[unit] = refusals[first]
+    return refusals
 
 
 class _Judge:
-    def __init__(self, graph: Graph, setting: Setting) -> None:
+    def __init__(self, graph: Graph, setting: Setting, gpu: Gpu) -> None:
+        self.gpu = gpu
         self.stands_alone = not setting.is_body and not any(
-            node.reason and any(var.size for var in node.outputs) for node in graph.nodes
+            node.refusal and any(var.size for var in node.outputs) for node in graph.nodes
         )
         self.outputs = {wanted_from(var, None) for var in graph.outputs}
         self.per_step = {graph.inputs[i] for i in setting.sliced}
@@ -68,40 +69,42 @@ class _Judge:
         }
         self.xla_users: dict[Var, list[Node]] = {}
         for node in graph.nodes:
-            for var in node.inputs if node.reason else ():
+            for var in node.inputs if node.refusal else ():
                 self.xla_users.setdefault(wanted_from(var, node), []).append(node)
 
-    def objection(self, unit: Unit) -> str | None:
+    def objection(self, unit: Unit) -> Refusal | None:
         nodes, results = unit.nodes(), unit.results
         only_moves = all(family_of(node) in MOVES for node in nodes)
         if only_moves and not unit.leaves:
-            return "it is a constant"
+            return Refusal(Cause.CONSTANT)
         if self.stands_alone:
             return None
         if only_moves or not unit.leaves:
-            return "it only moves or counts, which XLA folds into whatever uses it"
+            return Refusal(Cause.ONLY_MOVES)
         if all(var.size <= FEW for var in (*unit.leaves, *results)):
-            return "it is a few scalars between other operations"
+            return Refusal(Cause.FEW_SCALARS)
         if self.per_step.intersection([*unit.leaves, *results]):
-            return "XLA merges it with the slicing of the loop around it"
-        if unit.size <= SHORT_STEP and self._sweeps_its_own_carry(unit):
-            return "the loop around it would copy its carry on every step, as XLA need not"
-        before = [var.node for var in _large(unit.leaves, unit) if var.node and var.node.reason]
+            return Refusal(Cause.SLICED_BY_LOOP)
+        # Each point costs about what reading a word does.
+        is_short = self.gpu.memory_us(WORD * unit.size) <= 2 * self.gpu.xla_step_us
+        if is_short and self._sweeps_its_own_carry(unit):
+            return Refusal(Cause.COPIES_CARRY)
+        before = [var.node for var in _large(unit.leaves, unit) if var.node and var.node.refusal]
         after = [node for var in results for node in self.xla_users.get(var, ())]
         if any(node.kind == kinds.CONVOLUTION for node in (*before, *after)):
-            return _NEAR_CONVOLUTION
+            return Refusal(Cause.NEAR_CONVOLUTION)
         if merging := next((n for n in before if _xla_merges(n) and n.kind not in UPDATES), None):
-            return f"XLA merges it with the {merging.primitive} before it"
+            return Refusal(Cause.MERGES_WITH_PRODUCER, eqn=merging.eqn)
         if unit.has(Kind.REDUCE, Kind.PARTIAL):
             return None
         only_xla_uses = not self.outputs.intersection(results) and not any(
             u.tasks for u in unit.users
         )
         if after and only_xla_uses and all(map(_xla_merges, after)):
-            return f"XLA merges it into the {after[0].primitive} after it"
+            return Refusal(Cause.MERGES_WITH_CONSUMER, eqn=after[0].eqn)
         simple = all(_suits_an_epilogue(node, unit.size) for node in nodes)
         if simple and any(node.kind in kinds.MATRIX_PRODUCTS for node in (*before, *after)):
-            return "XLA merges it into the matrix product beside it"
+            return Refusal(Cause.EPILOGUE)
         return None
 
     def _sweeps_its_own_carry(self, unit: Unit) -> bool:

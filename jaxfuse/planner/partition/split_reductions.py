@@ -92,7 +92,7 @@ def _memory_order(var: Var) -> list[int]:
     dims = list(range(len(var.shape)))
     for _ in range(SEARCH_DEPTH):
         node = var.node
-        if node is None or node.reason is not None:
+        if node is None or node.refusal is not None:
             break
         if node.kind == "transpose":
             dims = [d for _, d in sorted(zip(node.params["permutation"], dims, strict=True))]

@@ -9,28 +9,19 @@ XLA too. A loop is worth more than that, and loads the value instead.
 
 from collections.abc import Collection, Iterator
 
-from jaxfuse.ir import dtypes
+from jaxfuse.planner.analyse.rounding import compares, keeps_bits, rounds
 from jaxfuse.planner.assemble.tasks import Kind
-from jaxfuse.planner.graph import kinds
-from jaxfuse.planner.graph.nodes import Graph, Node, Var, constant_in, producers
+from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
 from jaxfuse.planner.partition.groups import Partition, Unit
-from jaxfuse.planner.rules import MOVES, family_of
-
-_FLOATS = dtypes.of_kind("float")
-_EXTREMES = frozenset({
-    "reduce_max", "reduce_min", "argmax", "argmin", "cummax", "cummin", "reduce_window_max",
-    "reduce_window_min", "scatter-max", "scatter-min", "sort", "top_k",
-})  # fmt: skip
-_NEVER_ROUND = frozenset(["select_n", "neg", "abs", "max", "min", "clamp"])
-_SHARES_A_TIE = "XLA also computes one of its values, and a comparison needs the same bits in both"
+from jaxfuse.planner.refusal import Cause, Refusal
 
 
 def with_tied_groups(
-    graph: Graph, partition: Partition, reasons: dict[Unit, str]
-) -> dict[Unit, str]:
-    """`reasons`, and one for each group that must follow those to XLA."""
-    if not reasons:
-        return reasons
+    graph: Graph, partition: Partition, refusals: dict[Unit, Refusal]
+) -> dict[Unit, Refusal]:
+    """`refusals`, and one for each group that must follow those to XLA."""
+    if not refusals:
+        return refusals
     compared = _deciding(graph, partition)
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
     links = {group: list(_links(group, compared)) for group in groups}
@@ -38,13 +29,13 @@ def with_tied_groups(
     for group in groups:
         for link in links[group]:
             sharing.setdefault(link, []).append(group)
-    reasons, stack = dict(reasons), list(reasons)
+    refusals, stack = dict(refusals), list(refusals)
     while stack:
         for link in links.get(stack.pop(), ()):
-            followers = [group for group in sharing.pop(link, ()) if group not in reasons]
-            reasons.update(dict.fromkeys(followers, _SHARES_A_TIE))
+            followers = [group for group in sharing.pop(link, ()) if group not in refusals]
+            refusals.update(dict.fromkeys(followers, Refusal(Cause.SHARES_A_TIE)))
             stack += followers
-    return reasons
+    return refusals
 
 
 def tied_to_loops(graph: Graph, partition: Partition, in_xla: Collection[Unit]) -> set[Var]:
@@ -64,33 +55,11 @@ def _deciding(graph: Graph, partition: Partition) -> set[Node]:
     def is_settled(var: Var) -> bool:
         """Storing `-y` or `y.T` does not keep another group from computing `y` again."""
         node = var.node
-        return not node or bool(node.reason) or (var in stored and not _keeps_bits(node))
+        return not node or bool(node.refusal) or (var in stored and not keeps_bits(node))
 
-    stored = partition.cuts.in_memory
+    stored = partition.arrays.in_memory
     compared = (var for node in graph.nodes if compares(node) for var in node.inputs)
     return set(filter(rounds, producers(compared, lambda node: node.inputs, is_settled)))
-
-
-def compares(node: Node, in_loop: bool = False) -> bool:
-    """Whether it sets floats against each other. In a loop, any input may get that far."""
-    if node.kind == "loop":
-        return any(compares(inner, in_loop=True) for inner in node.params["body"].nodes)
-    varying = sum(var.dtype in _FLOATS and constant_in(var) is None for var in node.inputs)
-    if node.kind in kinds.COMPARISONS or (in_loop and node.kind in ("max", "min")):
-        return varying == 2
-    return node.kind in _EXTREMES and varying > 0
-
-
-def _keeps_bits(node: Node) -> bool:
-    if node.kind == "convert_element_type":
-        return node.inputs[0].dtype.itemsize < node.output.dtype.itemsize
-    return family_of(node) in MOVES or node.kind in _NEVER_ROUND
-
-
-def rounds(node: Node) -> bool:
-    if family_of(node) is None or _keeps_bits(node):
-        return False
-    return dtypes.kind(node.output.dtype) in ("float", "complex")
 
 
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:

@@ -1,7 +1,7 @@
 """Flattens jaxprs into nodes. Transformations are over by now, so calls have no meaning left."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,32 @@ from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var, constant
 from jaxfuse.planner.read import support
+from jaxfuse.planner.rules.parameters import not_understood, understands
+
+# What a call's parameters say beyond its body is for JAX's transformations, or for XLA's scheduler.
+_CALL = "call_jaxpr num_consts symbolic_zeros"
+_TRANSPARENT = {
+    "jit": understands(
+        "jaxpr name in_shardings out_shardings in_layouts out_layouts donated_invars ctx_mesh "
+        "keep_unused inline compiler_options_kvs"  # `compat.is_plain_jit` looks at their values
+    ),
+    "closed_call": understands("call_jaxpr"),
+    "eval_jaxpr": understands("call_jaxpr"),
+    "fuse": understands("call_jaxpr name fallback nested"),
+    "custom_jvp_call": understands(f"{_CALL} jvp_jaxpr_fun"),
+    "custom_vjp_call": understands(f"{_CALL} fwd_jaxpr_thunk bwd out_trees"),
+    kinds.CHECKPOINT: understands("jaxpr prevent_cse differentiated policy"),
+    **dict.fromkeys(kinds.MARKERS, understands()),
+    "name": understands("name"),
+}
 
 
 @dataclass
 class Notes:
-    """What inlining finds out besides the nodes, at any depth."""
+    """What reading finds out besides the nodes, at any depth."""
 
     constants: dict[Var, Any] = field(default_factory=dict)
     donated: set[Var] = field(default_factory=set)
-    rounded: set[Var] = field(default_factory=set)  # named values, which never contract
 
 
 class Inliner:
@@ -34,7 +51,7 @@ class Inliner:
         jaxpr, consts = compat.open_jaxpr(closed_jaxpr)
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
-            env[var] = self._operand(var.aval, value)
+            env[var] = self._closed_over(var.aval, value)
 
         def read(atom: Any) -> Var:
             return self._literal(atom) if isinstance(atom, Literal) else env[atom]
@@ -47,30 +64,27 @@ class Inliner:
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def call(self, function: Callable[..., Any], *args: Var) -> Var:
-        """Add the nodes of a small JAX function, so that XLA can run them too."""
-        avals = [arg.aval for arg in args]
-        jaxpr = compat.trace_flat(lambda *xs: [function(*xs)], avals, function, None)
-        return self.inline(jaxpr, args)[0]
+    def call(
+        self, eqn: Any, function: Callable[..., Sequence[Any]], args: Sequence[Var]
+    ) -> list[Var]:
+        """Add the nodes of a JAX function in the place of `eqn`. XLA can then run them too."""
+        return self.inline(compat.trace_like(eqn, function, [arg.aval for arg in args]), args, eqn)
 
-    def add(self, node: Node) -> tuple[Var, ...]:
+    def add(self, node: Node) -> Sequence[Var]:
         """Take an equation's node. Returns the arrays that stand for its results."""
-        raise NotImplementedError
+        self.nodes.append(judged(node))
+        return node.outputs
 
     def looks_into(self, eqn: Any) -> bool:
         return compat.primitive_name(eqn) != "jit" or compat.is_plain_jit(eqn)
 
     def _equation(self, eqn: Any, args: list[Var]) -> Sequence[Var]:
         kind = compat.primitive_name(eqn)
-        if kind in kinds.CALLS and not compat.is_offloaded(eqn) and self.looks_into(eqn):
-            return self.inline(eqn.params[kinds.CALLS[kind]], args, eqn)
-        if kind == "name":
-            marked = (
-                self.notes.donated if eqn.params["name"] == kinds.DONATED else self.notes.rounded
-            )
-            marked.update(args)
-        if kind in kinds.MARKERS:
-            return args
+        if kind in _TRANSPARENT and not not_understood(eqn.params, _TRANSPARENT[kind]):
+            if kind in kinds.MARKERS:
+                return self._marked(eqn, args)
+            if not compat.is_offloaded(eqn) and self.looks_into(eqn):
+                return self.inline(eqn.params[kinds.CALLS[kind]], args, eqn)
         outputs = tuple(support.var_of(var.aval) for var in eqn.outvars)
         # A roll by zero slices off nothing and joins it on again, which must not cut a chain.
         if kind == "slice" and outputs[0].size == 0 and eqn.outvars[0].aval.dtype in C_TYPES:
@@ -82,26 +96,36 @@ class Inliner:
             )
         return self.add(Node(kind, tuple(args), outputs, eqn.params, eqn))
 
+    def _marked(self, eqn: Any, args: list[Var]) -> list[Var]:
+        if eqn.params.get("name") == kinds.DONATED:
+            self.notes.donated.update(args)
+        elif "name" in eqn.params:
+            args[0].is_named = True
+        return args
+
     def _literal(self, literal: Any) -> Var:
         var = support.var_of(literal.aval)
         if var.shape or var.dtype != getattr(literal.aval, "dtype", None) or var.dtype.hasobject:
-            return self._operand(literal.aval, literal.val)
+            return self._closed_over(literal.aval, literal.val)
         scalar = constant(np.asarray(literal.val, var.dtype), var.dtype)
         scalar.aval = literal.aval
         return scalar
 
-    def _operand(self, aval: Any, value: Any) -> Var:
-        var = support.var_of(aval)
+    def _closed_over(self, aval: Any, value: Any) -> Var:
+        var = replace(support.var_of(aval), is_closed_over=True)
         self.notes.constants[var] = value
         return var
 
 
-def simplified(node: Node) -> Node:
-    """Call a fusible node that changes no value what it is, a view."""
-    if node.reason is None and len(node.inputs) == len(node.outputs) == 1:
+def judged(node: Node) -> Node:
+    """An equation's node with its refusal, or if it changes no value as what it is, a view."""
+    unknown = node.kind in _TRANSPARENT and not_understood(node.params, _TRANSPARENT[node.kind])
+    if found := unknown or support.objection(node):
+        return replace(node, refusal=found)
+    if len(node.inputs) == len(node.outputs) == 1:
         source, result = node.inputs[0], node.output
         same = source.size == result.size and source.dtype == result.dtype
         reshapes = node.kind in ("convert_element_type", "broadcast_in_dim", "slice", "concatenate")
         if same and (reshapes or (node.kind.startswith("reduce_") and "axes" in node.params)):
-            node.kind, node.params = "identity", {}
+            return replace(node, kind="identity", params={})
     return node

@@ -4,49 +4,53 @@ A roll reads one element of its source. Its pieces would ask for two, which doub
 inlined into them.
 """
 
+from dataclasses import replace
+
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.rules.views import joined_dimension
 
 
 def as_roll(node: Node) -> Node:
-    """The same node, turned into a roll if that is what it computes."""
-    if node.reason is None and len(node.inputs) == 2:
+    """The node, as a roll if that is what it computes."""
+    if node.refusal is None and len(node.inputs) == 2:
         if node.kind == "concatenate" and (slices := _makers(node, "slice")):
-            _match_joined_slices(node, *slices)
-        elif node.kind == "add_any" and (pads := _makers(node, "pad")):
-            _match_padded_pieces(node, pads)
+            return _of_joined_slices(node, *slices)
+        if node.kind == "add_any" and (pads := _makers(node, "pad")):
+            return _of_padded_pieces(node, pads)
     return node
 
 
 def _makers(node: Node, kind: str) -> list[Node]:
     """The nodes that its inputs come from, if all are fusible and of this kind."""
     found = [var.node for var in node.inputs if var.node and var.node.kind == kind]
-    return found if len(found) == len(node.inputs) and not any(n.reason for n in found) else []
+    return found if len(found) == len(node.inputs) and not any(n.refusal for n in found) else []
 
 
-def _match_joined_slices(join: Node, end: Node, start: Node) -> None:
+def _of_joined_slices(join: Node, end: Node, start: Node) -> Node:
     """An array's end, and then its start."""
     source, d = end.inputs[0], joined_dimension(join)
     cut = end.params["start_indices"][d]
     plain = all(set(piece.params["strides"] or [1]) == {1} for piece in (end, start))
     meet = (start.params["start_indices"][d], start.params["limit_indices"][d]) == (0, cut)
     if plain and meet and start.inputs[0] is source and source.shape == join.output.shape:
-        _become_roll(join, (source,), d, cut)
+        return _roll(join, (source,), d, cut)
+    return join
 
 
-def _match_padded_pieces(total: Node, pads: list[Node]) -> None:
+def _of_padded_pieces(total: Node, pads: list[Node]) -> Node:
     """The two pieces of a split, each padded with zeros into the other's end of the array."""
     pad_of = {pad.inputs[0]: pad for pad in pads}
     split = pads[0].inputs[0].node
-    if split is None or split.kind != "split" or split.reason or set(split.outputs) != set(pad_of):
-        return
+    if split is None or split.kind != "split" or split.refusal or set(split.outputs) != set(pad_of):
+        return total
     source, d = split.inputs[0], split.params["axis"]
     if len(pad_of) != 2 or source.shape != total.output.shape:
-        return
+        return total
     start, end = split.outputs
     cut = start.shape[d]
     if _only_moves(pad_of[end], d, 0) and _only_moves(pad_of[start], d, end.shape[d]):
-        _become_roll(total, (source, pad_of[end].inputs[1]), d, cut)
+        return _roll(total, (source, pad_of[end].inputs[1]), d, cut)
+    return total
 
 
 def _only_moves(pad: Node, dimension: int, distance: int) -> bool:
@@ -57,5 +61,7 @@ def _only_moves(pad: Node, dimension: int, distance: int) -> bool:
     return is_zero and [(low, gap) for low, _, gap in config] == places
 
 
-def _become_roll(node: Node, inputs: tuple[Var, ...], dimension: int, start: int) -> None:
-    node.kind, node.inputs, node.params = "roll", inputs, {"dimension": dimension, "start": start}
+def _roll(node: Node, inputs: tuple[Var, ...], dimension: int, start: int) -> Node:
+    return replace(
+        node, kind="roll", inputs=inputs, params={"dimension": dimension, "start": start}
+    )

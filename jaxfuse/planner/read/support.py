@@ -1,5 +1,6 @@
-"""Where XLA takes over: what kernels cannot handle at all. Whether they should is for `cost`."""
+"""Where XLA takes over: what kernels cannot handle at all. Whether they should is decided later."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES, U64
 from jaxfuse.planner.graph.kinds import CONVOLUTION, MATRIX_PRODUCTS
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, scattered_places
+from jaxfuse.planner.rules.parameters import Understood, not_understood
 
 UNSUPPORTED = np.dtype(object)
 
@@ -25,34 +28,46 @@ def var_of(aval: Any) -> Var:
     return Var(aval.shape, aval.dtype if aval.dtype in C_TYPES and on_device else UNSUPPORTED, aval)
 
 
-def array_objection(node: Node) -> str | None:
+def form_objection(node: Node, understood: Understood) -> Refusal | None:
+    """What speaks against an equation whatever it computes: its parameters and its arrays."""
+    if compat.is_offloaded(node.eqn):
+        return refusal(Cause.OFFLOADED)
+    if unknown := not_understood(node.params, understood):
+        return unknown
     for var in (*node.inputs, *node.outputs):
         if var.dtype == UNSUPPORTED:
-            symbolic = not all(isinstance(n, int) for n in getattr(var.aval, "shape", ()))
-            return "its shape is symbolic" if symbolic else f"kernels do not handle {var.aval}"
+            if not all(isinstance(n, int) for n in getattr(var.aval, "shape", ())):
+                return refusal(Cause.SYMBOLIC_SHAPE)
+            return refusal(Cause.UNSUPPORTED_TYPE, type=var.aval)
     if any(var.size == 0 for var in (*node.inputs, *node.outputs)):
-        return "it has an empty array"
+        return refusal(Cause.EMPTY_ARRAY)
     return None
 
 
-def objection(node: Node, in_loop: bool) -> str | None:
-    """Why no kernel can compute this node, or None if one can."""
-    if node.eqn.effects and node.kind != "pvary":
-        return "it has effects"
-    if node.kind == CONVOLUTION or (node.kind in MATRIX_PRODUCTS and not in_loop):
-        return "matrix products and convolutions belong to XLA's libraries"
-    if node.kind not in RULES:
-        return f"{node.primitive} has no kernel form"
-    if compat.is_offloaded(node.eqn):
-        return "it is under compute_on"
-    rule = RULES[node.kind]
-    for name, value in node.params.items():
-        if value is not None and name not in rule.params:
-            return f"jaxfuse does not know its parameter {name}={value}"
-    reason = array_objection(node) or rule.objection(node)
-    if reason is None and node.kind in UPDATES and not in_loop and not _fills_a_constant(node):
-        return "XLA updates an array in place, where a kernel would write all of it"
-    return reason
+def objection(node: Node) -> Refusal | None:
+    """Why no kernel can compute an equation's node, or None if one can."""
+    if node.has_effects:
+        return refusal(Cause.EFFECTS)
+    rule = RULES.get(node.kind)
+    if rule is None or rule.params is None:
+        is_library = node.kind == CONVOLUTION or node.kind in MATRIX_PRODUCTS
+        return refusal(Cause.LIBRARY_CALL if is_library else Cause.NO_KERNEL_FORM)
+    return form_objection(node, rule.params) or rule.objection(node)
+
+
+def objection_outside_loops(node: Node) -> Refusal | None:
+    """Why XLA does it better, unless that would cost a loop its kernel."""
+    if node.kind in MATRIX_PRODUCTS:
+        return refusal(Cause.LIBRARY_CALL)
+    if node.refusal is None and node.kind in UPDATES and not _fills_a_constant(node):
+        return refusal(Cause.UPDATED_IN_PLACE)
+    return None
+
+
+def outside_loops(node: Node) -> Node:
+    """The node as it is where no loop's kernel is around it."""
+    found = objection_outside_loops(node)
+    return replace(node, refusal=found) if found else node
 
 
 def wanted_from(var: Var, user: Node | None) -> Var:
@@ -60,7 +75,7 @@ def wanted_from(var: Var, user: Node | None) -> Var:
     folded = ["broadcast_in_dim"] if user else []
     if user and (user.kind in MATRIX_PRODUCTS or user.kind == CONVOLUTION):
         folded.append("transpose")
-    while (node := var.node) and node.reason is None:
+    while (node := var.node) and node.refusal is None:
         if family_of(node) is not Family.RESHAPE and node.kind not in folded:
             break
         var = node.inputs[0]

@@ -8,6 +8,8 @@ from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.ir.ops import OPS, Op
 from jaxfuse.ir.plan import Const, Value
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.rules.parameters import is_none, understands
 from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule
 from jaxfuse.planner.rules.values import Values
 
@@ -20,30 +22,40 @@ def _op(node: Node) -> Op:
     return node.params.get("op") or OPS["add" if node.kind == "add_any" else node.kind]
 
 
-def _objection(node: Node) -> str | None:
+def _objection(node: Node) -> Refusal | None:
     source, result = node.inputs[-1].dtype, node.output.dtype
     if source not in _op(node).dtypes:
-        return f"{node.primitive} has no kernel form for {source.name}"
-    if node.params.get("out_dtype") not in (None, source):
-        return f"{node.primitive} changes its dtype"
-    if node.kind == "bitcast_convert_type" and source.itemsize != result.itemsize:
-        return "the bitcast changes the width of the elements"
+        return refusal(Cause.NO_FORM_FOR_DTYPE, dtype=source)
+    widens = node.kind == "bitcast_convert_type" and source.itemsize != result.itemsize
+    if widens or (node.params.get("out_dtype") is not None and source != result):
+        return refusal(Cause.CHANGES_DTYPE, source=source, result=result)
     return None
 
 
-@rule(
-    " ".join([*OPS, "add_any", "round", "jaxfuse_elementwise"]),
-    Family.ARITHMETIC,
-    params="new_dtype weak_type out_dtype rounding_method input_dtype sharding op reference",
-    cost=lambda node: _op(node).cost,
-    objection=_objection,
-)
+def _cost(node: Node) -> int:
+    return _op(node).cost
+
+
 def _tabled(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     operands = yield from operands_at(node, position)
     return values.apply(_op(node), *operands, dtype=out.dtype)
 
 
-@rule("contracted", Family.ARITHMETIC, cost=2)
+_PARAMETERS = {
+    "convert_element_type": understands("new_dtype weak_type sharding"),
+    "bitcast_convert_type": understands("new_dtype"),
+    "conj": understands("input_dtype"),
+    "mul": understands("out_dtype"),
+    "round": understands(rounding_method=lambda method: method in range(len(_ROUNDING))),
+    "jaxfuse_elementwise": understands("op reference"),
+}
+_HELPERS = {"select", "threefry", "reduce_precision", *_ROUNDING}  # which other rules expand into
+for _kind in {*OPS, "add_any", *_PARAMETERS} - _HELPERS:
+    _params = _PARAMETERS.get(_kind, understands(accuracy=is_none))
+    rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_tabled)
+
+
+@rule("contracted", Family.ARITHMETIC, None, cost=2)
 def _contracted(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     a, b, c = yield from operands_at(node, position)
     a = values.apply("neg", a) if node.params["negate_product"] else a
@@ -51,19 +63,23 @@ def _contracted(values: Values, node: Node, out: Var, position: Position) -> Ask
     return values.apply("fma", a, b, c)
 
 
-def _real_only(node: Node) -> str | None:
+def _real_only(node: Node) -> Refusal | None:
     real = dtypes.kind(node.output.dtype) == "float"
-    return None if real else f"{node.primitive} has no kernel form for {node.output.dtype.name}"
+    return None if real else refusal(Cause.NO_FORM_FOR_DTYPE, dtype=node.output.dtype)
 
 
-@rule("reduce_precision", Family.ARITHMETIC, "exponent_bits mantissa_bits", 6, _real_only)
+@rule(
+    "reduce_precision", Family.ARITHMETIC, understands("exponent_bits mantissa_bits"), 6, _real_only
+)
 def _reduce_precision(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     (x,) = yield from operands_at(node, position)
     bits = (values.const(node.params[name], I32) for name in ("exponent_bits", "mantissa_bits"))
     return values.apply("reduce_precision", x, *bits, dtype=out.dtype)
 
 
-@rule("integer_pow", Family.ARITHMETIC, "y", cost=lambda node: 2 + 10 * (node.params["y"] < 0))
+@rule(
+    "integer_pow", Family.ARITHMETIC, understands("y"), lambda node: 2 + 10 * (node.params["y"] < 0)
+)
 def _integer_pow(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     """By repeated squaring, in the order that JAX multiplies in, so that it rounds alike."""
     (base,) = yield from operands_at(node, position)
@@ -75,7 +91,13 @@ def _integer_pow(values: Values, node: Node, out: Var, position: Position) -> As
     return values.apply("div", one, power or one) if node.params["y"] < 0 else power or one
 
 
-@rule("polynomial", Family.ARITHMETIC, "unroll", lambda node: len(node.inputs), _real_only)
+@rule(
+    "polynomial",
+    Family.ARITHMETIC,
+    understands("unroll"),
+    lambda node: len(node.inputs),
+    _real_only,
+)
 def _polynomial(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     x, *coefficients = yield from operands_at(node, position)
     total = coefficients.pop()
@@ -106,7 +128,7 @@ def choose(values: Values, which: Value, cases: Sequence[Value]) -> Value:
     return chosen
 
 
-@rule("iota", Family.ARITHMETIC, "dtype shape dimension sharding", cost=1)
+@rule("iota", Family.ARITHMETIC, understands("dtype shape dimension sharding"), cost=1)
 def _iota(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     yield from ()
     coordinate = position[node.params["dimension"]]

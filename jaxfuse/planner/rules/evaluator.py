@@ -7,12 +7,13 @@ from jaxfuse.ir.affine import Position
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import kinds
-from jaxfuse.planner.graph.nodes import Node, Refusal, Var
-from jaxfuse.planner.rules import RULES
-from jaxfuse.planner.rules.table import Asking, T
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.rules.table import RULES, Asking, Element, ElementRule, T
 from jaxfuse.planner.rules.values import Values
 
-Element = tuple[Var, Position]
+
+class Misfit(Exception):
+    """A task does not fit the plan that it was to join, and so gets another."""
 
 
 class Evaluator:
@@ -21,8 +22,15 @@ class Evaluator:
         self.known: dict[Element, Value] = {}
         # Arrays that this kernel makes itself: a thread has only its own elements of them.
         self.held: dict[Var, Callable[[Position], Value]] = {}
+        self.rules: dict[Node, ElementRule] = {}  # in place of those of the table
         self.joins: list[tuple[Node, Position]] = []  # concatenations, as they were asked for
-        self._in_memory, self._limit = in_memory, limit
+        self.limit = limit  # on `effort`
+        self._in_memory = in_memory
+
+    @property
+    def effort(self) -> int:
+        """The values made, and a share for the elements that views have led through."""
+        return len(self.values) + len(self.known) // 8
 
     def value(self, var: Var, position: Position) -> Value:
         return self.run(_just(var, position))
@@ -35,22 +43,18 @@ class Evaluator:
         stack: list[tuple[Element | None, Asking[Any]]] = [(None, asking)]
         answer: Any = None
         while stack:
-            if self._limit and len(self.values) + len(self.known) // 8 > self._limit:
-                raise Refusal(f"a step takes a lane more than {self._limit} operations")
+            if self.limit and self.effort > self.limit:
+                raise Misfit("the plan would be too large")
             element, rule = stack[-1]
             try:
                 wanted = rule.send(answer)
-                answer = self._at_hand(*wanted)
             except StopIteration as done:
                 answer = done.value
                 stack.pop()
                 if element:
                     self.known[element] = answer
                 continue
-            except Refusal as refusal:
-                refusal.node = refusal.node or (element[0].node if element else None)
-                raise
-            if answer is None:
+            if (answer := self._at_hand(*wanted)) is None:
                 stack.append((wanted, self._ask(*wanted)))
         return answer
 
@@ -64,17 +68,18 @@ class Evaluator:
         return self.values.load(var.buffer, position) if self._in_memory(var) else None
 
     def _ask(self, var: Var, position: Position) -> Asking[Value]:
-        assert var.node is not None
-        if self._limit and any(c.weight > limits.INDEX_WEIGHT for c in position):
-            raise Refusal("it reshapes and reorders an array too many times over")
-        if var.node.kind in kinds.JOINS:
-            self.joins.append((var.node, position))
-        return RULES[var.node.kind].element(self.values, var.node, var, position)
+        node = var.node
+        assert node is not None
+        if self.limit and any(c.weight > limits.INDEX_WEIGHT for c in position):
+            raise Misfit("an array is reshaped and reordered too many times over")
+        if node.kind in kinds.JOINS:
+            self.joins.append((node, position))
+        return self.rules.get(node, RULES[node.kind].element)(self.values, node, var, position)
 
 
-def refuse(_: Position) -> Value:
+def foreign(_: Position) -> Value:
     """What an array in `held` answers, if no element but those in `known` is the thread's own."""
-    raise Refusal("it reads an element that another thread computes")
+    raise Misfit("it reads an element that another thread computes")
 
 
 def _just(var: Var, position: Position) -> Asking[Value]:

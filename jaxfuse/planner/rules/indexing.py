@@ -4,15 +4,20 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from jaxfuse import compat
+from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import ZERO, Affine, Position, bounds_checks
-from jaxfuse.ir.dtypes import BOOL
+from jaxfuse.ir.dtypes import BOOL, F32, U32, U64
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.rules.parameters import understands
 from jaxfuse.planner.rules.table import Asking, Family, rule
 from jaxfuse.planner.rules.values import Values, is_false
 from jaxfuse.planner.rules.views import pinned
@@ -26,7 +31,7 @@ _SCATTER_OPS = {
     "scatter-max": "max",
 }
 UPDATES = frozenset(["dynamic_update_slice", *_SCATTER_OPS])
-_INDEXING_PARAMS = "dimension_numbers unique_indices indices_are_sorted mode"
+_INDEXING = "dimension_numbers unique_indices indices_are_sorted out_sharding"
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ def _vector_starts(
     return starts
 
 
-@rule("step", Family.INDEXING)
+@rule("step", Family.INDEXING, None)
 def _step(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     """What a scan's body sees of one of its `xs`."""
     xs, count = node.inputs
@@ -75,24 +80,48 @@ def _step(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
     return (yield xs, (last - t if node.params["reverse"] else t, *position))
 
 
-@rule("dynamic_slice", Family.INDEXING, "slice_sizes", cost=1)
+@rule("dynamic_slice", Family.INDEXING, understands("slice_sizes"), cost=1)
 def _dynamic_slice(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source, *scalars = node.inputs
     window = _window(values, source.shape, out.shape, (yield from _scalar_starts(scalars)))
     return (yield source, tuple(a + b for a, b in zip(window.corner, position, strict=True)))
 
 
-def _known_mode(node: Node) -> str | None:
-    mode = node.params["mode"].name
-    return None if mode in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS") else f"its mode is {mode}"
+def _is_known_mode(mode: Any) -> bool:
+    return getattr(mode, "name", None) in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
+
+
+def _fill_value(gather: Node) -> np.ndarray | None:
+    """What a gather gives out of range. None if that would take a cast that is not exact."""
+    given, result = gather.params["fill_value"], gather.output
+    if not isinstance(given, int | float | complex | np.generic | np.ndarray) or np.ndim(given):
+        return None
+    is_key = compat.key_impl_name(result.aval.dtype) is not None
+    dtype = U32 if is_key else result.dtype
+    if np.iscomplexobj(given) and dtypes.kind(dtype) != "complex":
+        return None
+    with np.errstate(all="ignore"):
+        fill = np.asarray(given).astype(dtype)
+    if fill.item() != np.asarray(given).item() and not (fill != fill and given != given):
+        # A wide float is rounded alike by all. The rest would depend on the way that JAX takes.
+        return fill if dtype == F32 and np.isfinite(fill) else None
+    return fill.astype(U64) * np.uint64(1 << 32 | 1) if is_key else fill  # in both of its words
+
+
+def _fills_exactly(gather: Node) -> Refusal | None:
+    if gather.params["mode"].name == "FILL_OR_DROP" and _fill_value(gather) is None:
+        return refusal(
+            Cause.UNKNOWN_PARAMETER, name="fill_value", value=gather.params["fill_value"]
+        )
+    return None
 
 
 @rule(
     "gather",
     Family.INDEXING,
-    f"{_INDEXING_PARAMS} slice_sizes fill_value out_sharding",
+    understands(f"{_INDEXING} slice_sizes fill_value", mode=_is_known_mode),
     4,
-    _known_mode,
+    _fills_exactly,
 )
 def _gather(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source, indices = node.inputs
@@ -111,12 +140,7 @@ def _gather(values: Values, node: Node, out: Var, position: Position) -> Asking[
     value = yield source, tuple(at)
     if node.params["mode"].name != "FILL_OR_DROP":
         return value
-    return values.select(window.in_range, value, _fill(values, node, out))
-
-
-def _fill(values: Values, node: Node, out: Var) -> Value:
-    fill = node.params["fill_value"]
-    return values.const(fill if np.isscalar(fill) or isinstance(fill, np.ndarray) else 0, out.dtype)
+    return values.select(window.in_range, value, values.const(_fill_value(node), out.dtype))
 
 
 def scattered_places(node: Node) -> int:
@@ -127,28 +151,55 @@ def scattered_places(node: Node) -> int:
     return math.prod(n for d, n in enumerate(node.inputs[1].shape[:-1]) if d not in paired)
 
 
-def _scatter_objection(node: Node) -> str | None:
-    combine = _SCATTER_OPS[node.kind]
+def _scatter_objection(node: Node) -> Refusal | None:
+    combine, function = _SCATTER_OPS[node.kind], node.params["update_jaxpr"]
     if scattered_places(node) > limits.SCATTERED:
-        return f"it scatters to more than {limits.SCATTERED} places"
+        return refusal(Cause.TOO_MANY_PLACES, limit=limits.SCATTERED)
     if combine and node.output.dtype not in OPS[combine].dtypes:
-        return f"{node.primitive} has no kernel form for {node.output.dtype.name}"
-    return _known_mode(node)
+        return refusal(Cause.NO_FORM_FOR_DTYPE, dtype=node.output.dtype)
+    if not _is_just(combine, function):  # as in `x.at[i].apply(f)`
+        return refusal(Cause.UNKNOWN_PARAMETER, name="update_jaxpr", value=function)
+    return None
+
+
+def _is_just(op: str | None, jaxpr: Any) -> bool:
+    """Whether a function of (old, new) applies this op to them, or with no op returns the new."""
+    if jaxpr is None:
+        return op is None
+    body, _ = compat.open_jaxpr(jaxpr)
+    steps = [(compat.primitive_name(e), list(e.invars), list(e.outvars)) for e in body.eqns]
+    if op is None:
+        return not steps and list(body.outvars) == list(body.invars[1:])
+    return steps == [(op, list(body.invars), list(body.outvars))]
+
+
+def window_sizes(update: Node) -> tuple[int, ...]:
+    """The shape of each box that an update writes. It spans the dimensions of a batch."""
+    if update.kind == "dynamic_update_slice":
+        return update.inputs[1].shape
+    dims = update.params["dimension_numbers"]
+    sizes = [n if d in dims.operand_batching_dims else 1 for d, n in enumerate(update.output.shape)]
+    for d, update_dim in zip(_window_dims(update), dims.update_window_dims, strict=True):
+        sizes[d] = update.inputs[2].shape[update_dim]
+    return tuple(sizes)
+
+
+def batch_dims(update: Node) -> tuple[int, ...]:
+    """The dimensions along which each index has windows of its own."""
+    if update.kind == "dynamic_update_slice":
+        return ()
+    return tuple(update.params["dimension_numbers"].operand_batching_dims)
 
 
 def windows(
     values: Values, node: Node, position: Position
 ) -> Asking[list[tuple[Window, Position]]]:
     """The windows that an update writes in the batch of `position`, and their places among all."""
+    shape, sizes = node.output.shape, window_sizes(node)
     if node.kind == "dynamic_update_slice":
-        target, update, *scalars = node.inputs
-        starts = yield from _scalar_starts(scalars)
-        return [(_window(values, target.shape, update.shape, starts), ())]
-    target, indices, update = node.inputs
-    dims = node.params["dimension_numbers"]
-    sizes = [n if d in dims.operand_batching_dims else 1 for d, n in enumerate(target.shape)]
-    for d, update_dim in zip(_window_dims(node), dims.update_window_dims, strict=True):
-        sizes[d] = update.shape[update_dim]
+        starts = yield from _scalar_starts(node.inputs[2:])
+        return [(_window(values, shape, sizes, starts), ())]
+    indices, dims = node.inputs[1], node.params["dimension_numbers"]
     paired = dict(zip(dims.scatter_indices_batching_dims, dims.operand_batching_dims, strict=True))
     choices = [
         [position[paired[d]]] if d in paired else [Affine(k) for k in range(n)]
@@ -157,7 +208,7 @@ def windows(
     found = []
     for place in itertools.product(*choices):
         starts = yield from _vector_starts(indices, place, dims.scatter_dims_to_operand_dims)
-        found.append((_window(values, target.shape, sizes, starts), place))
+        found.append((_window(values, shape, sizes, starts), place))
     return found
 
 
@@ -181,7 +232,7 @@ def _update_element(node: Node, within: Position, place: Position) -> tuple[Var,
 @rule(
     " ".join(_SCATTER_OPS),
     Family.INDEXING,
-    f"{_INDEXING_PARAMS} update_jaxpr update_consts",
+    understands(f"{_INDEXING} update_jaxpr", mode=_is_known_mode, update_consts=lambda c: not c),
     cost=lambda node: 4 * scattered_places(node),
     objection=_scatter_objection,
 )

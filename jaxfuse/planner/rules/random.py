@@ -6,6 +6,8 @@ from jaxfuse.ir.dtypes import U32, U64
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.rules.parameters import understands
 from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule
 from jaxfuse.planner.rules.values import Values
 
@@ -22,15 +24,19 @@ def _pair(values: Values, low: Value, high: Value) -> Value:
     return values.apply("or", values.cast(low, U64), shifted)
 
 
-def _counts_by_position(node: Node) -> str | None:
-    if node.params.get("num_streams", 1) != 1:
-        return "it draws several streams at once"
+def _counts_by_position(node: Node) -> Refusal | None:
     with node.eqn.ctx.manager:
         partitionable = compat.flag("jax_threefry_partitionable")
-    return None if partitionable else "jax_threefry_partitionable is off"
+    return None if partitionable else refusal(Cause.LEGACY_RANDOM)
 
 
-@rule("random_split", Family.ARITHMETIC, "shape", _HASH_COST, _counts_by_position)
+@rule(
+    "random_split",
+    Family.ARITHMETIC,
+    understands("shape out_sharding"),
+    _HASH_COST,
+    _counts_by_position,
+)
 def _split(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     keys = node.inputs[0]
     rank = len(keys.shape)
@@ -38,7 +44,12 @@ def _split(values: Values, node: Node, out: Var, position: Position) -> Asking[V
     return values.apply("threefry", (yield keys, position[:rank]), counter)
 
 
-_BITS_PARAMS = "shape bit_width num_streams out_sharding"
+_BITS_PARAMS = understands(
+    "shape out_sharding",
+    bit_width=lambda bits: bits in (8, 16, 32, 64),
+    num_streams=lambda streams: streams == 1,
+)
+_OF_A_KEY = understands("impl")  # the key's dtype says it too, and only threefry's is supported
 
 
 @rule("random_bits", Family.ARITHMETIC, _BITS_PARAMS, _HASH_COST, _counts_by_position)
@@ -55,7 +66,7 @@ def _fold_in(values: Values, node: Node, out: Var, position: Position) -> Asking
     return values.apply("threefry", key, values.cast(values.cast(data, U32), U64))
 
 
-@rule("random_seed", Family.ARITHMETIC, "impl", cost=1)
+@rule("random_seed", Family.ARITHMETIC, _OF_A_KEY, cost=1)
 def _seed(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     seed = yield node.inputs[0], position
     wide = values.cast(seed if seed.dtype.itemsize == 8 else values.cast(seed, U32), U64)
@@ -63,7 +74,7 @@ def _seed(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
     return _pair(values, high, low)
 
 
-@rule("random_wrap", Family.RESHAPE, "impl")
+@rule("random_wrap", Family.RESHAPE, _OF_A_KEY)
 def _wrap(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     first = yield node.inputs[0], (*position, Affine(0))
     return _pair(values, first, (yield node.inputs[0], (*position, Affine(1))))

@@ -1,22 +1,25 @@
-"""Reductions: what each one accumulates, and short ones written out, as in a loop's body."""
+"""Reductions and matrix products: what each one accumulates, however its terms are swept."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from jax import lax
 
 from jaxfuse.ir import dtypes
-from jaxfuse.ir.affine import Affine, Position, along
-from jaxfuse.ir.dtypes import BOOL, F32, F64, I32, I64, U32, U64
+from jaxfuse.ir.affine import Position, all_positions
+from jaxfuse.ir.dtypes import BOOL, F32, I32, I64, U32, U64
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Monoid, Value, axes_of
-from jaxfuse.planner import limits
-from jaxfuse.planner.graph.nodes import Node, Refusal, Var
-from jaxfuse.planner.rules.table import Asking, Family, rule
+from jaxfuse.ir.plan import Monoid, Value
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.rules.parameters import understands
+from jaxfuse.planner.rules.table import Asking, Element, Family, ask_all, family_of, rule
 from jaxfuse.planner.rules.values import Values
 
 _OPS = {
@@ -29,13 +32,20 @@ _OPS = {
     "reduce_xor": "xor",
     "argmax": "max",
     "argmin": "min",
+    "dot_general": "add",
 }
-Across = Callable[[Monoid, Sequence[Value]], Value]
+_INEXACT = ("float", "complex")
+
+Accumulate = Callable[[Value | None, Sequence[Value], Position], Value]
+"""Given the total so far, if any, the elements of a term and its position: the new total."""
+
+Sweep = Callable[[Monoid, Accumulate], Asking[Value]]
+"""Accumulates all terms: one by one, in an inner loop, or across threads."""
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """A reduction as `finish(combine(term(x) for x in operand))`."""
+    """A reduction as `finish(combine(term(x) for x in operand))`. A product has two operands."""
 
     node: Node
 
@@ -44,12 +54,45 @@ class Reduction:
         return self.node.inputs[0]
 
     @property
+    def is_product(self) -> bool:
+        return self.node.kind == "dot_general"
+
+    @cached_property
+    def reduced(self) -> tuple[tuple[int, ...], ...]:
+        """For each input, its dimensions that the terms run along."""
+        if self.is_product:
+            return tuple(map(tuple, self.node.params["dimension_numbers"][0]))
+        return (tuple(sorted(map(int, self.node.params["axes"]))),)
+
+    @cached_property
+    def kept(self) -> tuple[dict[int, int], ...]:
+        """For each input, where its other dimensions are in the result."""
+        batch = self.node.params["dimension_numbers"][1] if self.is_product else [()]
+        free, found = itertools.count(len(batch[0])), []
+        for var, reduced, shared in zip(self.node.inputs, self.reduced, batch, strict=True):
+            own = (d for d in range(len(var.shape)) if d not in (*reduced, *shared))
+            found.append({d: n for n, d in enumerate(shared)} | {d: next(free) for d in own})
+        return tuple(found)
+
+    @property
     def dims(self) -> tuple[int, ...]:
-        return tuple(sorted(map(int, self.node.params["axes"])))
+        return self.reduced[0]
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(self.operand.shape[d] for d in self.dims)
 
     @property
     def length(self) -> int:
-        return math.prod(self.operand.shape[d] for d in self.dims)
+        return math.prod(self.extents)
+
+    def elements(self, position: Position, term: Position) -> list[Element]:
+        """Those of one term of one result."""
+        found = []
+        for var, reduced, kept in zip(self.node.inputs, self.reduced, self.kept, strict=True):
+            at = dict(zip(reduced, term, strict=True)) | {d: position[n] for d, n in kept.items()}
+            found.append((var, tuple(at[d] for d in range(len(var.shape)))))
+        return found
 
     @property
     def finds_index(self) -> bool:
@@ -64,18 +107,20 @@ class Reduction:
     def accumulator(self) -> np.dtype:
         if self.finds_index:
             return U64
-        return F32 if dtypes.is_narrow(self.operand.dtype) else self.operand.dtype
+        dtype = self.node.output.dtype if self.is_product else self.operand.dtype
+        return F32 if dtypes.is_narrow(dtype) else dtype
 
     def monoid(self, values: Values) -> Monoid:
         name = "max" if self.finds_index else _OPS[self.node.kind]
         return _monoid(values, name, self.accumulator)
 
-    def term(self, values: Values, x: Value, position: Position) -> Value:
+    def term(self, values: Values, elements: Sequence[Value], term: Position) -> Value:
         if not self.finds_index:
-            return values.cast(x, self.accumulator)
+            factors = [values.cast(x, self.accumulator) for x in elements]
+            return values.apply("mul", *factors) if self.is_product else factors[0]
         # The greatest word has the best value and, among equals, the first index.
-        rank = _rank(values, x, descending=self.node.kind == "argmin")
-        index = values.apply("not", values.index(position[self.dims[0]], U32))
+        rank = _rank(values, elements[0], descending=self.node.kind == "argmin")
+        index = values.apply("not", values.index(term[0], U32))
         high = values.apply("shift_left", values.cast(rank, U64), values.const(32, U64))
         return values.apply("or", high, values.cast(index, U64))
 
@@ -84,22 +129,57 @@ class Reduction:
             total = values.apply("not", values.cast(total, U32))
         return values.cast(total, self.node.output.dtype)
 
-    def result(
-        self, values: Values, items: Sequence[tuple[Value, Position]], across: Across
-    ) -> Value:
-        """The whole reduction, given the elements and the way to combine them."""
+    def result(self, values: Values, sweep: Sweep) -> Asking[Value]:
+        """One element of the result, given a way to sweep over its terms."""
+
+        def combined(
+            monoid: Monoid, term: Callable[[Sequence[Value], Position], Value]
+        ) -> Asking[Value]:
+            def accumulate(total: Value | None, elements: Sequence[Value], at: Position) -> Value:
+                if total and self.is_product and total.dtype in OPS["fma"].dtypes:
+                    return values.apply(
+                        "fma", *(values.cast(x, total.dtype) for x in elements), total
+                    )
+                new = term(elements, at)
+                return values.apply(monoid.op, total, new) if total else new
+
+            return sweep(monoid, accumulate)
+
         if self.has_one_pass:
-            terms = [self.term(values, x, position) for x, position in items]
-            return self.finish(values, across(self.monoid(values), terms))
-        elements = [x for x, _ in items]
-        best = across(_monoid(values, _OPS[self.node.kind], self.operand.dtype), elements)
-        earliest, indices = _monoid(values, "min", I64), []
-        for x, position in items:
+            total = yield from combined(self.monoid(values), partial(self.term, values))
+            return self.finish(values, total)
+        extreme = _monoid(values, _OPS[self.node.kind], self.operand.dtype)
+        best = yield from combined(extreme, lambda elements, _: elements[0])
+        earliest = _monoid(values, "min", I64)
+
+        def index_if_best(elements: Sequence[Value], term: Position) -> Value:
+            (x,) = elements
             is_nan = values.apply("ne", x, x, dtype=BOOL)
             wins = values.apply("or", values.apply("eq", x, best, dtype=BOOL), is_nan)
-            index = values.index(position[self.dims[0]], I64)
-            indices.append(values.select(wins, index, earliest.identity))
-        return values.cast(across(earliest, indices), self.node.output.dtype)
+            return values.select(wins, values.index(term[0], I64), earliest.identity)
+
+        return values.cast((yield from combined(earliest, index_if_best)), self.node.output.dtype)
+
+    def term_by_term(
+        self, values: Values, position: Position, terms: Sequence[Position], are_all: bool = True
+    ) -> Sweep:
+        """The sweep that is unrolled over some terms."""
+
+        def sweep(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
+            total = None
+            for term in terms:
+                total = accumulate(total, (yield from ask_all(self.elements(position, term))), term)
+            assert total is not None
+            # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
+            has_zeros = self.node.kind == "reduce_sum" and dtypes.kind(total.dtype) in _INEXACT
+            return values.apply("add", total, monoid.identity) if has_zeros and are_all else total
+
+        return sweep
+
+
+def terms_of(node: Node) -> int:
+    """How many values a node reduces to one; 0 if it is no reduction."""
+    return Reduction(node).length if family_of(node) is Family.REDUCTION else 0
 
 
 def _monoid(values: Values, name: str, dtype: np.dtype) -> Monoid:
@@ -132,75 +212,37 @@ def _rank(values: Values, x: Value, descending: bool) -> Value:
     return values.select(values.apply("ne", x, x, dtype=BOOL), values.const(-1, U32), rank)
 
 
-def _objection(node: Node) -> str | None:
+def _objection(node: Node) -> Refusal | None:
     reduction = Reduction(node)
     if reduction.operand.dtype not in OPS[_OPS[node.kind]].dtypes:
-        return f"{node.primitive} has no kernel form for {reduction.operand.dtype.name}"
+        return refusal(Cause.NO_FORM_FOR_DTYPE, dtype=reduction.operand.dtype)
     if reduction.finds_index and reduction.length >= 1 << 32:
-        return "its row has 2**32 elements or more"
+        return refusal(Cause.ROW_TOO_LONG)
+    result = node.output.dtype
+    for source in (var.dtype for var in node.inputs if reduction.is_product):
+        # Otherwise it matters whether the factors are cast, or their products, or the sum.
+        widens = dtypes.kind(source) == dtypes.kind(result) and source.itemsize < result.itemsize
+        if source != result and not (widens and result.itemsize >= 4):
+            return refusal(Cause.CHANGES_DTYPE, source=source, result=result)
     return None
 
 
-def _written_out(extents: Sequence[int]) -> list[list[Affine]]:
-    if math.prod(extents) > limits.UNROLLED_TERMS:
-        raise Refusal(f"it sums more than {limits.UNROLLED_TERMS} terms on every step")
-    return [[Affine(k) for k in range(n)] for n in extents]
+def _names_no_algorithm(precision: Any) -> bool:
+    """An algorithm is a tuple too. A kernel's product is as precise as any `Precision` asks."""
+    pair = precision if type(precision) is tuple else [precision]
+    return all(each is None or isinstance(each, lax.Precision) for each in pair)
 
 
-@rule(" ".join(_OPS), Family.REDUCTION, "axes index_dtype out_sharding", 1, _objection)
-def _reduce_term_by_term(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
-    """`row`, set by the analysis of the loop, is a dimension that is spread over threads."""
-    reduction = Reduction(node)
-    spread_dim, row = node.params.get("row", (None, None))
-    local = [d for d in reduction.dims if d != spread_dim]
-    extents = [reduction.operand.shape[d] for d in local]
-    choices = dict(zip(local, _written_out(extents), strict=True))
-    if row:
-        if row in axes_of(position):
-            raise Refusal("it mixes the values of a lane in more ways than a sum")
-        choices[spread_dim] = [along(row)]
-    kept, items = iter(position), []
-    dims = range(len(reduction.operand.shape))
-    for at in itertools.product(*(choices.get(d) or [next(kept)] for d in dims)):
-        items.append(((yield reduction.operand, at), at))
-
-    def across(monoid: Monoid, terms: Sequence[Value]) -> Value:
-        total = reduce(lambda a, b: values.apply(monoid.op, a, b), terms)
-        if row:
-            return values.reduce(monoid, total, [row])
-        # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
-        has_zeros = monoid.op is OPS["add"] and dtypes.kind(total.dtype) in ("float", "complex")
-        return values.apply("add", total, monoid.identity) if has_zeros else total
-
-    return reduction.result(values, items, across)
-
-
-def _plain_product(node: Node) -> str | None:
-    precision = node.params["precision"]
-    if precision is not None and not isinstance(precision, tuple):
-        return "it asks for a particular algorithm"
-    return "it multiplies booleans" if node.output.dtype == BOOL else None
-
-
-@rule(
-    "dot_general",
-    Family.REDUCTION,
-    "dimension_numbers precision preferred_element_type out_sharding",
-    objection=_plain_product,
+_PRODUCT = understands(
+    "dimension_numbers preferred_element_type out_sharding", precision=_names_no_algorithm
 )
-def _dot_in_loop(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
-    contracted, batch = node.params["dimension_numbers"]
-    dtype, total = F32 if dtypes.is_narrow(out.dtype) else out.dtype, None
-    for term in itertools.product(*_written_out([node.inputs[0].shape[d] for d in contracted[0]])):
-        free, factors = iter(position[len(batch[0]) :]), []
-        for var, summed, shared in zip(node.inputs, contracted, batch, strict=True):
-            given = dict(zip([*summed, *shared], [*term, *position], strict=False))
-            at = tuple(given[d] if d in given else next(free) for d in range(len(var.shape)))
-            factors.append(values.cast((yield var, at), dtype))
-        if total is not None and dtype in (F32, F64):
-            total = values.apply("fma", *factors, total)
-        else:
-            product = values.apply("mul", *factors)
-            total = product if total is None else values.apply("add", total, product)
-    assert total is not None
-    return values.cast(total, out.dtype)
+_PLAIN = " ".join(kind for kind in _OPS if kind.startswith("reduce_"))
+
+
+@rule(_PLAIN, Family.REDUCTION, understands("axes out_sharding"), 1, _objection)
+@rule("argmax argmin", Family.REDUCTION, understands("axes index_dtype"), 1, _objection)
+@rule("dot_general", Family.REDUCTION, _PRODUCT, 1, _objection)
+def _unrolled(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    reduction = Reduction(node)
+    terms = all_positions(reduction.extents)
+    return reduction.result(values, reduction.term_by_term(values, position, terms))

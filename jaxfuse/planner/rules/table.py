@@ -5,7 +5,7 @@ the result. Views so compose into the loads, a constant position picks a small v
 scalars, and chains of any length need no recursion.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeVar
@@ -13,11 +13,15 @@ from typing import TypeVar
 from jaxfuse.ir.affine import ZERO, Position
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.refusal import Refusal
+from jaxfuse.planner.rules.parameters import Understood, understands
 from jaxfuse.planner.rules.values import Values
 
 T = TypeVar("T")
-Asking = Generator[tuple[Var, Position], Value, T]
-Element = Callable[[Values, Node, Var, Position], Asking[Value]]
+Element = tuple[Var, Position]
+Asking = Generator[Element, Value, T]
+ElementRule = Callable[[Values, Node, Var, Position], Asking[Value]]
+Objection = Callable[[Node], Refusal | None]
 
 
 class Family(Enum):
@@ -33,29 +37,29 @@ MOVES = (Family.RESHAPE, Family.VIEW, Family.INDEXING)  # the families that comp
 
 @dataclass(frozen=True)
 class Rule:
-    element: Element
+    element: ElementRule
     family: Family
-    params: frozenset[str]  # those that the rule has taken into account
+    params: Understood | None  # None: no primitive is of this kind, only nodes of the planner's
     cost: Callable[[Node], int]  # instructions for each element
-    objection: Callable[[Node], str | None]  # why this node cannot be fused after all
+    objection: Objection  # why this node cannot be fused after all
 
 
 RULES: dict[str, Rule] = {}
+NO_PARAMETERS = understands()
 
 
 def rule(
     kinds: str,
     family: Family,
-    params: str = "",
+    params: Understood | None = NO_PARAMETERS,
     cost: int | Callable[[Node], int] = 0,
-    objection: Callable[[Node], str | None] = lambda _: None,
-) -> Callable[[Element], Element]:
-    """Register a rule for some kinds of node. Kinds and parameters are separated by spaces."""
+    objection: Objection = lambda _: None,
+) -> Callable[[ElementRule], ElementRule]:
+    """Register a rule for some kinds of node, separated by spaces."""
 
-    def register(element: Element) -> Element:
+    def register(element: ElementRule) -> ElementRule:
         price = cost if callable(cost) else lambda _: cost
-        row = Rule(element, family, frozenset(params.split()), price, objection)
-        RULES.update(dict.fromkeys(kinds.split(), row))
+        RULES.update(dict.fromkeys(kinds.split(), Rule(element, family, params, price, objection)))
         return element
 
     return register
@@ -63,10 +67,10 @@ def rule(
 
 def family_of(node: Node) -> Family | None:
     """None for a loop, and for what is left to XLA."""
-    return RULES[node.kind].family if node.reason is None and node.kind in RULES else None
+    return RULES[node.kind].family if node.refusal is None and node.kind in RULES else None
 
 
-def matching(var: Var, position: Position) -> tuple[Var, Position]:
+def matching(var: Var, position: Position) -> Element:
     """The element of an operand under `position`: scalars and dimensions of 1 broadcast."""
     if 1 not in var.shape:
         return var, position[: len(var.shape)]
@@ -74,7 +78,11 @@ def matching(var: Var, position: Position) -> tuple[Var, Position]:
 
 
 def operands_at(node: Node, position: Position) -> Asking[list[Value]]:
+    return ask_all([matching(var, position) for var in node.inputs])
+
+
+def ask_all(elements: Sequence[Element]) -> Asking[list[Value]]:
     values = []
-    for var in node.inputs:
-        values.append((yield matching(var, position)))
+    for element in elements:
+        values.append((yield element))
     return values

@@ -6,6 +6,8 @@ from jaxfuse.ir.affine import ZERO, Affine, Position, Remainder, bounds_checks, 
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.rules.parameters import is_none, understands
 from jaxfuse.planner.rules.table import Asking, Family, rule
 from jaxfuse.planner.rules.values import Values, is_false
 
@@ -18,50 +20,51 @@ def _without(position: Position, dimension: int) -> Position:
     return (*position[:dimension], *position[dimension + 1 :])
 
 
-def _keeps_order(node: Node) -> str | None:
-    return None if node.params.get("dimensions") is None else "the reshape also transposes"
-
-
-def _moves_no_data(node: Node) -> str | None:
+def _moves_no_data(node: Node) -> Refusal | None:
     before, after = (var.aval.sharding.spec for var in (node.inputs[0], node.output))
-    if before.unreduced or before.reduced or after.unreduced or after.reduced:
-        return "it sums over devices"
+    sums = before.unreduced or before.reduced or after.unreduced or after.reduced
     stays = all(old in (None, new) for old, new in zip(before, after))
     chosen_by_xla = node.output.aval.sharding.mesh.are_all_axes_auto  # as around a gather
-    return None if stays or chosen_by_xla else "it moves data between devices"
+    return None if not sums and (stays or chosen_by_xla) else refusal(Cause.MOVES_BETWEEN_DEVICES)
 
 
-@rule("reshard", Family.RESHAPE, "dst_sharding concrete_mesh", objection=_moves_no_data)
-@rule("sharding_constraint", Family.RESHAPE, "sharding context_mesh unconstrained_dims")
-@rule("identity squeeze pvary random_clone", Family.RESHAPE, "dimensions axes axis_index_groups")
-@rule("reshape", Family.RESHAPE, "new_sizes dimensions sharding", objection=_keeps_order)
-@rule("duplicate", Family.VIEW)
+_CONSTRAINT = understands("sharding context_mesh unconstrained_dims", layout=is_none)
+
+
+@rule("reshard", Family.RESHAPE, understands("dst_sharding concrete_mesh"), 0, _moves_no_data)
+@rule("sharding_constraint", Family.RESHAPE, _CONSTRAINT)
+@rule("pvary", Family.RESHAPE, understands("axes", axis_index_groups=is_none))
+@rule("squeeze", Family.RESHAPE, understands("dimensions"))
+@rule("reshape", Family.RESHAPE, understands("new_sizes sharding", dimensions=is_none))
+@rule("random_clone", Family.RESHAPE)
+@rule("identity", Family.RESHAPE, None)
+@rule("duplicate", Family.VIEW, None)
 def _reshape(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source = node.inputs[0]
     return (yield source, reshaped(position, out.shape, source.shape))
 
 
-@rule("broadcast_in_dim", Family.VIEW, "shape broadcast_dimensions sharding")
+@rule("broadcast_in_dim", Family.VIEW, understands("shape broadcast_dimensions sharding"))
 def _broadcast(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source = node.inputs[0]
     kept = zip(node.params["broadcast_dimensions"], source.shape, strict=True)
     return (yield source, tuple(ZERO if n == 1 else position[d] for d, n in kept))
 
 
-@rule("tile", Family.VIEW, "reps", cost=2)
+@rule("tile", Family.VIEW, understands("reps"), cost=2)
 def _tile(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source = node.inputs[0]
     wrapped = tuple(divmod(c, n)[1] for c, n in zip(position, source.shape, strict=True))
     return (yield source, wrapped)
 
 
-@rule("transpose", Family.VIEW, "permutation")
+@rule("transpose", Family.VIEW, understands("permutation"))
 def _transpose(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     moved = dict(zip(node.params["permutation"], position, strict=True))
     return (yield node.inputs[0], tuple(moved[d] for d in range(len(position))))
 
 
-@rule("rev", Family.VIEW, "dimensions")
+@rule("rev", Family.VIEW, understands("dimensions"))
 def _reverse(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     return (yield node.inputs[0], mirrored(node, position))
 
@@ -72,36 +75,37 @@ def mirrored(node: Node, position: Position) -> Position:
     return position
 
 
-@rule("slice", Family.VIEW, "start_indices limit_indices strides")
+@rule("slice", Family.VIEW, understands("start_indices limit_indices strides"))
 def _slice(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     strides = node.params["strides"] or [1] * len(position)
     steps = zip(position, strides, node.params["start_indices"], strict=True)
     return (yield node.inputs[0], tuple(c * stride + start for c, stride, start in steps))
 
 
-@rule("split", Family.VIEW, "sizes axis")
+@rule("split", Family.VIEW, understands("sizes axis"))
 def _split(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     d = node.params["axis"]
     start = node.elements_before[node.number_of[out]] // (out.size // out.shape[d])
     return (yield node.inputs[0], _with(position, d, position[d] + start))
 
 
-@rule("unstack", Family.VIEW, "axis")
+@rule("unstack", Family.VIEW, understands("axis"))
 def _unstack(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     d = node.params["axis"]
     return (yield node.inputs[0], (*position[:d], Affine(node.number_of[out]), *position[d:]))
 
 
-def _few_pieces(node: Node) -> str | None:
+def _few_pieces(node: Node) -> Refusal | None:
     many = len(node.inputs) > limits.PIECES
-    return f"it joins more than {limits.PIECES} arrays" if many else None
+    return refusal(Cause.TOO_MANY_PIECES, limit=limits.PIECES) if many else None
 
 
 def joined_dimension(node: Node) -> int:
     return int(node.params["axis" if node.kind == "stack" else "dimension"])
 
 
-@rule("concatenate stack", Family.VIEW, "dimension axis", lambda n: len(n.inputs), _few_pieces)
+@rule("concatenate", Family.VIEW, understands("dimension"), lambda n: len(n.inputs), _few_pieces)
+@rule("stack", Family.VIEW, understands("axis"), lambda n: len(n.inputs), _few_pieces)
 def _join(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     d, start = joined_dimension(node), 0
     joined: Value | None = None
@@ -116,7 +120,7 @@ def _join(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
     return joined or values.const(0, out.dtype)
 
 
-@rule("roll", Family.VIEW, cost=1)
+@rule("roll", Family.VIEW, None, cost=1)
 def _roll(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     """In a gradient, a second input is the zero that JAX adds, which makes -0.0 positive."""
     (source, *zero), d = node.inputs, node.params["dimension"]
@@ -128,7 +132,7 @@ def _roll(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
     return values.apply("add", value, (yield zero[0], ())) if zero else value
 
 
-@rule("pad", Family.VIEW, "padding_config", cost=1)
+@rule("pad", Family.VIEW, understands("padding_config"), cost=1)
 def _pad(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source, padding = node.inputs
     inner, on_grid = [], []

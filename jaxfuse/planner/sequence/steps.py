@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
+from jaxfuse.planner.refusal import Refusal
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +18,7 @@ class KernelStep:
 @dataclass(frozen=True, eq=False)
 class XlaStep:
     node: Node
-    reason: str
+    refusal: Refusal
 
     @property
     def nodes(self) -> tuple[Node, ...]:

@@ -1,5 +1,5 @@
-"""Operations that are written out in plainer ones: the small linear algebra of filters and solvers,
-short sorts and running sums, and scans too short to be loops.
+"""Operations that a loop's body decomposes into plainer ones: the small linear algebra of filters
+and solvers, and short sorts and running sums.
 
 Outside a loop XLA's libraries do these well. Inside one they would cost it its kernel.
 """
@@ -7,78 +7,56 @@ Outside a loop XLA's libraries do these well. Inside one they would cost it its 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfuse import compat
 from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner import limits
-from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.read import support
-from jaxfuse.planner.read.inline import Inliner
+from jaxfuse.planner.rules.parameters import understands
 
-Expansion = Callable[..., Sequence[Array]]
+Decomposition = Callable[..., Sequence[Array]]
 
 _RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min}
+_PARAMETERS = {
+    **dict.fromkeys(_RUNNING, understands("axis reverse")),
+    "sort": understands("dimension is_stable", num_keys=lambda keys: keys == 1),
+    "lu": understands(),
+    "cholesky": understands(),
+    "triangular_solve": understands("left_side lower transpose_a conjugate_a unit_diagonal"),
+    "empty": understands("shape dtype out_sharding"),
+    "empty2": understands("dtype memory_space"),
+}
+DECOMPOSED = frozenset(_PARAMETERS)  # the kinds that are, if they are small
 
 
-def expand(scope: Inliner, node: Node, function: Expansion) -> tuple[Var, ...]:
-    """Add the nodes of `function` to a scope, in place of `node`."""
-    avals = [atom.aval for atom in node.eqn.invars]
-    return tuple(scope.inline(compat.trace_flat(function, avals, function, None), node.inputs))
-
-
-def without_loop(node: Node) -> Expansion | None:
-    """What replaces a scan of no step or of one."""
-    if node.kind != "scan" or node.eqn.effects or node.params["length"] not in (0, 1):
+def decomposition_of(node: Node) -> Decomposition | None:
+    """What replaces a node in a loop's body, if anything does."""
+    if node.kind not in DECOMPOSED or support.form_objection(node, _PARAMETERS[node.kind]):
         return None
-    return partial(_short_scan, node)
+    if not node.inputs:  # the residuals of a branch that is not taken
+        return partial(_anything, node.output.aval)
+    params, shape, dtype = node.params, node.inputs[0].shape, node.inputs[0].dtype
+    if node.kind in _RUNNING:
+        running = partial(_running, _RUNNING[node.kind], params["axis"], params["reverse"])
+        return running if shape[params["axis"]] <= limits.RUNNING_TERMS else None
+    if node.kind == "sort":
+        is_short = shape[params["dimension"]] <= limits.SMALL_MATRIX
+        return partial(_sort, params["dimension"]) if is_short and dtype.kind != "c" else None
+    is_small = shape[-2] == shape[-1] <= limits.SMALL_MATRIX and dtype in (F32, F64)
+    return partial(_ON_MATRICES[node.kind], **params) if is_small else None
 
 
-def written_out(node: Node) -> Expansion | None:
-    """What replaces a node in a loop's body."""
-    params = node.params
-    if node.kind == "scan":
-        return without_loop(node)
-    if node.kind in ("empty", "empty2"):  # the residuals of a branch that is not taken
-        return lambda: [jnp.zeros_like(node.output.aval)]
-    if node.kind == "custom_linear_solve":
-        return partial(_linear_solve, params)
-    if node.kind in _RUNNING and _is_short(node, params["axis"], limits.UNROLLED_STEPS):
-        return partial(_running, _RUNNING[node.kind], params["axis"], params["reverse"])
-    if node.kind == "sort" and _is_short(node, params["dimension"], limits.SMALL_MATRIX):
-        has_order = params["num_keys"] == 1 and node.output.dtype.kind != "c"
-        return partial(_sort, params["dimension"]) if has_order else None
-    if node.kind in _ON_MATRICES and _is_short(node, -1, limits.SMALL_MATRIX):
-        *_, rows, columns = node.inputs[0].shape
-        if rows == columns and node.inputs[0].dtype in (F32, F64):
-            return partial(_ON_MATRICES[node.kind], **params)
-    return None
+def _anything(aval: jax.core.ShapedArray) -> list[Array]:
+    return [zeros(aval)]
 
 
-def _is_short(node: Node, dimension: int, limit: int) -> bool:
-    return support.array_objection(node) is None and node.inputs[0].shape[dimension] <= limit
-
-
-def _short_scan(scan: Node, *operands: Array) -> list[Array]:
-    consts, carries = compat.scan_counts(scan.eqn.params)
-    if scan.params["length"] == 0:
-        empty = [jnp.zeros(var.aval.shape, var.aval.dtype) for var in scan.outputs[carries:]]
-        return [*operands[consts : consts + carries], *empty]
-    slices = [lax.squeeze(x, [0]) for x in operands[consts + carries :]]
-    jaxpr = compat.open_jaxpr(scan.params["jaxpr"])
-    results = compat.eval_jaxpr(*jaxpr, *operands[: consts + carries], *slices)
-    return [*results[:carries], *(jnp.expand_dims(y, 0) for y in results[carries:])]
-
-
-def _linear_solve(params: Any, *operands: Array) -> list[Array]:
-    """Its operands are the constants of four functions, then the right-hand side."""
-    counts = params["const_lengths"]
-    first = counts.matvec + counts.vecmat
-    own, sides = operands[first : first + counts.solve], operands[sum(counts) :]
-    return list(compat.eval_jaxpr(*compat.open_jaxpr(params["jaxprs"].solve), *own, *sides))
+def zeros(aval: jax.core.ShapedArray) -> Array:
+    with jax.enable_x64():  # there is no operand to say whether it is on
+        return jnp.zeros_like(aval)
 
 
 def _running(combine: Callable[..., Array], axis: int, reverse: bool, x: Array) -> list[Array]:
@@ -162,9 +140,8 @@ def _triangular_solve(
     return [jnp.stack(unknowns, axis)]
 
 
-_ON_MATRICES: dict[str, Expansion] = {
+_ON_MATRICES: dict[str, Decomposition] = {
     "lu": _lu,
     "cholesky": _cholesky,
     "triangular_solve": _triangular_solve,
 }
-SMALL_ONLY = frozenset([*_RUNNING, "sort", *_ON_MATRICES])  # kinds that are written out if small

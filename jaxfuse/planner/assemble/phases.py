@@ -1,0 +1,93 @@
+"""Builds the phases and reductions of a loop: unrolled if small, and else as inner loops."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxfuse.ir.affine import Axis, Position, Step, all_positions, along, unflatten
+from jaxfuse.ir.plan import Carry, Final, Loop, Monoid, Store, Value, axes_of, innermost_step
+from jaxfuse.planner.assemble.places import InMemory, InRegisters
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.mapping.mapping import Mapping, Placement
+from jaxfuse.planner.rules.evaluator import Evaluator
+from jaxfuse.planner.rules.reductions import Accumulate, Reduction, Sweep
+from jaxfuse.planner.rules.table import Asking, ask_all
+from jaxfuse.planner.rules.values import Values
+
+Axes = frozenset[Axis]
+
+
+class Domain(NamedTuple):
+    """All its points, or the one point that `loop` takes through them."""
+
+    points: list[Position]
+    loop: Loop | None
+
+
+class Phases:
+    """`around` always holds the axes of the steps around a phase."""
+
+    def __init__(self, mapping: Mapping, evaluator: Evaluator) -> None:
+        self.mapping, self.evaluator, self.values = mapping, evaluator, evaluator.values
+        self.loops: list[Loop] = []
+        self.stores: list[Store] = []
+
+    def domain(self, extents: Sequence[int], around: Axes) -> Domain:
+        if self.mapping.is_unrolled(extents):
+            return Domain(all_positions(extents), None)
+        return self.rolled(extents, around)
+
+    def rolled(self, extents: Sequence[int], around: Axes) -> Domain:
+        loop = Loop(Step(math.prod(extents), innermost_step(around)), is_phase=True)
+        self.loops.append(loop)
+        return Domain([unflatten(along(loop.step), extents)], loop)
+
+    def over(self, placement: Placement, around: Axes) -> Domain:
+        """The positions at which a thread computes an array."""
+        points, loop = self.domain(placement.extents, around | placement.axes)
+        return Domain(list(map(placement.at, points)), loop)
+
+    def compute(self, var: Var, around: Axes) -> None:
+        """Build the phase of an array, and let all that follows read its result."""
+        placement = self.mapping.phases[var]
+        positions, loop = self.over(placement, around)
+        elements = {at: self.evaluator.compute(var, at) for at in positions}
+        if loop is None:
+            self.evaluator.held[var] = InRegisters(self.values, placement, elements)
+        else:
+            memory = InMemory.local(self.values, placement, var.dtype, around)
+            self.stores += memory.stores(elements, around)
+            self.evaluator.held[var] = memory.after_loop(loop, around)
+
+    def reduce(
+        self, around: Axes, values: Values, node: Node, out: Var, at: Position
+    ) -> Asking[Value]:
+        """The rule of a reduction in a loop. The team may share one dimension of its terms."""
+        reduction, row = Reduction(node), self.mapping.row
+        shared = self.mapping.team.reductions.get(out)
+        extents = [n for d, n in enumerate(reduction.extents) if d != shared]
+
+        def term_at(own: Position) -> Position:
+            return own if shared is None else (*own[:shared], *map(along, row), *own[shared:])
+
+        def in_a_loop(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
+            outside = around | axes_of(at)
+            step = Step(math.prod(extents), innermost_step(outside))
+            term = term_at(unflatten(along(step), extents))
+            elements = yield from ask_all(reduction.elements(at, term))
+            axes = outside.union(axes_of(term), *(element.axes for element in elements))
+            total = Carry(monoid.identity.dtype, axes)
+            loop = Loop(step, (total,), (monoid.identity,), (accumulate(total, elements, term),))
+            self.loops.append(loop)
+            return Final(total.dtype, axes - {step}, loop, total)
+
+        own: Sweep = in_a_loop
+        if self.mapping.is_unrolled(extents):
+            own = reduction.term_by_term(
+                values, at, list(map(term_at, all_positions(extents))), shared is None
+            )
+
+        def with_the_team(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
+            return values.reduce(monoid, (yield from own(monoid, accumulate)), row)
+
+        return reduction.result(values, own if shared is None else with_the_team)

@@ -1,0 +1,132 @@
+"""A loop as a node of the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxfuse.planner.graph.nodes import Node, Var, producers
+
+
+@dataclass(frozen=True, eq=False)
+class Carried:
+    """An array that each step hands to the next, at the four times that it has a name."""
+
+    init: Var
+    current: Var
+    next: Var
+    final: Var
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """One of a scan's `ys`."""
+
+    element: Var  # what a step puts there
+    whole: Var
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """When a loop stops: after `length` steps if it is a scan, else once `predicate` fails."""
+
+    count: Var  # steps done so far
+    length: int | None = None
+    reverse: bool = False
+    predicate: Var | None = None  # a scalar, or under `vmap` one for each leading index
+    enabled: Var | None = None  # false where a while loop is in a branch that is not taken
+
+    @property
+    def tests(self) -> list[Var]:
+        return [var for var in (self.predicate, self.enabled) if var]
+
+    @property
+    def stops_apart(self) -> bool:
+        return bool(self.predicate and self.predicate.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LoopNode(Node):
+    """A scan or a while loop. Its body uses the arrays of enclosing scopes directly.
+
+    Those are its `inputs`. `eqn` and `operands` are the loop as it was written, for XLA.
+    """
+
+    control: Control
+    carries: tuple[Carried, ...]
+    ys: tuple[Stacked, ...]
+    body: tuple[Node, ...]  # each after its inputs
+    is_as_written: bool = True  # its outputs are those of `eqn`
+
+    @cached_property
+    def results(self) -> list[Var]:
+        """What a step computes."""
+        return _results(self.control, self.carries, self.ys)
+
+    @cached_property
+    def defined(self) -> frozenset[Var]:
+        """The arrays that belong to a step of this very loop."""
+        return _defined(self.control, self.carries, self.body)
+
+    @property
+    def is_map(self) -> bool:
+        """Whether the steps are independent."""
+        return not self.carries and self.control.length is not None
+
+    def nest(self) -> Iterator[LoopNode]:
+        """This loop and all inside it, each before those inside it."""
+        yield self
+        for node in self.body:
+            if isinstance(node, LoopNode):
+                yield from node.nest()
+
+    def operations(self) -> Iterator[Node]:
+        """The nodes of the nest that are no loops."""
+        nodes = (node for loop in self.nest() for node in loop.body)
+        return (node for node in nodes if not isinstance(node, LoopNode))
+
+    def makers(self, arrays: Iterable[Var]) -> list[Node]:
+        """The nodes of the body that some arrays need, each after its inputs."""
+        return list(producers(arrays, lambda node: node.inputs, lambda v: v not in self.defined))
+
+
+def make_loop(
+    written: Node,
+    control: Control,
+    carries: Sequence[Carried],
+    ys: Sequence[Stacked],
+    nodes: Sequence[Node],
+    operands: tuple[Var, ...] | None = None,
+    is_as_written: bool = True,
+) -> LoopNode:
+    """A loop in the place of `written`, less the nodes that nothing needs."""
+    results, inside = _results(control, carries, ys), set(nodes)
+    effectful = [node for node in nodes if node.has_effects]
+    roots = [*results, *(var for node in effectful for var in node.inputs)]
+    live = {*effectful, *producers(roots, lambda node: node.inputs, lambda v: v.node not in inside)}
+    body = tuple(node for node in nodes if node in live)
+    defined = _defined(control, carries, body)
+    used = [*(carry.init for carry in carries), *results, *(v for n in body for v in n.inputs)]
+    return LoopNode(
+        written.kind,
+        tuple(var for var in dict.fromkeys(used) if var not in defined),
+        (*(carry.final for carry in carries), *(y.whole for y in ys)),
+        written.params,
+        written.eqn,
+        operands=written.operands if operands is None else operands,
+        control=control,
+        carries=tuple(carries),
+        ys=tuple(ys),
+        body=body,
+        is_as_written=is_as_written,
+    )
+
+
+def _results(control: Control, carries: Iterable[Carried], ys: Iterable[Stacked]) -> list[Var]:
+    return [*(carry.next for carry in carries), *(y.element for y in ys), *control.tests]
+
+
+def _defined(control: Control, carries: Iterable[Carried], body: Iterable[Node]) -> frozenset[Var]:
+    computed = (var for node in body for var in node.outputs)
+    return frozenset([control.count, *(carry.current for carry in carries), *computed])

@@ -1,1 +1,0 @@
-"""Loops whose lanes are independent, and how one thread comes to run all their steps."""

@@ -1,0 +1,89 @@
+"""Ranks the mappings of all versions of a loop, and XLA's own loop, by their estimated times."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+
+from jaxfuse.ir.gpu import Gpu
+from jaxfuse.planner.analyse.axes import Role
+from jaxfuse.planner.analyse.facts import Facts
+from jaxfuse.planner.analyse.uses import Use
+from jaxfuse.planner.graph import verifier
+from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.graph.nodes import Node
+from jaxfuse.planner.mapping.candidates import FEW, candidates
+from jaxfuse.planner.mapping.cost import Estimate, kernel_time, sunk_time
+from jaxfuse.planner.mapping.mapping import MappedLoop, faults_in
+from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
+from jaxfuse.planner.refusal import Bound, Cause, Miss, Refusal
+from jaxfuse.planner.rewrite.rewriter import Version
+from jaxfuse.planner.rules.reductions import terms_of
+
+
+@dataclass(frozen=True)
+class Option:
+    version: Version
+    facts: Facts
+    phased: Phased
+    estimate: Estimate
+
+    def nodes(self) -> list[Node]:
+        """Those of its version, with the mapping attached to the loop."""
+        loop, phased = self.version.loop, self.phased
+        parts = {field.name: getattr(loop, field.name) for field in fields(loop)}
+        mapped = MappedLoop(**parts, mapping=phased.mapping, operand_uses=phased.work.operands)
+        return [mapped if node is loop else node for node in self.version.nodes]
+
+
+def options(version: Version, facts: Facts, gpu: Gpu) -> Iterator[Option]:
+    loop = version.loop
+    around = sunk_time(version.nodes[version.nodes.index(loop) + 1 :], gpu)
+    for mapping in candidates(loop, facts, gpu):
+        phased = cut_into_phases(loop, facts, mapping)
+        verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
+        estimate = kernel_time(phased, gpu)
+        yield Option(version, facts, phased, replace(estimate, us=estimate.us + around))
+
+
+def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
+    """The fastest, the earlier of two that tie; or why XLA's loop is no slower."""
+    best = min(
+        listed,
+        key=lambda o: (
+            o.estimate.us,
+            o.estimate.bound is Bound.CROSSES_LANES,
+            -o.phased.mapping.size,
+        ),
+    )
+    if best.estimate.us <= xla_us:
+        return best
+    nearest = Miss(best.phased.mapping.team.scope, best.estimate.bound, best.estimate.us, xla_us)
+    return replace(_obstacle(best.version.loop, best.facts), nearest=nearest)
+
+
+def _obstacle(loop: LoopNode, facts: Facts) -> Refusal:
+    """What gives a thread so much to do: the longest dimension that cannot be a lane, and why."""
+    ordered = [found for some in facts.dimensions.values() for found in some.values()]
+    coupled = [d for d in ordered if d.role in (Role.EXCHANGED, Role.REDUCED) and d.extent > FEW]
+    widest = max(coupled, key=lambda found: found.extent, default=None)
+    of_inputs = [
+        node
+        for node in loop.operations()
+        if node.kind == "dot_general" and not any(facts.dimensions.get(var) for var in node.inputs)
+    ]
+    product = max(of_inputs, key=lambda node: node.output.size * terms_of(node), default=None)
+    if product and terms_of(product) > (widest.extent if widest else FEW):
+        return Refusal(Cause.PRODUCT_OF_INPUTS, eqn=product.eqn)
+    if widest is None:
+        return Refusal(Cause.NO_FASTER)
+    waiting = [node for node in widest.reduced_by if not facts.can_wait(node)]
+    culprit = widest.exchanged_by or (waiting or widest.reduced_by)[0]
+    if widest.exchanged_by:
+        cause = Cause.COUPLED_LANES
+    elif not waiting:
+        is_returned = any(Use.RETURNED in facts.uses[node.output] for node in widest.reduced_by)
+        cause = Cause.SUMMARY_TOO_LARGE if is_returned else Cause.COUPLED_LANES
+    elif all(Use.PREDICATE in facts.uses[node.output] for node in waiting):
+        cause = Cause.PREDICATE_OVER_LANES
+    else:
+        cause = Cause.COUPLED_LANES
+    return Refusal(cause, {"extent": widest.extent}, culprit.eqn)

@@ -1,0 +1,98 @@
+"""Why something stays with XLA, as a record. `report.reasons` puts it into words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+from jaxfuse import compat
+from jaxfuse.ir.hierarchy import Scope
+
+
+class Cause(Enum):
+    # No kernel can compute the operation.
+    EFFECTS = auto()
+    NO_KERNEL_FORM = auto()
+    NO_FORM_FOR_DTYPE = auto()
+    UNKNOWN_PARAMETER = auto()
+    CHANGES_DTYPE = auto()
+    UNSUPPORTED_TYPE = auto()
+    SYMBOLIC_SHAPE = auto()
+    EMPTY_ARRAY = auto()
+    OFFLOADED = auto()
+    MOVES_BETWEEN_DEVICES = auto()
+    LEGACY_RANDOM = auto()
+    TOO_MANY_PIECES = auto()
+    TOO_MANY_PLACES = auto()
+    ROW_TOO_LONG = auto()
+    DEVICES = auto()
+
+    # Only the kernel of a loop around it can.
+    LIBRARY_CALL = auto()
+    UPDATED_IN_PLACE = auto()
+    BRANCH = auto()
+    CHECKPOINT = auto()
+
+    # A kernel for its group would lose.
+    FREE_VIEW = auto()
+    CONSTANT = auto()
+    ONLY_MOVES = auto()
+    FEW_SCALARS = auto()
+    SLICED_BY_LOOP = auto()
+    COPIES_CARRY = auto()
+    NEAR_CONVOLUTION = auto()
+    MERGES_WITH_PRODUCER = auto()
+    MERGES_WITH_CONSUMER = auto()
+    EPILOGUE = auto()
+    SHARES_A_TIE = auto()
+
+    # What stands in the way of a loop.
+    TRIP_COUNT = auto()
+    NESTED_TOO_DEEP = auto()
+    DEPENDS_ON_PLATFORM = auto()
+    STEP_TOO_LARGE = auto()
+    PRODUCT_OF_INPUTS = auto()
+    PREDICATE_OVER_LANES = auto()
+    SUMMARY_TOO_LARGE = auto()
+    COUPLED_LANES = auto()
+    NO_FASTER = auto()
+
+
+class Bound(Enum):
+    """What holds a mapping back. The first three are limits, and the others cost time."""
+
+    CODE_SIZE = auto()
+    LOCAL_MEMORY = auto()
+    CROSSES_LANES = auto()
+    LATENCY = auto()  # of one thread that does what XLA spreads over many
+    THROUGHPUT = auto()  # of all threads, which repeat work or do that of tensor cores
+    SPILLS = auto()
+
+
+@dataclass(frozen=True)
+class Miss:
+    """The mapping that came nearest to running a loop."""
+
+    team: Scope
+    bound: Bound
+    estimate_us: float  # infinite past a limit
+    xla_us: float
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cause: Cause
+    facts: Mapping[str, object] = field(default_factory=dict)  # that the words for `cause` name
+    eqn: Any = None  # to blame, where that is not the refused operation itself
+    nearest: Miss | None = None
+
+    @property
+    def line(self) -> str:
+        return "" if self.eqn is None else compat.user_line(self.eqn)
+
+    def blaming(self, eqn: Any) -> "Refusal":
+        return self if self.eqn is not None else replace(self, eqn=eqn)
+
+
+def refusal(cause: Cause, **facts: object) -> Refusal:
+    return Refusal(cause, facts)

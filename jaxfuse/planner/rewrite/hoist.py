@@ -1,0 +1,49 @@
+"""Moves in front of a loop what is the same on every step.
+
+Light work is inlined into the loop's kernel again, ahead of the steps. Heavy work, such as the sum
+in `softmax(weights)` or a large factorization, would otherwise cost the loop its kernel. Nodes are
+moved and never copied: a copy could round otherwise, and `y == max(y)` match nothing.
+"""
+
+from jaxfuse.planner import limits
+from jaxfuse.planner.analyse.invariance import computed_from, varying
+from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.graph.nodes import Node
+from jaxfuse.planner.read.decompositions import DECOMPOSED
+from jaxfuse.planner.read.support import objection_outside_loops
+from jaxfuse.planner.rewrite.rewriter import Rewriter
+from jaxfuse.planner.rules import RULES
+from jaxfuse.planner.rules.reductions import terms_of
+
+
+def hoist(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
+    body = scope.inner()
+    for node in loop.body:
+        if isinstance(node, LoopNode):
+            hoist(body, node, is_inner=True)
+        else:
+            body.keep(node)
+    draft = scope.inner().add_loop(loop, body.nodes)
+    changing = varying(draft, pinned=(node for node in draft.body if not _is_harmless(node)))
+    moved = [node for node in draft.body if node.outputs and changing.isdisjoint(node.outputs)]
+    if not is_inner:
+        moved = _worth_moving(draft, moved)
+    scope.nodes += moved
+    gone = set(moved)
+    scope.add_loop(draft, [node for node in draft.body if node not in gone])
+
+
+def _is_harmless(node: Node) -> bool:
+    """Whether it is sure to end and to do no harm where the loop would not have run it."""
+    return (node.kind in RULES or node.kind in DECOMPOSED) and not node.has_effects
+
+
+def _worth_moving(loop: LoopNode, invariant: list[Node]) -> list[Node]:
+    """A short sum or a small product stays, with what uses it: outside, it would take a launch."""
+    heavy = [node for node in invariant if node.refusal or terms_of(node) > limits.LONG_SUM]
+    needed = set(loop.makers(var for node in heavy for var in node.outputs))
+    small = (node for node in invariant if terms_of(node) or objection_outside_loops(node))
+    staying = computed_from(
+        invariant, (v for node in small if node not in needed for v in node.outputs)
+    )
+    return [node for node in invariant if staying.isdisjoint(node.outputs)]

@@ -1,0 +1,95 @@
+"""What the passes build with. None changes a node: what uses a replaced array is copied."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked, make_loop
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.read.inline import Inliner, Notes
+
+
+class Rewriter(Inliner):
+    """Collects the nodes of one scope. It shares with its inner scopes what has been replaced."""
+
+    def __init__(self, notes: Notes, replaced: dict[Var, Var] | None = None) -> None:
+        super().__init__(notes)
+        self.replaced = {} if replaced is None else replaced
+
+    def inner(self) -> "Rewriter":
+        return Rewriter(self.notes, self.replaced)
+
+    def now(self, var: Var) -> Var:
+        """What stands for an array."""
+        while var in self.replaced:
+            var = self.replaced[var]
+        return var
+
+    def keep(self, node: Node) -> Node:
+        """Adds a node as it is, or a copy if something that it uses has been replaced."""
+        if self.replaced.keys().isdisjoint((*node.inputs, *node.operands)):
+            self.nodes.append(node)
+            return node
+        if isinstance(node, LoopNode):
+            body = self.inner()
+            body.keep_all(node.body)
+            return self.add_loop(node, body.nodes)
+        inputs, operands = (tuple(map(self.now, v)) for v in (node.inputs, node.operands))
+        outputs = tuple(map(self._fresh, node.outputs))
+        self.nodes.append(replace(node, inputs=inputs, operands=operands, outputs=outputs))
+        return self.nodes[-1]
+
+    def keep_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.keep(node)
+
+    def add_loop(
+        self,
+        old: LoopNode,
+        body: Sequence[Node],
+        carries: Sequence[Carried] | None = None,
+        ys: Sequence[Stacked] | None = None,
+    ) -> LoopNode:
+        """Adds a loop in the place of `old`, with this body and by default its carries and `ys`."""
+        now, control = self.now, old.control
+        loop = make_loop(
+            old,
+            replace(
+                control,
+                predicate=control.predicate and now(control.predicate),
+                enabled=control.enabled and now(control.enabled),
+            ),
+            [
+                Carried(now(carry.init), carry.current, now(carry.next), self._fresh(carry.final))
+                for carry in (old.carries if carries is None else carries)
+            ],
+            [Stacked(now(y.element), self._fresh(y.whole)) for y in (old.ys if ys is None else ys)],
+            body,
+            operands=tuple(map(now, old.operands)),
+            is_as_written=old.is_as_written and carries is None and ys is None,
+        )
+        self.nodes.append(loop)
+        return loop
+
+    def _fresh(self, var: Var) -> Var:
+        self.replaced[var] = var.like()
+        return self.replaced[var]
+
+
+@dataclass(frozen=True)
+class Version:
+    """One way to compute a loop's results: a loop, and nodes before and after it."""
+
+    nodes: tuple[Node, ...]
+    loop: LoopNode
+    results: tuple[Var, ...]
+
+    def rewritten(self, notes: Notes, rewrite: Callable[[Rewriter, LoopNode], object]) -> "Version":
+        """`rewrite` adds to a scope what replaces the loop."""
+        scope = Rewriter(notes)
+        for node in self.nodes:
+            if node is self.loop:
+                rewrite(scope, self.loop)
+            else:
+                scope.keep(node)
+        (loop,) = (node for node in scope.nodes if isinstance(node, LoopNode))
+        return Version(tuple(scope.nodes), loop, tuple(map(scope.now, self.results)))

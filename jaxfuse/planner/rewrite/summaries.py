@@ -1,0 +1,113 @@
+"""Sinks the reductions over lanes that a scan only returns.
+
+The cotangent of an `xs` that lanes share is a sum over the lanes for each step. No later step needs
+it, so the loop can stack the terms instead. The sum, and all that follows from it, is then computed
+for all steps at once, after the loop. Terms that no carry has a part in need not even be stacked.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import jax
+from jax import Array, lax
+
+from jaxfuse import compat
+from jaxfuse.planner.analyse import rounding
+from jaxfuse.planner.analyse.invariance import computed_from
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.loops import LoopNode, Stacked
+from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.read import support
+from jaxfuse.planner.rewrite.rewriter import Rewriter
+from jaxfuse.planner.rules.reductions import Reduction, terms_of
+
+
+def sink_summaries(extent: int, scope: Rewriter, loop: LoopNode) -> None:
+    """Those along a dimension of at least this extent, if their terms are not too many to stack."""
+    summaries = _Summaries(loop, extent)
+    if summaries.lost and summaries.fit_memory():
+        summaries.sink(scope)
+    else:
+        scope.keep(loop)
+
+
+class _Summaries:
+    def __init__(self, loop: LoopNode, extent: int) -> None:
+        self.loop = loop
+        self.xs = {node.output: node.inputs[0] for node in loop.body if node.kind == "step"}
+        nodes = [node for node in loop.body if node.kind != "step"]
+        loops = [node for node in nodes if isinstance(node, LoopNode)]
+        needed = set(
+            loop.makers([*(c.next for c in loop.carries), *(v for n in loops for v in n.inputs)])
+        )
+        spare = [] if loop.is_map else [node for node in nodes if node not in needed]
+        long = (n.output for n in spare if terms_of(n) and max(Reduction(n).extents) >= extent)
+        self.late = computed_from(spare, long)
+        state = [loop.control.count, *(carry.current for carry in loop.carries)]
+        self.carried = computed_from(nodes, [*state, *(v for node in loops for v in node.outputs)])
+        self.lost = [y for y in loop.ys if y.element in self.late]
+        self.kept = [y for y in loop.ys if y.element not in self.late]
+        self.at_hand = self.xs | {y.element: y.whole for y in self.kept}
+        if any(map(rounding.compares, loop.makers(y.element for y in self.lost))):
+            # A copy could round otherwise than the loop does, and its maximum then match nothing.
+            staying = loop.makers(
+                [*(y.element for y in self.kept), *(c.next for c in loop.carries)]
+            )
+            self.carried.update(node.output for node in staying if rounding.rounds(node))
+        self.moved = list(
+            producers((y.element for y in self.lost), lambda n: n.inputs, self._stays)
+        )
+        inputs = dict.fromkeys(var for node in self.moved for var in node.inputs)
+        unstacked = self.carried - self.at_hand.keys()
+        self.terms = [var for var in inputs if self._stays(var) and var in unstacked]
+
+    def _stays(self, var: Var) -> bool:
+        in_loop = var in self.carried and var not in self.late and not _only_grows(var)
+        return in_loop or var in self.at_hand or var not in self.loop.defined
+
+    def fit_memory(self) -> bool:
+        """All that newly goes through memory must be no more than the loop's `xs` and `ys`."""
+        stored: Collection[Var] = {*self.at_hand, *(y.element for y in self.lost)}
+        changing = computed_from(self.moved, [*self.xs, *self.carried, *self.late])
+        new = set(self.terms)
+        for node in self.moved:
+            if node.kind in kinds.MATRIX_PRODUCTS:  # nothing is fused into it
+                new.update(changing.intersection([*node.inputs, node.output]))
+        # The rest is fused into the reductions, but it must not be huge in case some of it is not.
+        made = changing.intersection(var for node in self.moved for var in node.outputs)
+        is_huge = max((var.size for var in made), default=0) > sum(var.size for var in stored)
+        needed = sum(var.nbytes for var in new.difference(stored))
+        return not is_huge and needed <= sum(var.nbytes for var in stored)
+
+    def sink(self, scope: Rewriter) -> None:
+        loop, length = self.loop, self.loop.control.length
+        added = [Stacked(var, self._with_time(var)) for var in self.terms]
+        scope.add_loop(loop, loop.body, ys=[*self.kept, *added])
+        stacked = {var: scope.now(whole) for var, whole in self.at_hand.items()}
+        stacked |= {y.element: scope.now(y.whole) for y in added}
+        same: dict[Var, Var] = {}  # on all steps
+        for node in self.moved:
+            axes = tuple(0 if var in stacked else None for var in node.inputs)
+            function: Callable[..., list[Array]] = partial(_compute, node)
+            if maps := 0 in axes or not self.late.isdisjoint(node.outputs):
+                function = jax.vmap(function, axes, axis_size=length)
+            inputs = [stacked.get(var) or same.get(var, var) for var in node.inputs]
+            for var, copy in zip(node.outputs, scope.call(node.eqn, function, inputs), strict=True):
+                copy.is_named |= var.is_named
+                (stacked if maps else same)[var] = copy
+        scope.replaced |= {y.whole: stacked[y.element] for y in self.lost}
+
+    def _with_time(self, var: Var) -> Var:
+        stack = lambda x: [lax.broadcast(x, (self.loop.control.length or 0,))]
+        return support.var_of(compat.trace_like(self.loop.eqn, stack, [var.aval]).out_avals[0])
+
+
+def _only_grows(var: Var) -> bool:
+    """Whether it is a wider copy of another array, which takes less memory to stack."""
+    node = var.node
+    widens = node is not None and node.kind in ("convert_element_type", "broadcast_in_dim")
+    return node is not None and widens and node.inputs[0].nbytes < var.nbytes
+
+
+def _compute(node: Node, *operands: Array) -> list[Array]:
+    return compat.rebind(node.eqn, operands)

@@ -1,0 +1,97 @@
+"""Puts the planner's refusals into words."""
+
+import math
+
+from jaxfuse import compat
+from jaxfuse.ir.hierarchy import Scope
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.nodes import Node
+from jaxfuse.planner.refusal import Bound, Cause, Miss, Refusal
+
+_WORDS = {
+    Cause.EFFECTS: "it has effects",
+    Cause.NO_KERNEL_FORM: "{primitive} has no kernel form",
+    Cause.NO_FORM_FOR_DTYPE: "{primitive} has no kernel form for {dtype}",
+    Cause.UNKNOWN_PARAMETER: "jaxfuse does not know its parameter {name}={value}",
+    Cause.CHANGES_DTYPE: "{primitive} has no kernel form from {source} to {result}",
+    Cause.UNSUPPORTED_TYPE: "kernels do not handle {type}",
+    Cause.SYMBOLIC_SHAPE: "its shape is symbolic",
+    Cause.EMPTY_ARRAY: "it has an empty array",
+    Cause.OFFLOADED: "it is under compute_on",
+    Cause.MOVES_BETWEEN_DEVICES: "it moves data between devices",
+    Cause.LEGACY_RANDOM: "jax_threefry_partitionable is off",
+    Cause.TOO_MANY_PIECES: "it joins more than {limit} arrays",
+    Cause.TOO_MANY_PLACES: "it scatters to more than {limit} places",
+    Cause.ROW_TOO_LONG: "its row has 2**32 elements or more",
+    Cause.DEVICES: "{why}",
+    Cause.LIBRARY_CALL: "matrix products and convolutions belong to XLA's libraries",
+    Cause.UPDATED_IN_PLACE: "XLA updates an array in place, where a kernel would write all of it",
+    Cause.BRANCH: "XLA chooses the branch",
+    Cause.CHECKPOINT: "it is the recomputation of a checkpoint",
+    Cause.FREE_VIEW: "it is a view that costs XLA nothing",
+    Cause.CONSTANT: "it is a constant",
+    Cause.ONLY_MOVES: "it only moves or counts, which XLA folds into whatever uses it",
+    Cause.FEW_SCALARS: "it is a few scalars between other operations",
+    Cause.SLICED_BY_LOOP: "XLA merges it with the slicing of the loop around it",
+    Cause.COPIES_CARRY: "the loop around it would copy its carry on every step, as XLA need not",
+    Cause.NEAR_CONVOLUTION: "XLA lays out and fuses the arrays around a convolution with it",
+    Cause.MERGES_WITH_PRODUCER: "XLA merges it with the {primitive} before it",
+    Cause.MERGES_WITH_CONSUMER: "XLA merges it into the {primitive} after it",
+    Cause.EPILOGUE: "XLA merges it into the matrix product beside it",
+    Cause.SHARES_A_TIE: "XLA also computes one of its values, and a comparison needs the same bits",
+    Cause.TRIP_COUNT: "its length is {length}",
+    Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
+    Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",
+    Cause.STEP_TOO_LARGE: "the step has more small factorizations and sorts than a kernel can hold",
+    Cause.PRODUCT_OF_INPUTS: "it is a large product, neither of whose factors depends on the carry",
+    Cause.PREDICATE_OVER_LANES: "it mixes {extent} lanes to decide whether all go on",
+    Cause.SUMMARY_TOO_LARGE: "it mixes {extent} lanes, and its terms outweigh the loop's xs and ys",
+    Cause.COUPLED_LANES: "it mixes {extent} lanes, which so become the work of one team",
+    Cause.NO_FASTER: "no kernel would be faster",
+}
+_ADVICE = {
+    Cause.EFFECTS: "return the values from the loop, and print them or pass them on after it",
+    Cause.PRODUCT_OF_INPUTS: "multiply before the loop, for all steps at once",
+    Cause.PREDICATE_OVER_LANES: "vmap a loop over one lane, so that each lane stops by itself",
+    Cause.SUMMARY_TOO_LARGE: "return the summands from the loop, and sum them after it",
+}
+_TEAMS = {Scope.THREAD: "a thread", Scope.WARP: "part of a warp"}
+_BOUNDS = {
+    Bound.CODE_SIZE: "its code would take too long to compile",
+    Bound.LOCAL_MEMORY: "its arrays would not fit a thread's local memory",
+    Bound.CROSSES_LANES: "a thread would need the state of another",
+    Bound.LATENCY: "one thread would do work that XLA spreads over many",
+    Bound.THROUGHPUT: "its lanes would repeat work that XLA does once or on tensor cores",
+    Bound.SPILLS: "each lane would keep more than fit in registers",
+}
+_LONGEST_FACT = 60  # characters; a parameter can be a whole jaxpr
+
+
+def reason_for(node: Node, refusal: Refusal) -> str:
+    """Why XLA runs this node."""
+    primitive = node.primitive if refusal.eqn is None else compat.primitive_name(refusal.eqn)
+    facts = {name: _brief(fact) for name, fact in refusal.facts.items()}
+    words = _WORDS[refusal.cause].format(primitive=primitive, **facts)
+    if node.kind not in kinds.LOOPS:
+        return words
+    where = f"{primitive} at {refusal.line}" if refusal.line else primitive
+    parts = [f"the loop stays with XLA{f' because of {where}' if refusal.eqn else ''}: {words}"]
+    parts += [_nearest(refusal.nearest)] if refusal.nearest else []
+    parts += [f"to fuse it, {_ADVICE[refusal.cause]}"] if refusal.cause in _ADVICE else []
+    return "; ".join(parts)
+
+
+def _brief(fact: object) -> str:
+    text = " ".join(str(fact).split())
+    return (
+        text
+        if len(text) <= _LONGEST_FACT or isinstance(fact, str)
+        else f"{text[:_LONGEST_FACT]}..."
+    )
+
+
+def _nearest(miss: Miss) -> str:
+    words = f"with {_TEAMS[miss.team]} for each problem, {_BOUNDS[miss.bound]}"
+    if math.isinf(miss.estimate_us):
+        return words
+    return f"{words} (about {miss.estimate_us:,.0f} us against {miss.xla_us:,.0f})"
