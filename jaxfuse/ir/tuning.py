@@ -26,6 +26,7 @@ class Tuning:
     batch: Footprint = Footprint(32, 3)  # of a thread that leaves room for other blocks
     unroll: int = 8  # the usual factor, for the rows of a column or the steps of a loop
     cheap_instructions: int = 32  # for a point or a step, up to which only its accesses matter
+    code_budget: int = 12000  # for a kernel, as code_size.py counts. NVRTC takes up to about 10 s
     # The longest innermost extents that one thread takes whole, such as a pixel's 3 channels or a
     # pooling window. The planner splits a reduction for the schedule that it expects from these.
     short_run: int = 4

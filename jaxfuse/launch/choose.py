@@ -1,18 +1,32 @@
 """Chooses a plan's schedule by its kind. The numbers behind each choice come from the `Gpu`."""
 
-from dataclasses import replace
-
-from jaxfuse.ir.gpu import LARGEST_GRID, Gpu
-from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.launch import traffic
+from jaxfuse.launch.budget import within_budget
 from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, schedule_columns
 from jaxfuse.launch.elementwise import schedule_elementwise
+from jaxfuse.launch.grid import completed, within_grid
 from jaxfuse.launch.loops import schedule_loop
 from jaxfuse.launch.rows import schedule_rows
-from jaxfuse.launch.schedule import Schedule, power_above
+from jaxfuse.launch.schedule import Schedule
+
+__all__ = ["choose_schedule", "choose_schedules", "completed"]
+
+
+def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
+    """One for each plan. They are compiled together, so they share one budget for their code."""
+    shares_launch = len(kernel.plans) > 1
+    fastest = [_fastest(plan, gpu, shares_launch) for plan in kernel.plans]
+    return within_budget(kernel.plans, fastest, gpu, shares_launch)
 
 
 def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedule:
+    """For a plan that has the whole budget to itself."""
+    return within_budget([plan], [_fastest(plan, gpu, shares_launch)], gpu, shares_launch)[0]
+
+
+def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:
     lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
     block = gpu.tuning.block if shares_launch else None
     if plan.loops:
@@ -25,31 +39,4 @@ def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedu
         schedule = schedule_columns(plan, lanes, row, gpu, block)
     else:
         schedule = schedule_rows(plan, lanes, row, gpu, block)
-    schedule = completed(plan, schedule)
-    return schedule if schedule.blocks <= LARGEST_GRID else completed(plan, _fewer_blocks(schedule))
-
-
-def completed(plan: Plan, schedule: Schedule) -> Schedule:
-    """Fill in what follows from the rest: the numbers of blocks, and the width of indices."""
-    lanes, row = schedule.lanes, schedule.row
-    lane_blocks, row_blocks = lanes.chunks, schedule.cluster if plan.row else row.chunks
-    if plan.splits_lanes:
-        lane_blocks = plan.partials
-    elif plan.split:
-        row_blocks = plan.partials
-    schedule = replace(
-        schedule, lanes=replace(lanes, blocks=lane_blocks), row=replace(row, blocks=row_blocks)
-    )
-    bits = max(schedule.index_bits, traffic.index_bits(plan, schedule))
-    return replace(schedule, index_bits=bits)
-
-
-def _fewer_blocks(schedule: Schedule) -> Schedule:
-    """With more blocks than a grid holds, each thread takes several lanes."""
-    lanes, row = schedule.lanes, schedule.row
-    factor = power_above((lanes.blocks + 1) * row.blocks / LARGEST_GRID)
-    return replace(
-        schedule,
-        lanes=replace(lanes, unroll=lanes.unroll * factor),
-        row=replace(row, realigned=False),
-    )
+    return within_grid(plan, schedule)

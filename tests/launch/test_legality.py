@@ -12,8 +12,11 @@ from common import array
 from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.ir.code_size import least_code_size
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.gpu import H100, LARGEST_GRID, Gpu
+from jaxfuse.launch.budget import kernel_size
+from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.launch.legality import check_schedules
 from jaxfuse.planner.program import plan_program
 from jaxfuse.planner.setting import Setting, Target
@@ -27,10 +30,14 @@ def kernels_of(function, *arguments):
     return [step.kernel for step in program.steps if hasattr(step, "kernel")]
 
 
-def test_large_programs_get_legal_schedules():
+@pytest.fixture(scope="module")
+def kernels():
     with jax.enable_x64(True):
         programs = map(large_programs.program, range(100))
-        kernels = [k for function, arguments in programs for k in kernels_of(function, *arguments)]
+        return [k for function, arguments in programs for k in kernels_of(function, *arguments)]
+
+
+def test_large_programs_get_legal_schedules(kernels):
     for kernel, gpu in itertools.product(kernels, GPUS):
         check_schedules(kernel, schedules_of(kernel, gpu))
     codes = [generate(kernel, schedules_of(kernel, H100)) for kernel in kernels]
@@ -38,6 +45,17 @@ def test_large_programs_get_legal_schedules():
     assert any("jf::i64 block" in code.source for code in codes)
     assert any(len(kernel.plans) > 1 for kernel in kernels)
     assert any(plan.loops for kernel in kernels for plan in kernel.plans)
+
+
+@pytest.mark.parametrize("budget", [0, 100, 300])
+def test_schedules_shrink_legally_to_the_size_that_the_planner_counts_on(kernels, budget):
+    gpu = replace(H100, tuning=replace(H100.tuning, code_budget=budget))
+    for kernel in kernels:
+        schedules = choose_schedules(kernel, gpu)
+        check_schedules(kernel, schedules)
+        if not any(plan.loops or plan.size > LARGEST_GRID for plan in kernel.plans):
+            least = sum(least_code_size(plan, gpu) for plan in kernel.plans)
+            assert kernel_size(kernel.plans, schedules) <= max(budget, least)
 
 
 def test_more_rows_than_a_grid_has_blocks():

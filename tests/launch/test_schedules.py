@@ -4,6 +4,8 @@ Without a GPU they run in the emulator under ASan and UBSan. On one, this is the
 compute-sanitizer.
 """
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,8 @@ from jax import lax
 
 import emulator
 import jaxfuse
+from jaxfuse.launch import choose
+from jaxfuse.launch.budget import within_budget
 
 
 def centre(x):
@@ -103,20 +107,48 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_schedule_is_right(name, launches):
-    function, shapes, described = CASES[name]
+# One for each way in which a schedule can shrink.
+SHRINKING = [
+    *("odd flat", "odd long rows", "tiles", "tiles of cells", "strips", "shared launch"),
+    *("rows side by side", "rows within a warp", "realigned rows", "a cluster for each row"),
+    *("a split row", "held columns", "short runs", "rows and columns"),
+]
+
+
+def checked_schedules(name):
+    """Runs a case against `jax.jit`, and describes the schedules that it had."""
+    function, shapes, _ = CASES[name]
     rng = np.random.default_rng(0)
     # Small whole numbers, so that sums are exact in any order.
     args = [rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes]
-    schedules = [kernel.launch.schedule for kernel in jaxfuse.explain(function, *args).kernels]
-    assert any(described in schedule for schedule in schedules), schedules
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(function)(*args)
     with emulator.kernels(sanitize=True):
         results = jaxfuse.fuse(lambda *xs: function(*xs))(*args)
         jax.tree.map(np.testing.assert_array_equal, results, expected)
+    return [kernel.launch.schedule for kernel in jaxfuse.explain(function, *args).kernels]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_schedule_is_right(name, launches):
+    schedules, (*_, described) = checked_schedules(name), CASES[name]
+    assert any(described in schedule for schedule in schedules), schedules
     assert launches
+
+
+@pytest.mark.parametrize("name", SHRINKING)
+def test_schedule_is_right_with_the_least_code(name, monkeypatch):
+    changed = []
+
+    def without_budget(plans, fastest, gpu, shares_launch):
+        gpu = replace(gpu, tuning=replace(gpu.tuning, code_budget=0))
+        schedules = within_budget(plans, fastest, gpu, shares_launch)
+        changed.append(schedules != fastest)
+        return schedules
+
+    monkeypatch.setattr(choose, "within_budget", without_budget)
+    checked_schedules(name)
+    assert any(changed)
 
 
 def test_index_width_follows_the_largest_offset():
