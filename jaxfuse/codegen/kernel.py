@@ -8,16 +8,9 @@ from jaxfuse.codegen.shared_launch import write_shared_launch
 from jaxfuse.codegen.signature import INDEX_TYPES, parameters_of
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.dtypes import C_TYPES
-from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Kernel
-from jaxfuse.launch.choose import choose_schedule
 from jaxfuse.launch.legality import check_schedules
 from jaxfuse.launch.schedule import Schedule
-
-
-def schedules_of(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
-    shares_launch = len(kernel.plans) > 1
-    return [choose_schedule(plan, gpu, shares_launch) for plan in kernel.plans]
 
 
 def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:

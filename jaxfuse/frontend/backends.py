@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from jaxfuse import runtime
-from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.codegen.kernel import generate
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend.host_call import call_numpy
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.gpu import H100, Gpu
 from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Kernel
+from jaxfuse.launch.choose import choose_schedules
 
 Arrays = Sequence[jax.Array]
 Results = Sequence[jax.ShapeDtypeStruct]
@@ -68,7 +69,7 @@ class _ByStructure:
 
 @functools.lru_cache(maxsize=256)
 def _generate(wrapped: _ByStructure, gpu: Gpu) -> DeviceCode:
-    return generate(wrapped.kernel, schedules_of(wrapped.kernel, gpu))
+    return generate(wrapped.kernel, choose_schedules(wrapped.kernel, gpu))
 
 
 Backend = NumpyBackend | DeviceBackend

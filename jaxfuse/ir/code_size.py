@@ -12,12 +12,12 @@ from collections.abc import Hashable, Iterable
 from jaxfuse.ir.affine import Affine, Axis, Division, flatten
 from jaxfuse.ir.dtypes import BF16, E4M3, E5M2, F16, F64, kind
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.keys import plan_key
 from jaxfuse.ir.plan import Apply, Const, Load, Partial, Plan, Reduce, Store, Value, extent_of
-from jaxfuse.ir.printer import format_plan
 from jaxfuse.ir.sweeps import sweeps
 
 _PROLOGUE = 20  # a plan's parameters and coordinates
-_ACCESS = 2  # a load or a store, with its address
+ACCESS_SIZE = 2  # a load or a store, with its address
 _INDEX_STEP = 5  # a guard, which becomes a branch, or a division in an index
 _EXCHANGE = 20  # the shuffles and barriers that combine one total across threads
 _ROUNDING = {F16: 2, BF16: 2, E4M3: 5, E5M2: 5}  # to and from float32, for each op
@@ -28,7 +28,7 @@ def value_size(value: Value) -> int:
     if isinstance(value, Apply):
         return _op_size(value)
     if isinstance(value, Load):
-        return _ACCESS + _INDEX_STEP * len(value.guards) + _index_size([value.offset])
+        return ACCESS_SIZE + _INDEX_STEP * len(value.guards) + _index_size([value.offset])
     return value.cost + _index_size(value.affines)
 
 
@@ -65,7 +65,7 @@ class CodeSize:
             else:
                 self._held[value.axes] += value_size(value)
         for store in plan.stores:
-            self._held[store.axes] += _ACCESS + _index_size(store.affines)
+            self._held[store.axes] += ACCESS_SIZE + _index_size(store.affines)
             if isinstance(store, Partial):
                 self._add_total(store.axes, store.axes.union(plan.split))
         self._streamed = self._streamed_sizes(plan) if plan.row else self._held
@@ -104,7 +104,7 @@ def least_code_size(plan: Plan, gpu: Gpu) -> int:
 def code_key(plan: Plan) -> Hashable:
     """Equal for plans that share their code in a launch, as those for a tree's leaves do."""
     if not _is_flat(plan):
-        return format_plan(plan)
+        return plan_key(plan)
     numbers = {value: number for number, value in enumerate(plan.values)}
     nodes: tuple[Value | Store, ...] = (*plan.values, *plan.stores)
     return tuple((_without_shape(node), *(numbers[v] for v in node.operands)) for node in nodes)

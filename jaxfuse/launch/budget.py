@@ -12,8 +12,9 @@ from typing import NamedTuple
 from jaxfuse.ir.code_size import CodeSize, code_key
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.launch.grid import within_grid
-from jaxfuse.launch.schedule import Schedule, Spread, ceil_div, power_above
+from jaxfuse.launch.schedule import Schedule, Spread
 
 
 class _Option(NamedTuple):

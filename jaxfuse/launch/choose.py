@@ -6,12 +6,10 @@ from jaxfuse.launch import traffic
 from jaxfuse.launch.budget import within_budget
 from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, schedule_columns
 from jaxfuse.launch.elementwise import schedule_elementwise
-from jaxfuse.launch.grid import completed, within_grid
+from jaxfuse.launch.grid import within_grid
 from jaxfuse.launch.loops import schedule_loop
 from jaxfuse.launch.rows import schedule_rows
 from jaxfuse.launch.schedule import Schedule
-
-__all__ = ["choose_schedule", "choose_schedules", "completed"]
 
 
 def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
@@ -19,11 +17,6 @@ def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
     shares_launch = len(kernel.plans) > 1
     fastest = [_fastest(plan, gpu, shares_launch) for plan in kernel.plans]
     return within_budget(kernel.plans, fastest, gpu, shares_launch)
-
-
-def choose_schedule(plan: Plan, gpu: Gpu, shares_launch: bool = False) -> Schedule:
-    """For a plan that has the whole budget to itself."""
-    return within_budget([plan], [_fastest(plan, gpu, shares_launch)], gpu, shares_launch)[0]
 
 
 def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from jaxfuse.ir.gpu import VECTOR_WORDS, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.powers import ceil_div, power_above, power_below
+from jaxfuse.ir.sweeps import passes_over_memory
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above, power_below
-from jaxfuse.launch.sweeps import passes_over_memory
+from jaxfuse.launch.schedule import Run, Schedule, Spread
 
 
 def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> bool:

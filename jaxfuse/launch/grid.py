@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from jaxfuse.ir.gpu import LARGEST_GRID
 from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.powers import power_above
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import Schedule, power_above
+from jaxfuse.launch.schedule import Schedule
 
 
 def completed(plan: Plan, schedule: Schedule) -> Schedule:

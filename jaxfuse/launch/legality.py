@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_CLUSTER, LARGEST_GRID, WARP
 from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.ir.powers import power_above
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import Schedule, power_above
+from jaxfuse.launch.schedule import Schedule
 
 MOST_POINTS = 256  # of a thread, whose code is unrolled over them
 STAGED_BLOCKS = range(WARP, 8 * WARP + 1, WARP)  # the sizes that records.cuh has room for

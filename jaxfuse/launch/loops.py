@@ -7,9 +7,10 @@ import math
 
 from jaxfuse.ir.affine import Step
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
-from jaxfuse.ir.plan import Load, Loop, Plan, extent_of, innermost_step
+from jaxfuse.ir.plan import Load, Plan, Store, extent_of, innermost_step
+from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above, power_below
+from jaxfuse.launch.schedule import Run, Schedule, Spread
 
 
 def schedule_loop(
@@ -36,16 +37,6 @@ def schedule_loop(
     )
 
 
-def runs_in_turns(plan: Plan, loop: Loop) -> bool:
-    """Whether steps can be unrolled, with their loads ahead of earlier stores."""
-    rereads = any(load.buffer in plan.outputs and loop.step in load.axes for load in plan.loads)
-    return is_innermost(plan, loop) and loop.condition is None and not rereads
-
-
-def is_innermost(plan: Plan, loop: Loop) -> bool:
-    return not any(other.step.parent is loop.step for other in plan.loops)
-
-
 def _walks_along_memory(plan: Plan, gpu: Gpu) -> bool:
     leader = traffic.heavy(plan)[0]
     step = innermost_step(leader.axes)
@@ -64,7 +55,7 @@ def _block(occupancy: float, row: Spread, gpu: Gpu) -> int:
 
 def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
     """Lanes to a thread, for wider accesses or for more instructions that can overlap."""
-    if any(loop.condition for loop in plan.loops):
+    if plan.local_buffers or any(loop.condition for loop in plan.loops):
         return 1
     tuning = gpu.tuning
     occupancy = extent_of(plan.lanes) / gpu.multiprocessors  # at one lane for each thread
@@ -85,9 +76,8 @@ def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
 
 def _row(runs: tuple[Run, ...], lanes: int, gpu: Gpu) -> Spread:
     """The row is held whole, within one warp, so that a step needs no barrier."""
-    length, tuning = extent_of(axis for run in runs for axis in run), gpu.tuning
-    wanted = max(gpu.multiprocessors * tuning.low_occupancy / lanes, length / tuning.state_points)
-    threads = min(power_above(wanted), power_above(length), WARP)
+    length = extent_of(axis for run in runs for axis in run)
+    threads = gpu.team_threads(lanes, length)
     width = math.gcd(length, VECTOR_WORDS, power_above(length / threads))
     return Spread(runs, width, ceil_div(length, width * threads), threads)
 
@@ -99,12 +89,14 @@ def _unrolled_steps(
 
     More than the usual number are of use only until all lanes load `enough_bytes` in them.
     """
-    steps: set[Step | None] = {loop.step for loop in plan.loops if runs_in_turns(plan, loop)}
-    streams = [access for access in plan.accesses if innermost_step(access.axes) in steps]
+    steps: set[Step | None] = {loop.step for loop in plan.loops if not loop.condition}
+    steps -= {loop.step.parent for loop in plan.loops}  # only innermost loops are unrolled
+    accesses: tuple[Load | Store, ...] = (*plan.loads, *plan.stores)
+    streams = [access for access in accesses if innermost_step(access.axes) in steps]
     if not streams:
         return 1
     by_code = gpu.cached_instructions / max(plan.instructions * lanes.points * row.points, 1)
-    loads = [access for access in streams if isinstance(access, Load)]
+    loads = [access for access in streams if isinstance(access, Load) and not access.after]
     if not loads:
         return power_below(min(gpu.tuning.unroll, by_code))
     registers, loaded = 0.0, 0  # by a thread, and in bytes by all lanes, for one step

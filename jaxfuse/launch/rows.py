@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from jaxfuse.ir.gpu import LARGEST_BLOCK, VECTOR_WORDS, WARP, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.powers import ceil_div, power_above, power_below
+from jaxfuse.ir.sweeps import passes_over_memory
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above, power_below
-from jaxfuse.launch.sweeps import passes_over_memory
+from jaxfuse.launch.schedule import Run, Schedule, Spread
 
 
 def schedule_rows(

@@ -1,10 +1,10 @@
 """How a plan meets the hardware. Plain data, so that a test can force any legal schedule."""
 
-import math
 from dataclasses import dataclass
 
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.powers import ceil_div
 
 Run = tuple[Axis, ...]
 """Neighbouring axes that every access walks as one."""
@@ -89,17 +89,3 @@ class Schedule:
         phrases += [f"{self.steps} steps unrolled"] * (self.steps > 1)
         phrases += ["branches"] * self.branches + ["staged stores"] * self.staged
         return "; ".join([*phrases, f"{self.index_bits}-bit indices"])
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_above(n: float) -> int:
-    """The least power of two that is at least `n`."""
-    return 1 << (max(math.ceil(n), 1) - 1).bit_length()
-
-
-def power_below(n: float) -> int:
-    """The greatest power of two that is at most `n`, or 1."""
-    return 1 << (max(int(n), 1).bit_length() - 1)

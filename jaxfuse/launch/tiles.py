@@ -9,8 +9,9 @@ import math
 
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, Gpu
 from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.launch import traffic
-from jaxfuse.launch.schedule import Run, Schedule, Spread, ceil_div, power_above
+from jaxfuse.launch.schedule import Run, Schedule, Spread
 
 
 def schedule_tiles(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:

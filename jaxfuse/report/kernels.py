@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
-from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.codegen.kernel import generate
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Apply, Buffer, Kernel, Partial, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
+from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules import MOVES, family_of
@@ -44,7 +45,7 @@ class Describer:
         )
 
     def _generate(self, kernel: Kernel) -> tuple[Launch, str]:
-        schedules = schedules_of(kernel, self.gpu)
+        schedules = choose_schedules(kernel, self.gpu)
         code = generate(kernel, schedules)
         counts = Counter(schedule.describe() for schedule in schedules)
         launch = Launch(

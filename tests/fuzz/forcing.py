@@ -6,13 +6,15 @@ from dataclasses import replace
 from random import Random
 from unittest import mock
 
-from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.codegen.kernel import generate
 from jaxfuse.codegen.lowering import branches, records
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch import traffic
-from jaxfuse.launch.choose import completed
-from jaxfuse.launch.schedule import Schedule, Spread, ceil_div, power_above
+from jaxfuse.launch.choose import choose_schedules
+from jaxfuse.launch.grid import completed
+from jaxfuse.launch.schedule import Schedule, Spread
 from jaxfuse.planner import limits, loops, program
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import verifier
@@ -86,7 +88,7 @@ def forced_code(kernel, seed, gpu: Gpu):
     """The CUDA of a kernel, mostly with random schedules."""
     rng = Random(f"{seed} {format_kernel(kernel)}")
     if rng.random() < 0.2 or any(plan.size > 10_000 for plan in kernel.plans):
-        return generate(kernel, schedules_of(kernel, gpu))
+        return generate(kernel, choose_schedules(kernel, gpu))
     block = rng.choice([32, 32, 64, 128])
     clusters = len(kernel.plans) == 1 and gpu.arch >= 90
     schedules = []

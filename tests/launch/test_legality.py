@@ -11,7 +11,7 @@ import jaxfuse
 from common import array
 from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
-from jaxfuse.codegen.kernel import generate, schedules_of
+from jaxfuse.codegen.kernel import generate
 from jaxfuse.ir.code_size import least_code_size
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.gpu import H100, LARGEST_GRID, Gpu
@@ -39,8 +39,8 @@ def kernels():
 
 def test_large_programs_get_legal_schedules(kernels):
     for kernel, gpu in itertools.product(kernels, GPUS):
-        check_schedules(kernel, schedules_of(kernel, gpu))
-    codes = [generate(kernel, schedules_of(kernel, H100)) for kernel in kernels]
+        check_schedules(kernel, choose_schedules(kernel, gpu))
+    codes = [generate(kernel, choose_schedules(kernel, H100)) for kernel in kernels]
     assert any(code.cluster > 1 for code in codes)
     assert any("jf::i64 block" in code.source for code in codes)
     assert any(len(kernel.plans) > 1 for kernel in kernels)
@@ -96,7 +96,7 @@ def test_many_column_sums_fit_shared_memory():
 )
 def test_a_contradiction_is_an_error(spread, change, fault):
     (kernel,) = kernels_of(lambda x: x - x.sum(-1, keepdims=True), array(64, 4096))
-    (schedule,) = schedules_of(kernel, H100)
+    (schedule,) = choose_schedules(kernel, H100)
     broken = replace(schedule, **{spread: replace(getattr(schedule, spread), **change)})
     with pytest.raises(jaxfuse.JaxfuseError, match=f"{kernel.name} .*{fault}"):
         generate(kernel, [broken])

@@ -17,8 +17,8 @@ from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import AfterLoop, Load, Monoid, Partial, Plan, Reduce, Value, innermost_step
+from jaxfuse.ir.sweeps import sweep_numbers
 from jaxfuse.launch.schedule import Schedule, Spread
-from jaxfuse.launch.sweeps import phases
 
 Totals = dict[tuple[Partial, Point], s.Variable]
 
@@ -38,7 +38,7 @@ class _Body:
         self.thread = Thread(self.builder, Order(plan), self.lanes, self.row, self._finish)
         self.thread.arms = arms_of(plan) if schedule.branches else {}
         self.loops = Loops(plan, self.thread, schedule)
-        self.sweep_of = phases(plan)
+        self.sweep_of = sweep_numbers(plan)
         self.partials = [store for store in plan.stores if isinstance(store, Partial)]
         self.splits_lanes = plan.splits_lanes
         self.sites = 0  # how many exchanges across a cluster have been emitted

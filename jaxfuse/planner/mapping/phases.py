@@ -39,8 +39,9 @@ class Phased:
 def cut_into_phases(loop: LoopNode, facts: Facts, mapping: Mapping) -> Phased:
     walk = _Walk(loop, facts, mapping)
     walk.loop(loop)
-    for var in loop.inputs:
-        walk.tally.operand(var, walk.asked.get(var, {}), walk.initial)
+    for var in filter(walk.asked.__contains__, loop.inputs):
+        held = walk.tally.elements(walk.placed(var, Storage.GLOBAL))
+        walk.tally.operand(var, held, walk.asked[var], walk.initial)
     return Phased(replace(mapping, phases=walk.phases), walk.tally.total(), walk.obstacle)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from jaxfuse.ir.affine import Affine, Axis, Position, Step
-from jaxfuse.ir.code_size import value_size
+from jaxfuse.ir.code_size import ACCESS_SIZE, value_size
 from jaxfuse.ir.gpu import WORD
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.ops import OPS
@@ -16,7 +16,6 @@ from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement
 from jaxfuse.planner.rules import RULES, family_of
 
-_ACCESS_SIZE = 2  # of a load or a store, as `value_size` counts
 _PICK = 2  # instructions for each register that a computed index could mean
 _LITERAL_NODES = 8
 
@@ -60,6 +59,10 @@ class Tally:
     def _copies(self, axes: frozenset[Axis]) -> int:
         return self._runs(frozenset(axis for axis in axes if not isinstance(axis, Step)))
 
+    def elements(self, placement: Placement) -> int:
+        """How many of an array's a thread has."""
+        return placement.held * self._copies(placement.axes)
+
     def _is_static(self, affines: Iterable[Affine]) -> bool:
         """Whether these are constants, once all that is to be unrolled has been."""
         affines = list(affines)
@@ -82,7 +85,7 @@ class Tally:
         self._work.exchanges += rounds * self._runs(around)
 
     def holds(self, placement: Placement, var: Var, is_carried: bool = False) -> None:
-        count = placement.held * self._copies(placement.axes)
+        count = self.elements(placement)
         if placement.storage is Storage.LOCAL:
             self._work.local_bytes += count * var.dtype.itemsize
         elif placement.storage is Storage.REGISTERS and is_carried:
@@ -106,25 +109,32 @@ class Tally:
             self._add(axes_of(position) | around, *[_PICK * placement.held] * 2)
 
     def operand(
-        self, var: Var, positions: Iterable[Position], initial: Collection[Position]
+        self, var: Var, held: int, positions: Iterable[Position], initial: Collection[Position]
     ) -> None:
-        if _is_literal(var):
-            self._work.code_size += sum(self._copies(axes_of(at)) for at in positions)
-            return
-        copies = reads = 0
+        """What is read at the same place on every step is read once, and waits in registers."""
+        fixed = kept = copies = reads = 0
         for position in positions:
             axes = axes_of(position)
-            self._access(Storage.GLOBAL, axes)
-            copies += self._copies(axes)
             if any(isinstance(axis, Step) for axis in axes):
+                self._access(Storage.GLOBAL, axes)
+                copies += self._copies(axes)
                 reads += self._runs(axes) * (self._team.threads if self._team.axis in axes else 1)
-            elif position not in initial and axes.isdisjoint(self._steps):
-                self._work.register_bytes += self._copies(axes) * max(var.dtype.itemsize, WORD)
-        self._work.operands[var] = OperandUse(copies, reads)
+            else:
+                fixed += self._copies(axes)
+                kept += self._copies(axes) * (
+                    position not in initial and axes.isdisjoint(self._steps)
+                )
+        fixed, kept = min(fixed, held), min(kept, held)
+        if _is_literal(var):
+            self._work.code_size += fixed
+            return
+        self._add(frozenset(), ACCESS_SIZE * fixed, fixed)
+        self._work.register_bytes += kept * max(var.dtype.itemsize, WORD)
+        self._work.operands[var] = OperandUse(copies + fixed, reads)
 
     def _access(self, storage: Storage, axes: frozenset[Axis]) -> None:
         runs, work = self._runs(axes), self._work
-        self._add(axes, _ACCESS_SIZE, 1)
+        self._add(axes, ACCESS_SIZE, 1)
         in_phase = any(isinstance(axis, Step) and axis not in self._steps for axis in axes)
         if storage is Storage.LOCAL or in_phase:
             work.accesses += runs

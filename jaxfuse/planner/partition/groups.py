@@ -79,7 +79,7 @@ class Partition:
         return unit.assembly
 
     def _values(self, group: Unit) -> int:
-        return len(self.assembly(group).evaluator.values)
+        return self.assembly(group).evaluator.values.weight
 
     def _connect(self, unit: Unit, results: Iterable[Var], after: Sequence[Unit] = ()) -> None:
         unit.needs = {*after, *(self.owner[var] for var in unit.leaves if var in self.owner)}
@@ -124,7 +124,10 @@ class Partition:
         if len(group.leaves | other.leaves) + len(written) > limits.PLAN_BUFFERS:
             return
         values = self._values(group) + (self._values(other) if other.assembly else 0)
-        if (values > limits.PLAN_VALUES and not group.has(Kind.LOOP)) or _has_detour(group, other):
+        # If the row is too long to hold, each reduction may compute all that is before it again.
+        sweeps = 1 + sum(task.kind is Kind.REDUCE for task in (*group.tasks, *other.tasks))
+        is_too_large = values > limits.PLAN_VALUES or values * sweeps > 4 * limits.PLAN_VALUES
+        if (is_too_large and not group.has(Kind.LOOP)) or _has_detour(group, other):
             return
         tasks = sorted([*group.tasks, *other.tasks], key=self._position.__getitem__)
         assembly = self._extended(group, other)

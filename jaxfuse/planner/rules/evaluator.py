@@ -30,7 +30,7 @@ class Evaluator:
     @property
     def effort(self) -> int:
         """The values made, and a share for the elements that views have led through."""
-        return len(self.values) + len(self.known) // 8
+        return self.values.weight + len(self.known) // 8
 
     def value(self, var: Var, position: Position) -> Value:
         return self.run(_just(var, position))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Affine, Axis, Position
+from jaxfuse.ir.code_size import value_size
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS, Op
 from jaxfuse.ir.plan import (
@@ -29,6 +30,7 @@ from jaxfuse.planner import limits
 
 _NOWHERE: frozenset[Axis] = frozenset()
 _SMALL = 1 << 30  # sums and products beyond it are arithmetic, not indexing
+_USUAL_SIZE = 3  # of a value's code
 
 _COMPARISONS: dict[str, Callable[[Affine], tuple[Affine, ...]]] = {
     "ge": lambda difference: (difference,),
@@ -42,13 +44,17 @@ _COMPARISONS: dict[str, Callable[[Affine], tuple[Affine, ...]]] = {
 class Values:
     def __init__(self) -> None:
         self._made: dict[Hashable, Value] = {}
+        self._code_size = 0
 
-    def __len__(self) -> int:
-        return len(self._made)
+    @property
+    def weight(self) -> int:
+        """How many values there are, with a costly one counted as several."""
+        return max(len(self._made), self._code_size // _USUAL_SIZE)
 
     def _once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._made:
-            self._made[key] = make()
+            self._made[key] = made = make()
+            self._code_size += value_size(made) if isinstance(made, Apply) else 0
         return self._made[key]
 
     def const(self, value: Any, dtype: np.dtype) -> Const:

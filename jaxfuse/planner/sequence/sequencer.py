@@ -1,23 +1,21 @@
-"""Puts kernels and XLA's operations in order, with independent plans packed into launches."""
+"""Puts kernels and XLA's operations in order."""
 
 import heapq
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxfuse.ir.plan import Apply, Kernel, Plan
+from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.verifier import verify
-from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
 from jaxfuse.planner.partition.groups import Partition, Unit
 from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.refusal import Cause, Refusal
+from jaxfuse.planner.sequence.launches import kernel_name, packed
 from jaxfuse.planner.sequence.steps import KernelStep, ProgramStep, XlaStep
 from jaxfuse.planner.setting import Target
 
-SMALL_PLAN = 1 << 20  # points, below which a launch saved counts for more than a tuned block
 _FREE_VIEW = Refusal(Cause.FREE_VIEW)
 
 
@@ -55,7 +53,9 @@ class _Sequencer:
                 else:
                     groups.append(unit)
             plans = [(group, self._plan(group)) for group in groups]
-            for launch in _packed([(group, plan) for group, plan in plans if plan.stores]):
+            for launch in packed(
+                [(group, plan) for group, plan in plans if plan.outputs], target.gpu
+            ):
                 self._add(self._kernel_step(launch))
         self._run_in_xla(graph.outputs, _FREE_VIEW)
 
@@ -82,7 +82,7 @@ class _Sequencer:
 
     def _kernel_step(self, launch: Sequence[tuple[Unit, Plan]]) -> KernelStep:
         plans = tuple(plan for _, plan in launch)
-        kernel = Kernel(_kernel_name(self.name, plans), plans)
+        kernel = Kernel(kernel_name(self.name, plans), plans)
         verify(kernel)
         var_of = {var.buffer: var for unit, _ in launch for var in (*unit.leaves, *unit.results)}
         nodes: dict[Node, None] = dict.fromkeys(n for unit, _ in launch for n in unit.nodes())
@@ -135,32 +135,3 @@ def _in_program_order(steps: Sequence[ProgramStep], graph: Graph) -> list[Progra
 
 def _has_effects(step: ProgramStep) -> bool:
     return isinstance(step, XlaStep) and bool(step.node.eqn and step.node.eqn.effects)
-
-
-def _packed(groups: Sequence[tuple[Unit, Plan]]) -> Iterator[list[tuple[Unit, Plan]]]:
-    shared: list[tuple[Unit, Plan]] = []
-    pointers = 0
-    for unit, plan in groups:
-        is_small = plan.size <= SMALL_PLAN or unit.has(Kind.FINISH)
-        if plan.loops or (plan.reductions and not is_small):
-            yield [(unit, plan)]
-            continue
-        count = len(plan.inputs) + len(plan.outputs)
-        if shared and pointers + count > limits.KERNEL_BUFFERS:
-            yield shared
-            shared, pointers = [], 0
-        shared.append((unit, plan))
-        pointers += count
-    if shared:
-        yield shared
-
-
-def _kernel_name(function: str, plans: Sequence[Plan]) -> str:
-    """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
-    plan = max(plans, key=lambda plan: plan.size)
-    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.split}
-    words = [word for word, present in features.items() if present]
-    ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
-    ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
-    words += [op.label.removesuffix("_element_type") for op in ranked[:3]] or ["copy"]
-    return "_".join(["fused", *re.findall("[A-Za-z0-9]+", " ".join([function[:40], *words]))])

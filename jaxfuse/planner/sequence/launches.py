@@ -1,0 +1,47 @@
+"""Packs independent plans into launches, and names those."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+
+from jaxfuse.ir.code_size import code_key, least_code_size
+from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.plan import Apply, Plan
+from jaxfuse.planner import limits
+from jaxfuse.planner.assemble.tasks import Kind
+from jaxfuse.planner.partition.groups import Unit
+
+Launch = list[tuple[Unit, Plan]]
+
+
+def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
+    shared: Launch = []
+    pointers, codes = 0, dict[Hashable, int]()
+    # A quarter of the budget lets each thread still take a wide group of points.
+    room = gpu.tuning.code_budget // 4
+    for unit, plan in groups:
+        # For a small plan a launch saved counts for more than a tuned block.
+        is_small = gpu.memory_us(WORD * plan.size) <= gpu.launch_us or unit.has(Kind.FINISH)
+        if len(groups) == 1 or plan.loops or (plan.reductions and not is_small):
+            yield [(unit, plan)]
+            continue
+        count, key = len(plan.inputs) + len(plan.outputs), code_key(plan)
+        size = codes.get(key) or least_code_size(plan, gpu)
+        is_full = key not in codes and sum(codes.values()) + size > room
+        if shared and (is_full or pointers + count > limits.KERNEL_BUFFERS):
+            yield shared
+            shared, pointers, codes = [], 0, {}
+        shared.append((unit, plan))
+        pointers, codes[key] = pointers + count, size
+    if shared:
+        yield shared
+
+
+def kernel_name(function: str, plans: Sequence[Plan]) -> str:
+    """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
+    plan = max(plans, key=lambda plan: plan.size)
+    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.split}
+    words = [word for word, present in features.items() if present]
+    ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
+    ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
+    words += [op.label.removesuffix("_element_type") for op in ranked[:3]] or ["copy"]
+    return "_".join(["fused", *re.findall("[A-Za-z0-9]+", " ".join([function[:40], *words]))])
