@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -171,6 +172,18 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
 def primitive_name(eqn: Any) -> str:
     """The name of an equation's primitive, also where jax 0.12 wraps it for a backward pass."""
     return str(getattr(eqn.primitive, "prim", eqn.primitive).name)
+
+
+def is_foreign(eqn: Any) -> bool:
+    """Whether its primitive is neither JAX's nor jaxfuse's, whatever it is called."""
+    return getattr(eqn.primitive, "prim", eqn.primitive) not in _own_primitives()
+
+
+@cache
+def _own_primitives() -> frozenset[Any]:
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(("jax.", "jaxfuse."))]
+    items = (item for module in modules for item in list(vars(module).values()))
+    return frozenset(item for item in items if issubclass(type(item), core.Primitive))
 
 
 def is_plain_jit(eqn: Any) -> bool:

@@ -103,19 +103,28 @@ class Affine:
     __slots__ = ("_hash", "hi", "lo", "offset", "terms")
 
     def __init__(self, offset: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
-        self.offset = self.lo = self.hi = int(offset)
+        self.offset = lo = hi = int(offset)
         self.terms: Mapping[Atom, int] = {a: c for a, c in terms.items() if c} if terms else {}
         for atom, coefficient in self.terms.items():
             low, high = (atom.lo, atom.hi) if coefficient > 0 else (atom.hi, atom.lo)
-            self.lo += coefficient * low
-            self.hi += coefficient * high
-        self._hash = hash((self.offset, frozenset(self.terms.items())))
+            lo, hi = lo + coefficient * low, hi + coefficient * high
+        self.lo, self.hi = lo, hi
+        self._hash: int | None = None
+
+    def _shifted(self, distance: int) -> Affine:
+        """Most expressions are made so, and have no need to find their bounds again."""
+        new = Affine.__new__(Affine)
+        new.offset, new.lo, new.hi = self.offset + distance, self.lo + distance, self.hi + distance
+        new.terms, new._hash = self.terms, None
+        return new
 
     @staticmethod
     def of(atom: Atom) -> Affine:
         return Affine(atom.lo) if atom.lo == atom.hi else Affine(0, {atom: 1})
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((self.offset, frozenset(self.terms.items())))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -128,9 +137,9 @@ class Affine:
 
     def __add__(self, other: Affine | int) -> Affine:
         if not isinstance(other, Affine):
-            return Affine(self.offset + int(other), self.terms) if other else self
-        if self is ZERO:
-            return other
+            return self._shifted(int(other)) if other else self
+        if not other.terms or not self.terms:
+            return self + other.offset if self.terms else other + self.offset
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
             terms[atom] = terms.get(atom, 0) + coefficient
@@ -209,14 +218,18 @@ class Affine:
 
     def substitute(self, replace: Callable[[Atom], Affine]) -> Affine:
         """Replace every atom but the divisions, which are simplified afresh."""
-        result = Affine(self.offset)
+        offset, terms = self.offset, dict[Atom, int]()
         for atom, coefficient in self.terms.items():
             if isinstance(atom, Division):
-                quotient, remainder = divmod(atom.operand.substitute(replace), atom.divisor)
-                result += (quotient if isinstance(atom, Quotient) else remainder) * coefficient
+                new = divmod(atom.operand.substitute(replace), atom.divisor)[
+                    isinstance(atom, Remainder)
+                ]
             else:
-                result += replace(atom) * coefficient
-        return result
+                new = replace(atom)
+            offset += new.offset * coefficient
+            for part, factor in new.terms.items():
+                terms[part] = terms.get(part, 0) + factor * coefficient
+        return Affine(offset, terms)
 
     def recombined(self) -> Affine:
         """Write out each remainder that then cancels its quotient or shows a wider alignment."""

@@ -59,7 +59,7 @@ class Tuning:
     rows_per_partial: tuple[int, int] = (4, 16)
 
     # ---- Loops ----
-    loop_code_budget: int = 12000  # as `code_budget`, for a step
+    loop_code_budget: int = 10000  # the part of `code_budget` that the steps may take
     state_registers: int = 224  # of a thread, for values that live from one step to the next
     smallest_block: int = 8  # threads, which spread few lanes over many multiprocessors
     low_occupancy: int = 256  # up to which threads cannot hide each other's waits for memory

@@ -4,8 +4,10 @@ Occupancy is the number of threads for each multiprocessor.
 """
 
 import math
+from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
+from jaxfuse.ir.code_size import CodeSize
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import Load, Plan, Store, extent_of, innermost_step
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
@@ -16,14 +18,23 @@ from jaxfuse.launch.schedule import Run, Schedule, Spread
 def schedule_loop(
     plan: Plan, runs: tuple[Run, ...], row_runs: tuple[Run, ...], gpu: Gpu
 ) -> Schedule:
-    tuning, row = gpu.tuning, _row(row_runs, extent_of(plan.lanes), gpu)
-    if _walks_along_memory(plan, gpu) and not row_runs:
+    row = _row(row_runs, extent_of(plan.lanes), gpu)
+    # How often the code may be repeated, for several lanes of a thread and several steps.
+    copies = gpu.tuning.code_budget / CodeSize(plan).unrolled({row.axes: row.points})
+    schedule = _fastest(plan, runs, row, power_below(copies), gpu)
+    steps = min(schedule.steps, power_below(copies / schedule.lanes.points - 1))
+    return replace(schedule, steps=steps)
+
+
+def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: Gpu) -> Schedule:
+    tuning = gpu.tuning
+    if _walks_along_memory(plan, gpu) and not row.runs:
         # Each lane has cache lines of its own. They are moved whole only if few are open at once.
         is_cheap = plan.instructions <= tuning.cheap_instructions
         lanes = Spread(runs, threads=tuning.smallest_block if is_cheap else WARP)
         steps = _unrolled_steps(plan, lanes, row, gpu, occupancy=1, enough_bytes=math.inf)
         return Schedule(lanes, steps=steps)
-    width = _width(plan, runs[-1], gpu) if runs and not row_runs else 1
+    width = min(_width(plan, runs[-1], gpu), widest) if runs and not row.runs else 1
     occupancy = extent_of(plan.lanes) // width * row.threads / gpu.multiprocessors
     lanes = Spread(runs, width, threads=_block(occupancy, row, gpu) // row.threads)
     if all(loop.condition for loop in plan.loops):

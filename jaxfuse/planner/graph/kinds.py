@@ -15,6 +15,8 @@ CALLS = PLAIN_CALLS | CUSTOM_CALLS | {CHECKPOINT: "jaxpr"}
 MARKERS = frozenset(["name", "stop_gradient", "copy", "stage"])  # they only return their operands
 DONATED = "jaxfuse_donated"  # the name that marks a donated input
 
+FOREIGN = "foreign"  # stands for the name of a library's primitive, which could be one of JAX's
+
 LOOPS = frozenset(["scan", "while"])
 MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])
 CONVOLUTION = "conv_general_dilated"

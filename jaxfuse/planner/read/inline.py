@@ -79,7 +79,7 @@ class Inliner:
         return compat.primitive_name(eqn) != "jit" or compat.is_plain_jit(eqn)
 
     def _equation(self, eqn: Any, args: list[Var]) -> Sequence[Var]:
-        kind = compat.primitive_name(eqn)
+        kind = kinds.FOREIGN if compat.is_foreign(eqn) else compat.primitive_name(eqn)
         if kind in _TRANSPARENT and not not_understood(eqn.params, _TRANSPARENT[kind]):
             if kind in kinds.MARKERS:
                 return self._marked(eqn, args)
