@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -45,10 +46,13 @@ class _Encoder:
         self.numbers = {part: number for number, part in enumerate(parts)}
 
     def contents(self, part: Any) -> Hashable:
-        return type(part), *(self.encode(getattr(part, f.name)) for f in fields(part))
+        names = _field_names(part.__class__)
+        return part.__class__, *[self.encode(getattr(part, name)) for name in names]
 
     def encode(self, item: object) -> Hashable:
         match item:
+            case None | int() | str() | np.dtype() | Op():
+                return item
             case Value() | Axis() | Buffer() | Loop() | Store() if item in self.numbers:
                 return self.numbers[item]
             case tuple():
@@ -59,6 +63,9 @@ class _Encoder:
                 return item.offset, *((self.encode(a), c) for a, c in item.terms.items())
             case np.generic():
                 return item.dtype, item.tobytes()
-            case Op():
-                return item
         return self.contents(item) if is_dataclass(item) else item
+
+
+@cache
+def _field_names(record: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(record))
