@@ -4,7 +4,6 @@ jax.jit and jaxfuse each get a fresh process with empty caches, so that neither 
 XLA tuned for the other.
 """
 
-import importlib
 import multiprocessing
 import os
 import tempfile
@@ -55,9 +54,7 @@ def _isolate(cache):
 
 def _time(name, variant, small):
     (workload,) = workloads.select([name], small)
-    for module in workload.needs:
-        importlib.import_module(module)
-    shapes = jax.eval_shape(lambda: workload.args(small))
+    shapes = workload.shapes(small)
     start = time.perf_counter()
     main_variants(workload)[variant].compile(workload, shapes)
     return time.perf_counter() - start

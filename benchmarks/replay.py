@@ -18,8 +18,6 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import jax
-
 import jaxfuse
 from benchmarks import workloads
 from jaxfuse import runtime
@@ -44,7 +42,7 @@ def dump(selected, folder, compiled=False):
     folder.mkdir(parents=True, exist_ok=True)
     for workload in selected:
         fused = jaxfuse.fuse(workload.fn, donate_argnums=workload.donate)
-        report = jaxfuse.explain(workload.outer(fused), *jax.eval_shape(workload.args))
+        report = jaxfuse.explain(workload.outer(fused), *workload.shapes())
         parts = {
             "xla": [f"{left.primitive}: {left.reason}" for left in report.left_to_xla],
             "plan": [f"{kernel.plan}\n{kernel.launch}" for kernel in report.kernels],

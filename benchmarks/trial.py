@@ -1,7 +1,6 @@
 """One workload's programs: compiled ahead of time in a pool, then checked and timed."""
 
 import functools
-import importlib
 import os
 import threading
 import time
@@ -50,7 +49,7 @@ class Trial:
     def __init__(self, workload, rivals, small, pool, alone=False):
         self.workload, self.alone = workload, alone
         self.compiled, self.build_seconds = {}, {}
-        self.shapes, self.failure = attempt(functools.partial(self._load, small))
+        self.shapes, self.failure = attempt(functools.partial(self.workload.shapes, small))
         if self.failure:
             return
         self.make_args = pool.submit(self._compile_args, small)
@@ -98,12 +97,6 @@ class Trial:
                 kernels, _ = attempt(functools.partial(programs.profile, batches[name], calls))
                 row["profile"][name] = kernels or []
         return row
-
-    def _load(self, small):
-        """The arguments' shapes. Imports come first, so that no variant's time includes them."""
-        for module in self.workload.needs:
-            importlib.import_module(module)
-        return jax.eval_shape(lambda: self.workload.args(small))
 
     def _compile_args(self, small):
         if self.workload.family != "model" and len(jax.tree.leaves(self.shapes)) > 16:

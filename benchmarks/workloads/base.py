@@ -1,5 +1,6 @@
 """What a workload is, and the pieces from which the families make their arguments."""
 
+import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,12 @@ class Workload:
 
     def args(self, small: bool = False, seed: int = 0) -> tuple:
         return self.make(Draw(seed), lambda full, tiny: tiny if small else full)
+
+    def shapes(self, small: bool = False) -> tuple:
+        """Of the arguments. The imports come first, as one inside a trace would leak tracers."""
+        for module in self.needs:
+            importlib.import_module(module)
+        return jax.eval_shape(lambda: self.args(small))
 
     def jit(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(self.outer(fn), donate_argnums=self.donate)

@@ -28,6 +28,7 @@ def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
         grid=(sum(schedule.blocks for schedule in schedules), 1, 1),
         block=(first.threads, 1, 1),
         cluster=first.cluster,
+        has_user_code=any(op.preamble for op in kernel.ops),
     )
 
 

@@ -43,7 +43,9 @@ def _best(loop: LoopNode, notes: Notes, target: Target) -> Option | Refusal:
     if target.refusal:
         return target.refusal
     facts = analyse(plain.loop)
-    listed = list(options(plain, facts, gpu))
-    for version in sunk_versions(plain, facts, notes):
-        listed += options(version, analyse(version.loop), gpu)
-    return choose(listed, xla_time(plain.loop, facts, gpu))
+    xla_us, versions = xla_time(plain.loop, facts, gpu), sunk_versions(plain, facts, notes)
+    sunk = [found for each in versions for found in options(each, analyse(each.loop), gpu)]
+    # A sum over lanes may be one over devices, which a kernel cannot wait for.
+    if target.may_fall_back and any(found.estimate.us <= xla_us for found in sunk):
+        return choose(sunk, xla_us)
+    return choose([*options(plain, facts, gpu), *sunk], xla_us)

@@ -59,10 +59,10 @@ class Cause(Enum):
 
 
 class Bound(Enum):
-    """What holds a mapping back. The first three are limits, and the others cost time."""
+    """What holds a mapping back. First the limits, from the nearest miss to the farthest."""
 
-    CODE_SIZE = auto()
     LOCAL_MEMORY = auto()
+    CODE_SIZE = auto()
     CROSSES_LANES = auto()
     LATENCY = auto()  # of one thread that does what XLA spreads over many
     THROUGHPUT = auto()  # of all threads, which repeat work or do that of tensor cores

@@ -42,7 +42,7 @@ _WORDS = {
     Cause.TRIP_COUNT: "its length is {length}",
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
     Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",
-    Cause.STEP_TOO_LARGE: "the step has more small factorizations and sorts than a kernel can hold",
+    Cause.STEP_TOO_LARGE: "its step is more than one kernel can hold",
     Cause.PRODUCT_OF_INPUTS: "it is a large product, neither of whose factors depends on the carry",
     Cause.PREDICATE_OVER_LANES: "it mixes {extent} lanes to decide whether all go on",
     Cause.SUMMARY_TOO_LARGE: "it mixes {extent} lanes, and its terms outweigh the loop's xs and ys",

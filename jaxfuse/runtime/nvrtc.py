@@ -13,6 +13,7 @@ from jaxfuse.runtime.binary import Binary
 
 # The planner alone decides what contracts into an FMA, and subnormals are kept.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+_FIRST_VERSION_WITH_MINIMAL = (12, 4)
 _FIRST_VERSION_WITH_CACHE = (12, 9)
 _UNKNOWN_ARCH = "Check JAXFUSE_CUDA_ARCH. A GPU older than sm_75 needs the `cuda12` extra."
 _INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]', re.MULTILINE)
@@ -48,6 +49,8 @@ def options(code: DeviceCode, arch: int, nvrtc: Library) -> tuple[str, ...]:
     chosen = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]
     if nvrtc.version >= _FIRST_VERSION_WITH_CACHE:
         chosen.append("--no-cache")  # its cache ignores --ftz and --prec-div
+    if nvrtc.version >= _FIRST_VERSION_WITH_MINIMAL and not code.has_user_code:
+        chosen.append("--minimal")  # the same machine code, about 10 ms sooner
     if _includes_other_headers(code):
         chosen += [f"--include-path={folder}" for folder in _toolkit_headers()]
     return tuple(chosen)

@@ -95,8 +95,9 @@ def test_different_plans_of_a_launch_share_the_budget():
     def function(*xs):
         return [powers(x, 4, exponent=1.5 + n) for n, x in enumerate(xs)]
 
-    (kernel,) = kernels_of(function, *[spec(1 << 22)] * 16)
-    assert source_of(kernel).count("jf::pow(") <= MOST_CALLS
+    kernels = kernels_of(function, *[spec(1 << 22)] * 16)
+    assert 0 < len(kernels) < 16
+    assert all(source_of(kernel).count("jf::pow(") <= MOST_CALLS for kernel in kernels)
 
 
 def test_plans_that_share_their_code_count_once():

@@ -154,8 +154,8 @@ def test_terms_that_outweigh_the_xs_and_ys_are_not_stacked():
     def function(rates, signal):
         return lax.scan(lambda h, x: (rates * h + x, jnp.sum(h)), rates, signal)[1]
 
-    (reason,) = loops_left(jaxfuse.explain(function, *SHARED_XS["one_signal"][1:]))
-    assert "mixes 200 lanes" in reason and "return the summands" in reason
+    (reason,) = loops_left(jaxfuse.explain(function, uniform(0, 1, 2000), normal(STEPS)))
+    assert "mixes 2000 lanes" in reason and "return the summands" in reason
 
 
 def test_narrow_terms_are_stacked_before_they_are_widened():

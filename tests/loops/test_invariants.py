@@ -74,12 +74,11 @@ def test_an_earlier_loop_stores_only_what_the_moved_work_reads():
     assert len(jaxfuse.explain(run, W, XS).kernels[0].results) == 1
 
 
-def test_the_start_of_a_carry_is_no_constant():
+def test_the_start_of_a_carry_is_no_constant(backend, launches):
     def run(w):
         return lax.fori_loop(0, STEPS, lambda _, h: h / jnp.sum(h * w), w)
 
-    (reason,) = loops_left(jaxfuse.explain(run, W))
-    assert "reduce_sum" in reason
+    assert_fuses(launches, run, W)
 
 
 def test_a_callback_stays_in_the_branch_that_guards_it():

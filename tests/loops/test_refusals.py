@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from loops.loop_checks import LANES, STEPS, assert_same, loops_left, normal
+from loops.loop_checks import LANES, STEPS, assert_fuses, assert_same, loops_left, normal
 
 pytestmark = pytest.mark.jax_facing
 
@@ -42,33 +42,56 @@ def outer_product_of_a_sweep(rows):
     return lax.map(lambda row: jnp.outer(*[sweep(row)] * 2), rows)
 
 
+def projected(xs, w):
+    return lax.scan(lambda h, x: (jnp.tanh(h + x @ w), None), xs[0, :, :8], xs)[0]
+
+
 dense = repeated(lambda h, w: jnp.tanh(h @ w))
-REFUSED = {
-    "large_product": (dense, [(4, LANES), (LANES, LANES)], "dot_general at .*multiply before"),
-    "any_predicate": (until_all_are_small, [(LANES,)], "reduce_or at .*test_refusals.py.*vmap"),
-    "effects": (repeated(watched), [(LANES,)], "debug_callback .*effects"),
-    "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), [(LANES,)], "mixes 200 lanes"),
-    "total_in_use": (looks_at_its_total, [(LANES,)], "reduce_sum at .*mixes 200 lanes"),
-    "too_much_state": (repeated(lambda a: a - a.mT / 9), [(5, 12, 12)], "144 values of state"),
-    "unrelated_shapes": (two_at_once, [(LANES,), (300,)], "values of state"),
-    "carried_sweep": (repeated(sweep), [(32,)], "inner scan"),
-    "sweep_used_twice": (outer_product_of_a_sweep, [(3, 32)], "inner scan"),
+WIDE = 2000  # values, which no thread can hold
+COUPLED = {  # a function, its arguments' shapes at some width, and why a wide one stays with XLA
+    "any_predicate": (until_all_are_small, lambda n: [(n,)], "reduce_or at .*refusals.py.*vmap"),
+    "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), lambda n: [(n,)], "mixes 2000"),
+    "total_in_use": (looks_at_its_total, lambda n: [(n,)], "reduce_sum at .*mixes 2000 lanes"),
+    "unrelated_shapes": (two_at_once, lambda n: [(n,), (n + 1,)], "more than one kernel can hold"),
+    "carried_sweep": (repeated(sweep), lambda n: [(n,)], "mixes 2000 .*local memory"),
 }
+REFUSED = {
+    **{name: (f, shapes(WIDE), pattern) for name, (f, shapes, pattern) in COUPLED.items()},
+    "large_product": (dense, [(4, LANES), (LANES, LANES)], r"dot_general at .*about [\d,]+ us"),
+    "product_of_inputs": (projected, [(STEPS, 4, WIDE), (WIDE, 8)], "multiply before the loop"),
+    "effects": (repeated(watched), [(LANES,)], "debug_callback .*effects"),
+    "too_much_state": (repeated(lambda a: a - a.mT / 9), [(2, 50, 50)], "transpose at "),
+}
+FUSED = {
+    **{name: (f, shapes(40)) for name, (f, shapes, _) in COUPLED.items()},
+    "a_small_matrix": (repeated(lambda a: a - a.mT / 9), [(5, 12, 12)]),
+    "sweep_used_twice": (outer_product_of_a_sweep, [(3, 32)]),
+}
+
+
+def arguments(shapes):
+    return [normal(*shape) / shape[0] ** (len(shape) > 1) for shape in shapes]
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_reason_and_the_results(name):
     function, shapes, pattern = REFUSED[name]
-    args = [normal(*shape) / shape[0] ** (len(shape) > 1) for shape in shapes]
+    args = arguments(shapes)
     assert re.search(pattern, loops_left(jaxfuse.explain(function, *args))[0])
     assert_same(jaxfuse.fuse(function), function, *args)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_small_problem_of_the_same_kind_goes_to_one_thread(backend, launches, name):
+    function, shapes = FUSED[name]
+    assert_fuses(launches, function, *arguments(shapes))
 
 
 @pytest.mark.parametrize(("lanes", "fuses"), [(LANES, True), (1 << 20, False)])
 def test_a_matrix_that_outgrows_the_registers_only_pays_with_few_lanes(lanes, fuses):
     args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(lanes, 24), (24, 24)]]
     reasons = loops_left(jaxfuse.explain(dense, *args))
-    assert not reasons if fuses else "more than fit in registers" in reasons[0]
+    assert not reasons if fuses else "us against" in reasons[0]
 
 
 def test_one_thread_does_not_copy_a_huge_array_to_change_a_few_elements():
@@ -79,7 +102,7 @@ def test_one_thread_does_not_copy_a_huge_array_to_change_a_few_elements():
     assert "one thread would do" in reason
 
 
-@pytest.mark.parametrize(("op", "count"), [(lax.neg, 6100), (lax.sin, 1300)])
+@pytest.mark.parametrize(("op", "count"), [(lax.neg, 10_100), (lax.sin, 1300)])
 def test_one_long_chain_counts_against_the_size_of_a_step(op, count):
     def step(x):
         for _ in range(count):
@@ -87,7 +110,7 @@ def test_one_long_chain_counts_against_the_size_of_a_step(op, count):
         return x
 
     (reason,) = loops_left(jaxfuse.explain(repeated(step), normal(LANES)))
-    assert "a step takes a lane more than" in reason
+    assert "too long to compile" in reason
 
 
 @pytest.mark.parametrize(("bodies", "kernels"), [(1000, 0), (10_000, 1)])

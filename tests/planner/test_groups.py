@@ -187,7 +187,7 @@ def _scattered(x):
         (lambda x: x.at[3].set(1.0), X, "scatter", "in place"),
         (lambda x: x[:0] + 1, X, "add", "empty"),
         (lambda x: x.astype(jnp.int4), X, "convert_element_type", "int4"),
-        (lambda x: lax.bitcast_convert_type(x, jnp.uint8), X, "bitcast_convert_type", "width"),
+        (lambda x: lax.bitcast_convert_type(x, jnp.uint8), X, "bitcast_convert_type", "to uint8"),
         (lambda x: jnp.stack([x] * (limits.PIECES + 1)), array(4), "stack", "joins more than"),
         (lambda x: jax.debug.print("{}", x), X, "debug_print", "effects"),
     ],

@@ -163,8 +163,8 @@ class _Flow:
 
     def exchange_repeats(self) -> None:
         """An array with one class twice, such as `outer(h, h)`, pairs its elements up."""
-        for var in self.classes:
-            roots = self.roots(var)
+        for var in sorted(self.classes, key=lambda var: isinstance(var.node, LoopNode)):
+            roots = self.roots(var)  # an operation of a body is blamed before its loop
             for root in roots:
                 if roots.count(root) > 1:
                     root.exchange(var.node)

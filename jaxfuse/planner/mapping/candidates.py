@@ -1,7 +1,7 @@
 """Lists the mappings of a loop: for each team that could run it, unrolled and with inner loops."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Step, along
@@ -26,11 +26,19 @@ UNBOUNDED = (1 << 31) - 1
 def candidates(loop: LoopNode, facts: Facts, gpu: Gpu) -> Iterator[Mapping]:
     """The smallest team first. Each is a proposal, which `phases` works out and checks."""
     for spread in (None, *_shared_dimension(loop, facts)):
-        layout = _Layout(loop, facts, spread)
-        team = _team(layout, facts, spread, gpu)
-        for longest_unrolled in (math.inf, limits.SHORT_DOMAIN):
-            state = layout.placements(longest_unrolled)
-            yield Mapping(team, layout.lanes, layout.steps, state, longest_unrolled)
+        for layout in _layouts(loop, facts, spread):
+            team = _team(layout, facts, spread, gpu)
+            for longest_unrolled in (math.inf, limits.SHORT_DOMAIN):
+                state = layout.placements(longest_unrolled)
+                yield Mapping(team, layout.lanes, layout.steps, state, longest_unrolled)
+
+
+def _layouts(loop: LoopNode, facts: Facts, spread: Dimension | None) -> Iterator["_Layout"]:
+    """Idle threads can share out a wide array, at the price of each computing the rest again."""
+    yield (frugal := _Layout(loop, facts, spread, may_repeat=False))
+    wide = _Layout(loop, facts, spread, may_repeat=True)
+    if extent_of(wide.lanes) > extent_of(frugal.lanes):
+        yield wide
 
 
 def _state_of(loop: LoopNode) -> list[Var]:
@@ -58,11 +66,12 @@ def _team(layout: "_Layout", facts: Facts, spread: Dimension | None, gpu: Gpu) -
 class _Layout:
     """Gives each dimension of the state a coordinate, or leaves all of it to each thread."""
 
-    def __init__(self, loop: LoopNode, facts: Facts, spread: Dimension | None) -> None:
+    def __init__(
+        self, loop: LoopNode, facts: Facts, spread: Dimension | None, may_repeat: bool
+    ) -> None:
         self.loop, self.facts = loop, facts
         self.steps: dict[Var, Axis] = {}
         self._number_steps(loop, (Axis if loop.is_map else Step)(loop.control.length or UNBOUNDED))
-        self.carried = [carry.current for each in loop.nest() for carry in each.carries]
         # A dimension of `ys` that no state flows along is a class by itself.
         self.dimensions = {
             var: {
@@ -83,7 +92,7 @@ class _Layout:
         self.row = Axis(spread.extent) if spread else None
         if spread and self.row:
             self.coordinate[spread] = along(self.row)
-        self.lanes = (*([step] if loop.is_map else []), *self._choose_lanes())
+        self.lanes = (*([step] if loop.is_map else []), *self._choose_lanes(may_repeat))
 
     def _number_steps(self, loop: LoopNode, step: Axis) -> None:
         self.steps[loop.control.count] = step
@@ -93,17 +102,14 @@ class _Layout:
 
     # ---- Lanes ----
 
-    def _choose_lanes(self) -> tuple[Axis, ...]:
+    def _choose_lanes(self, may_repeat: bool) -> tuple[Axis, ...]:
         """The batch dimensions of the widest array. Those of others join them where they can."""
 
         def worth_a_lane(var: Var) -> list[Dimension]:
             return [d for d in self._free(var) if d in self.of_state or d.extent > FEW]
 
         widest = max(map(worth_a_lane, self.dimensions), key=_extent, default=[])
-        for found in [d for d in widest if self._only_repeats(d, widest)]:
-            fewer = [d for d in widest if d is not found]
-            if sum(self._held(var, fewer) for var in self.carried) <= 2 * FEW:
-                widest = fewer
+        widest = [d for d in widest if may_repeat or not self._only_repeats(d, widest)]
         axes = tuple(Axis(found.extent) for found in widest)
         self.coordinate |= zip(widest, map(along, axes), strict=True)
         for found in dict.fromkeys(d for var in self.dimensions for d in self._free(var)):
@@ -125,11 +131,6 @@ class _Layout:
         """
         others = (set(self.dimensions[carry.current].values()) for carry in self.loop.carries)
         return any(found not in dims and not dims.isdisjoint(lanes) for dims in others)
-
-    def _held(self, var: Var, lanes: Collection[Dimension]) -> int:
-        """How many of an array's values a thread has, if `lanes` get coordinates too."""
-        dimensions = self.dimensions[var].values()
-        return _extent(d for d in dimensions if d not in self.coordinate and d not in lanes)
 
     # ---- Storage classes ----
 

@@ -1,5 +1,6 @@
 """Ranks the mappings of all versions of a loop, and XLA's own loop, by their estimated times."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 
@@ -14,7 +15,7 @@ from jaxfuse.planner.mapping.candidates import FEW, candidates
 from jaxfuse.planner.mapping.cost import Estimate, kernel_time, sunk_time
 from jaxfuse.planner.mapping.mapping import MappedLoop, faults_in
 from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
-from jaxfuse.planner.refusal import Bound, Cause, Miss, Refusal
+from jaxfuse.planner.refusal import Cause, Miss, Refusal
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules.reductions import terms_of
 
@@ -47,20 +48,17 @@ def options(version: Version, facts: Facts, gpu: Gpu) -> Iterator[Option]:
 def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
     """The fastest, the earlier of two that tie; or why XLA's loop is no slower."""
     best = min(
-        listed,
-        key=lambda o: (
-            o.estimate.us,
-            o.estimate.bound is Bound.CROSSES_LANES,
-            -o.phased.mapping.size,
-        ),
+        listed, key=lambda o: (o.estimate.us, o.estimate.bound.value, -o.phased.mapping.size)
     )
     if best.estimate.us <= xla_us:
         return best
     nearest = Miss(best.phased.mapping.team.scope, best.estimate.bound, best.estimate.us, xla_us)
-    return replace(_obstacle(best.version.loop, best.facts), nearest=nearest)
+    otherwise = Cause.STEP_TOO_LARGE if math.isinf(best.estimate.us) else Cause.NO_FASTER
+    found = _obstacle(best.version.loop, best.facts) or Refusal(otherwise)
+    return replace(found, nearest=nearest)
 
 
-def _obstacle(loop: LoopNode, facts: Facts) -> Refusal:
+def _obstacle(loop: LoopNode, facts: Facts) -> Refusal | None:
     """What gives a thread so much to do: the longest dimension that cannot be a lane, and why."""
     ordered = [found for some in facts.dimensions.values() for found in some.values()]
     coupled = [d for d in ordered if d.role in (Role.EXCHANGED, Role.REDUCED) and d.extent > FEW]
@@ -74,7 +72,7 @@ def _obstacle(loop: LoopNode, facts: Facts) -> Refusal:
     if product and terms_of(product) > (widest.extent if widest else FEW):
         return Refusal(Cause.PRODUCT_OF_INPUTS, eqn=product.eqn)
     if widest is None:
-        return Refusal(Cause.NO_FASTER)
+        return None
     waiting = [node for node in widest.reduced_by if not facts.can_wait(node)]
     culprit = widest.exchanged_by or (waiting or widest.reduced_by)[0]
     if widest.exchanged_by:

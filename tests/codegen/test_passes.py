@@ -1,0 +1,102 @@
+"""Passes over statements: what they merge, move and insert, and where memory order stops them."""
+
+import numpy as np
+import pytest
+
+import jaxfuse
+from jaxfuse.codegen import statements as s
+from jaxfuse.codegen.guards import Guards
+from jaxfuse.codegen.passes.barriers import insert_barriers
+from jaxfuse.codegen.passes.cse import eliminate_common_subexpressions
+from jaxfuse.codegen.passes.pipeline import pipeline_loads
+from jaxfuse.codegen.passes.vectorize import gather_stores, vectorize
+from jaxfuse.ir.affine import Affine
+from jaxfuse.ir.dtypes import F32, U32
+from jaxfuse.ir.hierarchy import Scope
+
+ALWAYS = (Guards([]),)
+COUNTER, OTHER = s.Symbol(U32, "i", 15), s.Symbol(U32, "j", 15)
+AT = Affine.of(COUNTER) * 4
+INPUT = s.Array(F32, 64, "in0")
+CARRY = s.Array(F32, 64, "out0", is_rewritten=True)
+
+
+def load(array, start):
+    return s.Load(s.Register(F32), s.Access(array, start, ALWAYS))
+
+
+def store(array, start, value=0):
+    return s.Store(s.Access(array, start, ALWAYS), (s.Literal.of(np.float32(value)),))
+
+
+def loop(*body, **options):
+    start, stop, stride = (s.IndexOf((), Affine(n)) for n in (0, 16, 1))
+    return s.For(COUNTER, start, stop, stride, body, **options)
+
+
+def kinds(body):
+    return " ".join(type(statement).__name__ for statement in s.walk(body))
+
+
+def test_a_load_is_reused_until_its_array_is_written():
+    body = [load(CARRY, AT), load(CARRY, AT), store(CARRY, Affine.of(OTHER)), load(CARRY, AT)]
+    assert kinds(eliminate_common_subexpressions(body)) == "Load Store Load"
+
+
+def test_a_load_before_a_loop_is_stale_inside_if_a_later_statement_there_writes():
+    first = Affine(0)
+    body = [load(CARRY, first), loop(load(CARRY, first), store(CARRY, AT))]
+    assert kinds(eliminate_common_subexpressions(body)) == "Load For Load Store"
+
+
+def test_a_load_in_a_branch_is_not_there_after_it():
+    body = [s.If(s.TRUE, [load(INPUT, AT)]), load(INPUT, AT)]
+    assert kinds(eliminate_common_subexpressions(body)) == "If Load Load"
+
+
+def test_neighbouring_stores_merge_in_any_order():
+    (merged,) = vectorize([store(CARRY, AT + k, k) for k in (2, 0, 3, 1)])
+    assert merged.values == tuple(s.Literal.of(np.float32(k)) for k in range(4))
+
+
+def test_the_later_of_two_stores_to_one_element_stays_the_later():
+    body = [store(CARRY, AT + 1, -1), store(CARRY, AT, 0), store(CARRY, AT + 1, 1)]
+    assert vectorize(body)[-1] == body[-1]
+
+
+def test_stores_that_may_meet_do_not_change_places():
+    body = [store(CARRY, AT), store(CARRY, Affine.of(OTHER)), store(CARRY, AT + 1)]
+    assert vectorize(body) == body
+
+
+@pytest.mark.parametrize(("offset", "order"), [(0, "Store Load Store"), (2, "Load Store Store")])
+def test_a_store_sinks_past_a_load_only_of_another_element(offset, order):
+    body = store(CARRY, AT), load(CARRY, AT + offset), store(CARRY, AT + 1)
+    assert kinds(gather_stores([loop(*body, store_batch=2)])) == f"For {order}"
+
+
+def test_only_what_a_loop_does_not_write_is_loaded_an_iteration_early():
+    body = load(INPUT, AT), load(CARRY, AT), store(CARRY, AT + 4)
+    *before, _ = pipeline_loads([loop(*body, pipelined=True)])
+    assert [x.access.array for x in before if isinstance(x, s.Load)] == [INPUT]
+
+
+@pytest.mark.parametrize("team", [Scope.WARP, Scope.BLOCK])
+def test_a_team_waits_between_the_phases_that_share_an_array(team):
+    shared = s.Array(F32, 64, "out0", is_rewritten=True, shared_by=team)
+    phases = load(shared, AT), load(shared, AT + 1), store(shared, AT), store(CARRY, AT)
+    (result,) = insert_barriers([loop(*phases)])
+    assert kinds(result.body) == "Barrier Load Load Barrier Store Store"
+    assert result.body[0] == s.Barrier(team)
+
+
+def test_a_team_of_one_thread_never_waits():
+    body = [loop(load(CARRY, AT), store(CARRY, AT + 1))]
+    assert insert_barriers(body) == body
+
+
+@pytest.mark.parametrize("pair", [(1000001.0, 1000002.0), (0.0, -0.0)])
+def test_constants_that_print_or_compare_alike_get_a_kernel_each(backend, pair):
+    with np.printoptions(legacy="1.13"):
+        results = [jaxfuse.fuse(lambda x, c=c: x * c)(np.ones(4, np.float32))[0] for c in pair]
+    assert np.array(results).tobytes() == np.float32(pair).tobytes()

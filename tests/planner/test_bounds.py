@@ -1,0 +1,127 @@
+"""Planning and code follow the jaxpr, and not its shapes, trip counts or number of paths."""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxfuse
+from jaxfuse.ir.gpu import H100
+from jaxfuse.planner.program import plan_program
+from jaxfuse.planner.setting import Setting, Target
+
+LANES = 1500
+
+
+def shaped(*shapes):
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+
+
+def planning_work(function, *args):
+    """The calls of Python functions in the planner: a measure of time that does not vary."""
+    jaxpr, calls = jax.make_jaxpr(function)(*args), 0
+
+    def count(frame, event, _):
+        nonlocal calls
+        calls += event == "call" and frame.f_globals["__name__"].startswith("jaxfuse")
+
+    sys.setprofile(count)
+    try:
+        plan_program(jaxpr, "f", Setting(), Target())
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def longest_source(function, *args):
+    return max((k.source.count("\n") for k in jaxfuse.explain(function, *args).kernels), default=0)
+
+
+def a_sum_used_twice_in_each_line(lines):
+    def step(carry, w):
+        h, total = carry
+        return (
+            h * 0.9,
+            total + functools.reduce(lambda s, _: s + w * s, range(lines), h.sum()),
+        ), None
+
+    return lambda x, ws: lax.scan(step, (x, 0.0), ws)[0][1], *shaped((LANES,), (19,))
+
+
+def short_scans_inside_each_other(depth):
+    def nested(depth, h):
+        if depth == 0:
+            return jnp.sin(h)
+        last, ys = lax.scan(lambda h, _: (nested(depth - 1, h),) * 2, h, length=16)
+        return last + ys[0]
+
+    return functools.partial(nested, depth), *shaped((LANES,))
+
+
+def a_stencil_of_stencils(layers):
+    smooth = lambda u, _: jnp.roll(u, 1, 1) + jnp.roll(u, -2, 1) * u
+    step = lambda _, u: functools.reduce(smooth, range(layers), u)
+    return lambda u: lax.fori_loop(0, 19, step, u), *shaped((LANES, 30))
+
+
+@pytest.mark.parametrize(
+    "make", [a_sum_used_twice_in_each_line, short_scans_inside_each_other, a_stencil_of_stencils]
+)
+def test_twice_the_lines_are_not_much_more_than_twice_the_work(make):
+    assert planning_work(*make(6)) < 3 * planning_work(*make(3))
+
+
+def writes_into_an_array(size):
+    fill = lambda n: lax.fori_loop(0, n, lambda i, y: y.at[i].set(1.0), jnp.zeros(size))
+    return fill, jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def dense_steps(size):
+    step = lambda w: lambda h, _: (jnp.tanh(h @ w), h)
+    return lambda h, w: lax.scan(step(w), h, length=size), *shaped((4, size), (size, size))
+
+
+@pytest.mark.parametrize("make", [writes_into_an_array, dense_steps])
+def test_larger_shapes_and_trip_counts_are_no_more_work(make):
+    assert planning_work(*make(200_000)) < 1.1 * planning_work(*make(2000))
+
+
+def test_noise_before_a_loop_is_not_inlined_for_each_weight():
+    def function(w1, w2, w3, s):
+        w2 = w2 + 0.05 * jax.random.normal(jax.random.key(0), (len(s), *w2.shape))
+        step = lambda w2: lambda s, _: (s + 0.01 * jnp.tanh(jnp.tanh(s @ w1) @ w2) @ w3, None)
+        return jax.vmap(lambda w2, s: lax.scan(step(w2), s, length=200)[0])(w2, s)
+
+    assert 0 < longest_source(function, *shaped((4, 16), (16, 16), (16, 4), (8192, 4))) < 1500
+
+
+def test_a_reverse_loop_over_a_table_is_not_unrolled():
+    def partition(t, e):
+        step = lambda a, e: (jax.nn.logsumexp(a[:, None] + t, 0) + e, None)
+        return jax.nn.logsumexp(lax.scan(step, e[0], e[1:])[0])
+
+    function = jax.grad(lambda t, e: jax.vmap(partition, (None, 0))(t, e).mean(), (0, 1))
+    assert 0 < longest_source(function, *shaped((37, 37), (64, 256, 37))) < 3000
+
+
+def test_a_long_chain_is_cut_into_kernels_that_compile_quickly():
+    function = lambda x: functools.reduce(lambda x, _: lax.tan(x), range(1400), x)
+    kernels = jaxfuse.explain(function, *shaped((1 << 24,))).kernels
+    calls = [kernel.source.count("jf::tan") for kernel in kernels]
+    assert sum(calls) >= 1400
+    assert max(calls) < H100.tuning.code_budget / 20
+
+
+def test_a_chain_of_reductions_that_is_longer_than_the_stack():
+    function = lambda x: functools.reduce(lambda x, _: x - x.max(1)[:, None], range(400), x)
+    limit = sys.getrecursionlimit()
+    jaxpr = jax.make_jaxpr(function)(*shaped((64, 256)))
+    sys.setrecursionlimit(250)
+    try:
+        program = plan_program(jaxpr, "f", Setting(), Target())
+    finally:
+        sys.setrecursionlimit(limit)
+    assert sum(len(plan.reductions) for step in program.steps for plan in step.kernel.plans) == 400
