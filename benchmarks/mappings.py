@@ -51,9 +51,9 @@ def normalized(h, x, w):
 LOOPS = {
     rnn: ((12, 16, 24, 32, 64), (32, 2048, 65536)),
     hmm: ((12, 16, 32), (64, 16384)),
-    diffusion: ((64, 256, 400), (8, 512, 32768)),
+    diffusion: ((64, 256, 400), (8, 32768)),
     attraction: ((16, 48), (64, 16384)),
-    normalized: ((32, 192, 320), (64, 16384)),
+    normalized: ((32, 96, 160, 192, 320), (64, 2048, 16384)),
 }
 CASES = {
     f"{step.__name__}_{width}x{problems}": (step, width, problems)

@@ -28,9 +28,11 @@ class Gpu:
     xla_step_us: float = 6.0  # of a loop that XLA runs, at the low end of what was measured
     bytes_per_us: float = 3e6  # to or from device memory
     instructions_per_us: float = 3e7  # of all threads together
-    instruction_us: float = 1e-3  # of a thread that has its scheduler to itself
-    cache_hit_us: float = 1e-2  # that such a thread waits for a value from the L1 cache
-    cache_miss_us: float = 0.5  # and for one from device memory
+    instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself
+    fetch_us: float = 4e-4  # that each adds, in a step that outgrows the instruction cache
+    shuffle_us: float = 1e-2  # that such a thread waits for another's value
+    spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
+    cache_miss_us: float = 0.5  # for a value from device memory
 
     # ---- One multiprocessor ----
     registers: int = 64 << 10
@@ -62,6 +64,12 @@ class Gpu:
             self.multiprocessors * tuning.low_occupancy / problems, points / tuning.state_points
         )
         return min(power_above(wanted), power_above(points), WARP)
+
+    def can_load_ahead(self, streamed: float, state: float) -> bool:
+        """Whether a thread has registers for two steps' loads, beside its state."""
+        return 2 * streamed <= max(
+            self.tuning.state_registers - state, self.tuning.load_registers[0]
+        )
 
     @property
     def instructions_per_byte(self) -> float:

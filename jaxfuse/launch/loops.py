@@ -4,6 +4,7 @@ Occupancy is the number of threads for each multiprocessor.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
@@ -23,7 +24,9 @@ def schedule_loop(
     copies = gpu.tuning.code_budget / CodeSize(plan).unrolled({row.axes: row.points})
     schedule = _fastest(plan, runs, row, power_below(copies), gpu)
     steps = min(schedule.steps, power_below(copies / schedule.lanes.points - 1))
-    return replace(schedule, steps=steps)
+    state = row.points * sum(len(loop.carries) for loop in plan.loops)
+    streamed = _registers_for(_streamed_loads(plan), schedule.lanes, row)
+    return replace(schedule, steps=steps, loads_ahead=gpu.can_load_ahead(streamed, state))
 
 
 def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: Gpu) -> Schedule:
@@ -100,26 +103,38 @@ def _unrolled_steps(
 
     More than the usual number are of use only until all lanes load `enough_bytes` in them.
     """
-    steps: set[Step | None] = {loop.step for loop in plan.loops if not loop.condition}
-    steps -= {loop.step.parent for loop in plan.loops}  # only innermost loops are unrolled
-    accesses: tuple[Load | Store, ...] = (*plan.loads, *plan.stores)
-    streams = [access for access in accesses if innermost_step(access.axes) in steps]
-    if not streams:
+    if not _streams(plan):
         return 1
     by_code = gpu.cached_instructions / max(plan.instructions * lanes.points * row.points, 1)
-    loads = [access for access in streams if isinstance(access, Load) and not access.after]
-    if not loads:
+    if not (loads := _streamed_loads(plan)):
         return power_below(min(gpu.tuning.unroll, by_code))
-    registers, loaded = 0.0, 0  # by a thread, and in bytes by all lanes, for one step
-    for load in loads:
-        size = load.buffer.dtype.itemsize
-        points = math.prod(spread.points for spread in (lanes, row) if spread.axes & load.axes)
-        registers += max(points * size / WORD, 1)
-        loaded += extent_of(load.axes & (lanes.axes | row.axes)) * size
+    axes = lanes.axes | row.axes
+    loaded = sum(extent_of(load.axes & axes) * load.buffer.dtype.itemsize for load in loads)
     # They hold the loads of two iterations: this one's and the next one's.
-    by_registers = _load_registers(occupancy, gpu) / (2 * registers)
+    by_registers = _load_registers(occupancy, gpu) / (2 * _registers_for(loads, lanes, row))
     by_memory = max(enough_bytes / loaded, gpu.tuning.unroll)
     return power_below(min(by_code, by_registers, by_memory))
+
+
+def _streams(plan: Plan) -> list[Load | Store]:
+    """The accesses of the innermost scans, which alone are unrolled."""
+    steps: set[Step | None] = {loop.step for loop in plan.loops if not loop.condition}
+    steps -= {loop.step.parent for loop in plan.loops}
+    accesses: tuple[Load | Store, ...] = (*plan.loads, *plan.stores)
+    return [access for access in accesses if innermost_step(access.axes) in steps]
+
+
+def _streamed_loads(plan: Plan) -> list[Load]:
+    return [access for access in _streams(plan) if isinstance(access, Load) and not access.after]
+
+
+def _registers_for(loads: Iterable[Load], lanes: Spread, row: Spread) -> float:
+    """Those of a thread, for one step."""
+
+    def points(load: Load) -> int:
+        return math.prod(spread.points for spread in (lanes, row) if spread.axes & load.axes)
+
+    return sum(max(points(load) * load.buffer.dtype.itemsize / WORD, 1) for load in loads)
 
 
 def _load_registers(occupancy: float, gpu: Gpu) -> float:

@@ -68,6 +68,7 @@ class Schedule:
     cluster: int = 1  # blocks that share a row
     steps: int = 1  # of an innermost loop, in one unrolled iteration
     pipelined: bool = False  # load the next chunk of lanes before computing this one
+    loads_ahead: bool = True  # and likewise the next iteration of a loop
     prefetch_iterations: int = 0  # how far ahead a loop asks the L2 cache for its loads
     prefetch_blocks: int = 0  # how far ahead a block asks it for the row of a later block
     branches: bool = False  # skip a costly piece of a concatenation where no point needs it

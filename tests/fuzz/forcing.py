@@ -160,6 +160,7 @@ def _loop(rng, plan, runs, row_runs, block):
     one_lane = row_runs or any(loop.condition for loop in plan.loops)
     width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
     lanes = Spread(runs, width=width, threads=block // row.threads)
+    steps, ahead = rng.choice([1, 2, 2, 4]), rng.choice([0, 0, 2])
     return Schedule(
-        lanes, row, steps=rng.choice([1, 2, 2, 4]), prefetch_iterations=rng.choice([0, 0, 2])
+        lanes, row, steps=steps, prefetch_iterations=ahead, loads_ahead=rng.random() < 0.8
     )

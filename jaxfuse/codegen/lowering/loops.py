@@ -90,7 +90,8 @@ class Loops:
         self, loop: Loop, carries: CarryVariables, first: int, iterations: int, steps: int
     ) -> None:
         thread, builder = self.thread, self.builder
-        pipelined = loop.step not in self._parents and iterations > 1 and first == 0
+        is_main = loop.step not in self._parents and iterations > 1 and first == 0
+        pipelined = is_main and self.schedule.loads_ahead
         is_small = steps == 1 and self.plan.instructions < SMALL_STEP
         with builder.loop(
             s.Symbol(builder.index_type, "t", iterations - 1),

@@ -17,6 +17,7 @@ from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.phases import Phased
+from jaxfuse.planner.mapping.work import Work
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.reductions import terms_of
@@ -37,18 +38,44 @@ def kernel_time(phased: Phased, gpu: Gpu) -> Estimate:
     if work.local_bytes > limits.LOCAL_BYTES:
         return Estimate(math.inf, Bound.LOCAL_MEMORY)
     threads = extent_of(mapping.lanes) * mapping.team.threads
-    waits = work.accesses + work.scattered + work.exchanges
-    latency = work.instructions * gpu.instruction_us + waits * gpu.cache_hit_us
+    times = {
+        Bound.LATENCY: _latency(work, gpu),
+        Bound.THROUGHPUT: _throughput(work, threads, gpu),
+        Bound.SPILLS: _spills(work, threads, gpu),
+    }
+    us = max(times[Bound.LATENCY], times[Bound.THROUGHPUT]) + times[Bound.SPILLS]
+    return Estimate(us, max(times, key=times.__getitem__))
+
+
+def _latency(work: Work, gpu: Gpu) -> float:
+    """The time of one thread, were it alone."""
+    each = gpu.instruction_us + gpu.fetch_us * (work.code_size > gpu.cached_instructions)
+    return (work.instructions + work.accesses) * each + work.exchanges * gpu.shuffle_us
+
+
+def _throughput(work: Work, threads: int, gpu: Gpu) -> float:
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
     slots = gpu.warp_schedulers * (work.accesses + work.exchanges + WARP * work.scattered)
-    throughput = gpu.compute_us(threads * (work.instructions + slots))
+    misses = 0 if _stays_cached(work.local_bytes, threads, gpu) else work.local_traffic
+    return gpu.compute_us(threads * (work.instructions + slots)) + gpu.memory_us(threads * misses)
+
+
+def _spills(work: Work, threads: int, gpu: Gpu) -> float:
+    """What it costs that registers hold neither all the state nor the loads of the next step."""
+    state = work.register_bytes / WORD
+    spilled = max(state - gpu.tuning.state_registers, 0)
+    from_l1, from_l2 = gpu.spill_us
+    reload = from_l1 if _stays_cached(spilled * WORD, threads, gpu) else from_l2
+    us = spilled * work.steps * max(reload, gpu.memory_us(threads * WORD))
+    if not gpu.can_load_ahead(work.streamed / work.steps, state):
+        us += work.streamed * from_l2
+    return us
+
+
+def _stays_cached(thread_bytes: float, threads: int, gpu: Gpu) -> bool:
+    """Local memory shares the L1 cache with all that is streamed through it."""
     resident = min(threads / gpu.multiprocessors, gpu.resident_threads)
-    if resident * work.local_bytes > gpu.l1_bytes:
-        throughput += gpu.memory_us(threads * work.local_traffic)
-    spilled = max(work.register_bytes / WORD - gpu.tuning.state_registers, 0)
-    spills = spilled * work.steps * max(gpu.memory_us(threads * WORD), gpu.cache_hit_us)
-    times = {Bound.LATENCY: latency, Bound.THROUGHPUT: throughput, Bound.SPILLS: spills}
-    return Estimate(max(latency, throughput) + spills, max(times, key=times.__getitem__))
+    return resident * thread_bytes <= gpu.l1_bytes / 2
 
 
 def sunk_time(nodes: Iterable[Node], gpu: Gpu) -> float:

@@ -26,10 +26,9 @@ class Work:
 
     code_size: int = 0
     instructions: float = 0
-    accesses: float = 0  # of memory, within loops
-    scattered: float = (
-        0  # those of them for which each thread of a warp has a cache line of its own
-    )
+    accesses: float = 0  # of local memory, or within inner loops
+    scattered: float = 0  # those for which each thread of a warp has a cache line of its own
+    streamed: float = 0  # loads of operands, outside inner loops, that change with the step
     local_traffic: float = 0  # bytes
     exchanges: float = 0  # reductions across the team
     register_bytes: int = 0  # that are kept from step to step
@@ -117,6 +116,7 @@ class Tally:
             axes = axes_of(position)
             if any(isinstance(axis, Step) for axis in axes):
                 self._access(Storage.GLOBAL, axes)
+                self._work.streamed += 0 if self._is_in_phase(axes) else self._runs(axes)
                 copies += self._copies(axes)
                 reads += self._runs(axes) * (self._team.threads if self._team.axis in axes else 1)
             else:
@@ -135,13 +135,16 @@ class Tally:
     def _access(self, storage: Storage, axes: frozenset[Axis]) -> None:
         runs, work = self._runs(axes), self._work
         self._add(axes, ACCESS_SIZE, 1)
-        in_phase = any(isinstance(axis, Step) and axis not in self._steps for axis in axes)
+        in_phase = self._is_in_phase(axes)
         if storage is Storage.LOCAL or in_phase:
             work.accesses += runs
         if storage is Storage.LOCAL:
             work.local_traffic += runs * WORD
         elif in_phase and not axes.isdisjoint(self._lanes):
             work.scattered += runs
+
+    def _is_in_phase(self, axes: frozenset[Axis]) -> bool:
+        return any(isinstance(axis, Step) and axis not in self._steps for axis in axes)
 
     def total(self) -> Work:
         folded: set[Value] = set()  # what unrolling makes a constant
