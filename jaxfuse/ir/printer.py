@@ -81,7 +81,7 @@ class _Printer:
             stored = names[store.value]
             if isinstance(store, Partial):
                 split = " ".join(self.axes[axis] for axis in plan.split)
-                stored = f"fold {store.monoid.op.name} {stored} over {split}"
+                stored = f"partial {store.monoid.op.name} {stored} over {split}"
             elif unseen := store.axes - axes_of(store.position):
                 stored += f" at each {self.listed(unseen)}"
             lines.append(f"  {self.element(store.buffer, store.position)} = {stored}")

@@ -217,6 +217,6 @@ def _cost(jaxpr: compat.Jaxpr) -> int:
     for eqn in jaxpr.eqns:
         op = eqn.params.get("op") if eqn.primitive is elementwise_p else OPS.get(eqn.primitive.name)
         inner = sum(map(_cost, jaxprs_in_params(eqn.params)))
-        turns = {"scan": eqn.params.get("length"), "while": WHILE_STEPS}.get(eqn.primitive.name, 1)
-        total += op.cost if op else turns * inner or 1
+        trips = {"scan": eqn.params.get("length"), "while": WHILE_STEPS}.get(eqn.primitive.name, 1)
+        total += op.cost if op else trips * inner or 1
     return total

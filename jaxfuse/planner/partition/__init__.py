@@ -1,1 +1,1 @@
-"""Stage 7: which arrays reach memory, which share a plan, and which stay with XLA."""
+"""Which arrays reach memory, which share a plan, and which stay with XLA."""

@@ -17,7 +17,7 @@ from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.setting import Setting, Target
 
-FEW = 2  # elements: a scalar, or the words of a key
+SCALAR_SIZE = 2  # elements: a scalar, or the words of a key
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
 
 # What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
@@ -81,7 +81,7 @@ class _Judge:
             return None
         if only_moves or not unit.leaves:
             return Refusal(Cause.ONLY_MOVES)
-        if all(var.size <= FEW for var in (*unit.leaves, *results)):
+        if all(var.size <= SCALAR_SIZE for var in (*unit.leaves, *results)):
             return Refusal(Cause.FEW_SCALARS)
         if self.per_step.intersection([*unit.leaves, *results]):
             return Refusal(Cause.SLICED_BY_LOOP)

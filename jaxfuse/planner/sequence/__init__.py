@@ -1,1 +1,1 @@
-"""Stage 8: plans packed into launches, in order among the steps that XLA runs."""
+"""The last stage: plans packed into launches, in order among the steps that XLA runs."""
