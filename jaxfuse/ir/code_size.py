@@ -7,12 +7,15 @@ were fitted to the compile times of long chains of one op.
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Set
+
+import numpy as np
 
 from jaxfuse.ir.affine import Affine, Axis, Division, flatten
 from jaxfuse.ir.dtypes import BF16, E4M3, E5M2, F16, F64, kind
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import plan_key
+from jaxfuse.ir.ops import Op
 from jaxfuse.ir.plan import Apply, Const, Load, Partial, Plan, Reduce, Store, Value, extent_of
 from jaxfuse.ir.sweeps import sweeps
 
@@ -26,14 +29,14 @@ _ROUNDING = {F16: 2, BF16: 2, E4M3: 5, E5M2: 5}  # to and from float32, for each
 def value_size(value: Value) -> int:
     """Of one copy. That of a reduction is what each of its terms adds."""
     if isinstance(value, Apply):
-        return _op_size(value)
+        return op_size(value.op, {value.dtype, *(argument.dtype for argument in value.arguments)})
     if isinstance(value, Load):
         return ACCESS_SIZE + _INDEX_STEP * len(value.guards) + _index_size([value.offset])
     return value.cost + _index_size(value.affines)
 
 
-def _op_size(value: Apply) -> int:
-    op, dtypes = value.op, {value.dtype, *(argument.dtype for argument in value.arguments)}
+def op_size(op: Op, dtypes: Set[np.dtype]) -> int:
+    """`dtypes` are those of its operands and its result."""
     kinds = set(map(kind, dtypes))
     if "complex" in kinds:  # a function is several real ones, with branches for the special cases
         return op.cost * (10 if op.cost > 1 or op.name == "abs" else 2)
@@ -44,7 +47,7 @@ def _op_size(value: Apply) -> int:
         size *= 3
     elif F64 in dtypes:
         size *= 2
-    elif op.fast_path and value.arguments[-1].dtype in op.fast_dtypes:
+    elif op.fast_path and not dtypes.isdisjoint(op.fast_dtypes):
         size += size // 2  # the branch to the slow path, and its call
     return size + max(_ROUNDING.get(dtype, 0) for dtype in dtypes)
 

@@ -36,7 +36,6 @@ class Gpu:
 
     # ---- One multiprocessor ----
     registers: int = 64 << 10
-    thread_registers: int = 255  # the most that one thread can have
     resident_threads: int = 2048
     warp_schedulers: int = 4
     pipeline_depth: int = 4  # cycles until an instruction can use the result of the one before

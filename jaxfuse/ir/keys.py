@@ -1,7 +1,7 @@
 """Keys that are equal for plans which compute the same, made of their structure and their bits."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -63,7 +63,7 @@ class _Encoder:
                 return item.offset, *((self.encode(a), c) for a, c in item.terms.items())
             case np.generic():
                 return item.dtype, item.tobytes()
-        return self.contents(item) if is_dataclass(item) else item
+        return self.contents(item)  # which raises for anything but a dataclass
 
 
 @cache

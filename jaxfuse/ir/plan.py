@@ -188,6 +188,7 @@ class Loop:
     condition: Value | None = None
     after: tuple[AfterLoop, ...] = ()  # the loops that put its initial state into memory
     is_phase: bool = False  # its steps are the points of a phase, and independent of each other
+    reduces: Op | None = None  # or they are the terms of a reduction
 
     @property
     def body(self) -> tuple[Value, ...]:

@@ -12,11 +12,13 @@ INDEX_WEIGHT = 1024  # atoms in one coordinate, where inlining is a choice
 PLACED_WEIGHT = 32  # atoms in a coordinate that other work starts from
 PLAN_VALUES = 1500  # scalar operations in a plan, past which it takes no further array
 PLAN_BUFFERS = 128  # likewise, arrays read and written
+EPILOGUE_VALUES = 500  # scalar operations on a loop's results that can join its kernel
 KERNEL_BUFFERS = 1500  # pointers of all the plans in a launch
 PIECES = 64  # operands of a concatenation
 SCATTERED = 16  # places written by a scatter, in each lane
 
-LOOP_VISITS = 30_000  # of a body's nodes, to cut it into phases; and nodes that decompositions add
+LOOP_VISITS = 30_000  # of a body's nodes, to cut it into phases
+DECOMPOSED_NODES = 30_000  # that small factorizations and sorts add to one loop nest
 LOOP_DEPTH = 8  # loops and branches inside each other
 LOCAL_BYTES = 4096  # of a thread. The driver sets that much aside for all that the GPU can hold
 SHORT_DOMAIN = 8  # points that are unrolled even where larger domains are inner loops

@@ -51,6 +51,7 @@ class Cause(Enum):
     NESTED_TOO_DEEP = auto()
     DEPENDS_ON_PLATFORM = auto()
     STEP_TOO_LARGE = auto()
+    TOO_LONG_TO_DECOMPOSE = auto()
     PRODUCT_OF_INPUTS = auto()
     PREDICATE_OVER_LANES = auto()
     SUMMARY_TOO_LARGE = auto()

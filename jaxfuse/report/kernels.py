@@ -64,9 +64,11 @@ def _type_of(var: Var) -> str:
 
 def _op_names(kernel: Kernel) -> Iterator[str]:
     for plan in kernel.plans:
-        yield from (
-            "while" if loop.condition else "scan" for loop in plan.loops if not loop.is_phase
-        )
+        for loop in plan.loops:
+            if loop.reduces:
+                yield f"reduce_{loop.reduces.name}"
+            elif not loop.is_phase:
+                yield "while" if loop.condition else "scan"
         for node in (*plan.values, *plan.stores):
             if isinstance(node, Apply):
                 yield node.op.label

@@ -43,10 +43,11 @@ _WORDS = {
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
     Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",
     Cause.STEP_TOO_LARGE: "its step is more than one kernel can hold",
+    Cause.TOO_LONG_TO_DECOMPOSE: "a kernel does {primitive} up to size {limit}, and not {extent}",
     Cause.PRODUCT_OF_INPUTS: "it is a large product, neither of whose factors depends on the carry",
     Cause.PREDICATE_OVER_LANES: "it mixes {extent} lanes to decide whether all go on",
     Cause.SUMMARY_TOO_LARGE: "it mixes {extent} lanes, and its terms outweigh the loop's xs and ys",
-    Cause.COUPLED_LANES: "it mixes {extent} lanes, which so become the work of one team",
+    Cause.COUPLED_LANES: "it mixes {extent} values, which so belong to one problem",
     Cause.NO_FASTER: "no kernel would be faster",
 }
 _ADVICE = {
@@ -62,7 +63,7 @@ _BOUNDS = {
     Bound.CROSSES_LANES: "a thread would need the state of another",
     Bound.LATENCY: "one thread would do work that XLA spreads over many",
     Bound.THROUGHPUT: "its lanes would repeat work that XLA does once or on tensor cores",
-    Bound.SPILLS: "each lane would keep more than fit in registers",
+    Bound.SPILLS: "each would keep more values than fit in registers",
 }
 _LONGEST_FACT = 60  # characters; a parameter can be a whole jaxpr
 

@@ -84,9 +84,11 @@ def test_a_reduction_by_one_thread_and_by_several(backend, launches, force, scop
 @pytest.mark.parametrize(("problems", "lanes"), [(8, 8 * 40), (1 << 20, 1 << 20)])
 def test_threads_repeat_a_state_to_share_out_its_results_only_if_they_are_idle(problems, lanes):
     def function(h, w, readout):
-        return lax.scan(lambda h, _: (jnp.tanh(h @ w), h @ readout), h, length=STEPS)
+        step = lambda h, _: (jnp.roll(h, 1, 1) * w, jnp.tanh(h[:, :1] * readout))
+        return lax.scan(step, h, length=STEPS)
 
-    (kernel,) = jaxfuse.explain(function, normal(problems, 4), normal(4, 4), normal(4, 40)).kernels
+    h = jax.ShapeDtypeStruct((problems, 36), jnp.float32)
+    (kernel,) = jaxfuse.explain(function, h, normal(36), normal(40)).kernels
     assert kernel.launch.grid * kernel.launch.block == lanes
 
 

@@ -51,7 +51,7 @@ WIDE = 2000  # values, which no thread can hold
 COUPLED = {  # a function, its arguments' shapes at some width, and why a wide one stays with XLA
     "any_predicate": (until_all_are_small, lambda n: [(n,)], "reduce_or at .*refusals.py.*vmap"),
     "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), lambda n: [(n,)], "mixes 2000"),
-    "total_in_use": (looks_at_its_total, lambda n: [(n,)], "reduce_sum at .*mixes 2000 lanes"),
+    "total_in_use": (looks_at_its_total, lambda n: [(n,)], "reduce_sum at .*mixes 2000 values"),
     "unrelated_shapes": (two_at_once, lambda n: [(n,), (n + 1,)], "more than one kernel can hold"),
     "carried_sweep": (repeated(sweep), lambda n: [(n,)], "mixes 2000 .*local memory"),
 }
@@ -59,6 +59,7 @@ REFUSED = {
     **{name: (f, shapes(WIDE), pattern) for name, (f, shapes, pattern) in COUPLED.items()},
     "large_product": (dense, [(4, LANES), (LANES, LANES)], r"dot_general at .*about [\d,]+ us"),
     "product_of_inputs": (projected, [(STEPS, 4, WIDE), (WIDE, 8)], "multiply before the loop"),
+    "long_sort": (repeated(lambda x: jnp.sort(x) / 2), [(4, 9)], "up to size 8, and not 9"),
     "effects": (repeated(watched), [(LANES,)], "debug_callback .*effects"),
     "too_much_state": (repeated(lambda a: a - a.mT / 9), [(2, 50, 50)], "transpose at "),
 }

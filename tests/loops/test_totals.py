@@ -104,6 +104,19 @@ def test_infinite_factors_of_both_signs_never_cancel(backend, launches):
     assert launches[0].plans[0].loops
 
 
+def test_a_float64_factor_is_not_applied_to_terms_that_it_could_make_overflow():
+    x, divisors = np.resize([1e200, -1e200], LANES), np.full(20, 1e-200)
+    with jax.enable_x64():
+        function = functools.partial(total_of, lambda h, d: jnp.sum(h) / d, decay=1.0)
+        assert jaxfuse.fuse(function)(x, divisors) == 0
+
+
+def test_a_float64_total_of_means(backend, launches):
+    with jax.enable_x64():
+        function = functools.partial(total_of, lambda h, _: jnp.mean(h))
+        assert_fuses(launches, function, np.linspace(0, 1, LANES), np.ones(20), others=2)
+
+
 def test_float64_sums_over_different_lanes_stay_in_their_step(launches):
     """No wider type could keep their difference exact."""
 

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from jaxfuse.ir.code_size import CodeSize
 from jaxfuse.ir.gpu import H100
 from jaxfuse.planner.program import plan_program
 from jaxfuse.planner.setting import Setting, Target
@@ -113,6 +114,19 @@ def test_a_long_chain_is_cut_into_kernels_that_compile_quickly():
     calls = [kernel.source.count("jf::tan") for kernel in kernels]
     assert sum(calls) >= 1400
     assert max(calls) < H100.tuning.code_budget / 20
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_what_a_loop_computes_only_once_counts_against_its_code_too(dtype):
+    def function(h, *weights):
+        for _ in range(8):
+            weights = list(map(lax.tan, weights))
+        step = lambda _, h: functools.reduce(lambda h, w: h * w + 1, weights, h)
+        return lax.fori_loop(0, 19, step, h)
+
+    jaxpr = jax.make_jaxpr(function)(*[jax.ShapeDtypeStruct((LANES,), dtype)] * 60)
+    (plan,) = plan_program(jaxpr, "f", Setting(), Target()).steps[-1].kernel.plans
+    assert plan.loops and CodeSize(plan).unrolled({}) < H100.tuning.code_budget
 
 
 def test_a_chain_of_reductions_that_is_longer_than_the_stack():

@@ -14,7 +14,7 @@ from jaxfuse.codegen.statements import Access, Array, Body, Load, Store, walk
 from jaxfuse.ir.affine import Affine
 
 
-class Footprint:
+class Touched:
     """The elements of rewritten arrays that some accesses touch, in one iteration of a loop."""
 
     def __init__(self, accesses: Iterable[Access] = ()) -> None:

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from jaxfuse.codegen import statements as s
-from jaxfuse.codegen.passes.dependence import Footprint
+from jaxfuse.codegen.passes.dependence import Touched
 from jaxfuse.launch.traffic import WIDEST_ACCESS
 
 Members = dict[int, s.Access]
@@ -32,7 +32,7 @@ def _gathered(body: s.Body, batch: int) -> Iterator[s.Statement]:
     runs = [(is_store, list(run)) for is_store, run in groupby(body, _is_plain_store)]
     remaining = sum(is_store for is_store, _ in runs)
     waiting: list[Any] = []
-    written, gathered = Footprint(), 0
+    written, gathered = Touched(), 0
     for is_store, run in runs:
         if is_store:
             waiting += run
@@ -42,12 +42,12 @@ def _gathered(body: s.Body, batch: int) -> Iterator[s.Statement]:
         is_due = is_store and (gathered % batch == 0 or not remaining)
         if is_due or (not is_store and any(_must_follow(other, written) for other in run)):
             yield from waiting
-            waiting, written = [], Footprint()
+            waiting, written = [], Touched()
         if not is_store:
             yield from run
 
 
-def _must_follow(statement: s.Statement, written: Footprint) -> bool:
+def _must_follow(statement: s.Statement, written: Touched) -> bool:
     if isinstance(statement, s.Load):
         return written.may_overlap(statement.access)
     return not isinstance(statement, s.Let | s.Declare | s.Assign)
@@ -96,11 +96,11 @@ def _merged_loads(loads: Sequence[s.Load]) -> list[s.Statement]:
 def _independent(stores: Sequence[s.Store]) -> Iterator[list[s.Store]]:
     """The stores in order, cut into parts within which the order does not matter."""
     part: list[s.Store] = []
-    written = Footprint()
+    written = Touched()
     for store in stores:
         if written.may_overlap(store.access):
             yield part
-            part, written = [], Footprint()
+            part, written = [], Touched()
         part.append(store)
         written.add(store.access)
     yield part

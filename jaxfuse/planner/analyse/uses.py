@@ -22,7 +22,7 @@ class Use(Flag):
     TOTAL = auto()  # a total gets a linear function of it added
     RETURNED = auto()  # it goes into the `ys` of the outermost loop
     STEP = auto()  # the loop cannot go on without it
-    PREDICATE = auto()  # for a start, to know whether to
+    PREDICATE = auto()  # with STEP: it decides whether a while loop goes on
 
 
 def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
@@ -47,7 +47,7 @@ def uses_in(loop: LoopNode, totals: Collection[Carried]) -> Mapping[Var, Use]:
     longest_sum: dict[Var, int] = {}
     _find_sums(loop, longest_sum)
     uses: dict[Var, Use] = defaultdict(lambda: Use(0))
-    for y in loop.ys:  # a map is there to not have all steps at once
+    for y in loop.ys:  # a map is written to save memory, so its terms are never stacked
         uses[y.element] |= Use.STEP if loop.is_map else Use.RETURNED
     _propagate(loop, totals, longest_sum, uses)
     return uses

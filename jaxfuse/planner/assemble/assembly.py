@@ -130,7 +130,9 @@ class Assembly:
         self.loop = LoopBuilder(loop, self.evaluator)
         for var, elements in self.loop.results():
             self._hold(var, elements)
-        self.evaluator.limit = self.evaluator.limit or self.evaluator.effort + limits.PLAN_VALUES
+        self.evaluator.limit = (
+            self.evaluator.limit or self.evaluator.effort + limits.EPILOGUE_VALUES
+        )
 
     def _add_reduction(self, task: Task) -> None:
         if self.loop or self.pieces or task.size != extent_of(self.axes):

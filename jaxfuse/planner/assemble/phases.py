@@ -77,7 +77,8 @@ class Phases:
             elements = yield from ask_all(reduction.elements(at, term))
             axes = outside.union(axes_of(term), *(element.axes for element in elements))
             total = Carry(monoid.identity.dtype, axes)
-            loop = Loop(step, (total,), (monoid.identity,), (accumulate(total, elements, term),))
+            following = accumulate(total, elements, term)
+            loop = Loop(step, (total,), (monoid.identity,), (following,), reduces=monoid.op)
             self.loops.append(loop)
             return Final(total.dtype, axes - {step}, loop, total)
 

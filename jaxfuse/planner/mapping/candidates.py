@@ -34,11 +34,12 @@ def candidates(loop: LoopNode, facts: Facts, gpu: Gpu) -> Iterator[Mapping]:
 
 
 def _layouts(loop: LoopNode, facts: Facts, spread: Dimension | None) -> Iterator["_Layout"]:
-    """Idle threads can share out a wide array, at the price of each computing the rest again."""
+    """More threads can share out a large state, at the price of each computing some of it again."""
     yield (frugal := _Layout(loop, facts, spread, may_repeat=False))
-    wide = _Layout(loop, facts, spread, may_repeat=True)
-    if extent_of(wide.lanes) > extent_of(frugal.lanes):
-        yield wide
+    if frugal.carried_values() > 2 * FEW:
+        wide = _Layout(loop, facts, spread, may_repeat=True)
+        if extent_of(wide.lanes) > extent_of(frugal.lanes):
+            yield wide
 
 
 def _state_of(loop: LoopNode) -> list[Var]:
@@ -139,6 +140,10 @@ class _Layout:
         for loop in self.loop.nest():
             placed |= {c.current: self._of_carry(loop, c, longest_unrolled) for c in loop.carries}
         return placed
+
+    def carried_values(self) -> int:
+        carries = (carry for loop in self.loop.nest() for carry in loop.carries)
+        return sum(self._placed(carry.current, Storage.REGISTERS).held for carry in carries)
 
     def _placed(self, var: Var, storage: Storage) -> Placement:
         dims = self.dimensions[var]

@@ -17,7 +17,7 @@ from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.phases import Phased
-from jaxfuse.planner.mapping.work import Work
+from jaxfuse.planner.mapping.work import ThreadWork
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.reductions import terms_of
@@ -47,20 +47,20 @@ def kernel_time(phased: Phased, gpu: Gpu) -> Estimate:
     return Estimate(us, max(times, key=times.__getitem__))
 
 
-def _latency(work: Work, gpu: Gpu) -> float:
+def _latency(work: ThreadWork, gpu: Gpu) -> float:
     """The time of one thread, were it alone."""
     each = gpu.instruction_us + gpu.fetch_us * (work.code_size > gpu.cached_instructions)
     return (work.instructions + work.accesses) * each + work.exchanges * gpu.shuffle_us
 
 
-def _throughput(work: Work, threads: int, gpu: Gpu) -> float:
+def _throughput(work: ThreadWork, threads: int, gpu: Gpu) -> float:
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
     slots = gpu.warp_schedulers * (work.accesses + work.exchanges + WARP * work.scattered)
     misses = 0 if _stays_cached(work.local_bytes, threads, gpu) else work.local_traffic
     return gpu.compute_us(threads * (work.instructions + slots)) + gpu.memory_us(threads * misses)
 
 
-def _spills(work: Work, threads: int, gpu: Gpu) -> float:
+def _spills(work: ThreadWork, threads: int, gpu: Gpu) -> float:
     """What it costs that registers hold neither all the state nor the loads of the next step."""
     state = work.register_bytes / WORD
     spilled = max(state - gpu.tuning.state_registers, 0)
@@ -86,9 +86,7 @@ def sunk_time(nodes: Iterable[Node], gpu: Gpu) -> float:
 
 def xla_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
     rewritten = [carry.current for carry in loop.carries if carry not in facts.slices]
-    step = gpu.xla_step_us + gpu.memory_us(
-        2 * _bytes(rewritten) + _bytes(y.element for y in loop.ys)
-    )
+    step = gpu.xla_step_us + gpu.memory_us(2 * _bytes(rewritten))
     for node in loop.body:
         if isinstance(node, LoopNode):
             step += xla_time(node, facts, gpu)

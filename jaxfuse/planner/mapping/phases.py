@@ -19,7 +19,7 @@ from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.mapping.mapping import Mapping, Placement
-from jaxfuse.planner.mapping.work import Tally, Work
+from jaxfuse.planner.mapping.work import Tally, ThreadWork
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import windows
@@ -32,7 +32,7 @@ from jaxfuse.planner.rules.values import Values
 @dataclass(frozen=True)
 class Phased:
     mapping: Mapping  # with its phases
-    work: Work
+    work: ThreadWork
     obstacle: Bound | None  # that cut the walk short, and rules the mapping out
 
 

@@ -46,7 +46,7 @@ def options(version: Version, facts: Facts, gpu: Gpu) -> Iterator[Option]:
 
 
 def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
-    """The fastest, the earlier of two that tie; or why XLA's loop is no slower."""
+    """The fastest, or why XLA's loop is no slower. A tie goes to the one with more threads."""
     best = min(
         listed, key=lambda o: (o.estimate.us, o.estimate.bound.value, -o.phased.mapping.size)
     )
@@ -74,7 +74,8 @@ def _obstacle(loop: LoopNode, facts: Facts) -> Refusal | None:
     if widest is None:
         return None
     waiting = [node for node in widest.reduced_by if not facts.can_wait(node)]
-    culprit = widest.exchanged_by or (waiting or widest.reduced_by)[0]
+    products = [node for node in waiting if node.kind == "dot_general"]
+    culprit = (*products, *filter(None, [widest.exchanged_by]), *waiting, *widest.reduced_by)[0]
     if widest.exchanged_by:
         cause = Cause.COUPLED_LANES
     elif not waiting:

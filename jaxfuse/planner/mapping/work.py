@@ -21,7 +21,7 @@ _LITERAL_NODES = 8
 
 
 @dataclass
-class Work:
+class ThreadWork:
     """All counts but the sizes are over the whole run of the loop."""
 
     code_size: int = 0
@@ -43,7 +43,7 @@ class Tally:
         self._steps = frozenset(mapping.steps.values())
         self._whiles = {mapping.step_of(each) for each in loop.nest() if each.control.predicate}
         self._computed: list[Value] = []
-        self._work = Work(steps=max(self.points(step.axes) for step in self._steps))
+        self._work = ThreadWork(steps=max(self.points(step.axes) for step in self._steps))
 
     def points(self, axes: Iterable[Axis]) -> int:
         """How many a thread goes through, of those that are not its team's."""
@@ -146,7 +146,7 @@ class Tally:
     def _is_in_phase(self, axes: frozenset[Axis]) -> bool:
         return any(isinstance(axis, Step) and axis not in self._steps for axis in axes)
 
-    def total(self) -> Work:
+    def total(self) -> ThreadWork:
         folded: set[Value] = set()  # what unrolling makes a constant
         for value in postorder(self._computed):
             if isinstance(value, Apply):

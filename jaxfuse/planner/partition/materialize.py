@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from jaxfuse.ir.code_size import op_size
 from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.tasks import Kind, Task
@@ -19,6 +21,7 @@ from jaxfuse.planner.rules.reductions import Reduction
 
 CLEAR_GAIN = 6  # times what a launch costs, since the array's own way through memory is not counted
 FEWEST_REPEATED = 16  # instructions for an element, below which repeating it is never worse
+TRIVIAL_CODE = 8  # of an array that is always inlined into a loop: a cast or two
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class _Cone:
 
     cost: int
     leaves: frozenset[Var]
+    code_size: int = 0
     splits: int = 1  # how often an index can come to stand in the position of a load
 
 
@@ -49,7 +53,7 @@ class Materialization:
         self._reads: Counter[Var] = Counter()  # elements asked for, a broadcast asking only once
         self._spread: Counter[Var] = Counter()  # the same with every broadcast multiplied out
         self._broadcast_later: set[Var] = set()
-        # The most that an array may cost to inline, where a loop's code has many copies of it.
+        # The most code that an array may add to a loop's kernel, at each place that reads it.
         self._allowance: dict[Var, float] = {}
         for node in reversed(nodes):
             if isinstance(node, MappedLoop):
@@ -84,14 +88,13 @@ class Materialization:
         lanes = max(
             extent_of(loop.mapping.lanes), self.gpu.filling_blocks * self.gpu.tuning.low_occupancy
         )
-        room = min(
-            self.gpu.tuning.loop_code_budget // 4 // max(len(loop.inputs), 1), limits.CONE_COST
-        )
+        tuning = self.gpu.tuning
+        computed = sum(not self.is_in_memory(var) for var in loop.inputs)
+        share = (tuning.code_budget - tuning.loop_code_budget) // max(computed, 1)
         for var in loop.inputs:
             use = loop.operand_uses.get(var, OperandUse())
             self._demand(var, var.size, max(var.size, 0 if loop.is_map else lanes * use.reads))
-            if use.copies > 1:
-                self._allow(var, max(room // use.copies, 2))
+            self._allow(var, max(min(share, limits.CONE_COST) // max(use.copies, 1), TRIVIAL_CODE))
 
     def _demand(self, var: Var, reads: int, spread: int) -> None:
         self._reads[var] += reads
@@ -99,8 +102,8 @@ class Materialization:
         if spread >= 4 * reads > 0:
             self._broadcast_later.add(var)
 
-    def _allow(self, var: Var, cost: float) -> None:
-        self._allowance[var] = min(cost, self._allowance.get(var, cost))
+    def _allow(self, var: Var, size: float) -> None:
+        self._allowance[var] = min(size, self._allowance.get(var, size))
 
     def _visit(self, node: Node) -> None:
         if node.refusal is not None:
@@ -112,10 +115,11 @@ class Materialization:
             self._add(Task(Kind.LOOP, node, node.outputs, leaves))
             return
         cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
-        cone = _Cone(cost, leaves, _splits(node) * max((c.splits for c in inputs), default=1))
+        size = _code_size(node) + sum(c.code_size for c in inputs)
+        cone = _Cone(cost, leaves, size, _splits(node) * max((c.splits for c in inputs), default=1))
         if family_of(node) is Family.REDUCTION:
             reduction = Reduction(node)
-            cone = replace(cone, cost=cone.cost * reduction.length)
+            cone = replace(cone, cost=cost * reduction.length, code_size=size * reduction.length)
             if not _is_unrolled(reduction, cone):
                 self._add_reduction(reduction, leaves)
                 return
@@ -148,7 +152,8 @@ class Materialization:
         wanted, broadcast = var in self.wanted, var in self._broadcast_later
         too_large = cone.cost > limits.CONE_COST or len(cone.leaves) > limits.CONE_LEAVES
         too_large = too_large or cone.splits > limits.CONE_SPLITS
-        bloats_a_loop = cone.cost > self._allowance.get(var, math.inf)
+        is_literal = not cone.leaves and cone.cost <= FEWEST_REPEATED  # as `eye(3)` is, unrolled
+        bloats_a_loop = cone.code_size > self._allowance.get(var, math.inf) and not is_literal
         firm = var in self._pinned or bloats_a_loop or self._repeats_costly_work(var, cone)
         traffic = _traffic(cone.leaves, var)
         if wanted:
@@ -178,6 +183,12 @@ def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:
     result = reduction.node.output
     short = reduction.length <= limits.INLINED_TERMS and cone.cost <= limits.CONE_COST
     return short and all(4 * leaf.size <= result.size for leaf in cone.leaves)
+
+
+def _code_size(node: Node) -> int:
+    if node.kind not in OPS:
+        return RULES[node.kind].cost(node)
+    return op_size(OPS[node.kind], {var.dtype for var in (*node.inputs, *node.outputs)})
 
 
 def _splits(node: Node) -> int:

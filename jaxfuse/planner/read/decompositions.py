@@ -16,6 +16,7 @@ from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.read import support
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import understands
 
 Decomposition = Callable[..., Sequence[Array]]
@@ -33,8 +34,8 @@ _PARAMETERS = {
 DECOMPOSED = frozenset(_PARAMETERS)  # the kinds that are, if they are small
 
 
-def decomposition_of(node: Node) -> Decomposition | None:
-    """What replaces a node in a loop's body, if anything does."""
+def decomposition_of(node: Node) -> Decomposition | Refusal | None:
+    """What replaces a node in a loop's body. A refusal if only its size speaks against that."""
     if node.kind not in DECOMPOSED or support.form_objection(node, _PARAMETERS[node.kind]):
         return None
     if not node.inputs:  # the residuals of a branch that is not taken
@@ -42,12 +43,18 @@ def decomposition_of(node: Node) -> Decomposition | None:
     params, shape, dtype = node.params, node.inputs[0].shape, node.inputs[0].dtype
     if node.kind in _RUNNING:
         running = partial(_running, _RUNNING[node.kind], params["axis"], params["reverse"])
-        return running if shape[params["axis"]] <= limits.RUNNING_TERMS else None
+        return _up_to(limits.RUNNING_TERMS, shape[params["axis"]], running)
     if node.kind == "sort":
-        is_short = shape[params["dimension"]] <= limits.SMALL_MATRIX
-        return partial(_sort, params["dimension"]) if is_short and dtype.kind != "c" else None
-    is_small = shape[-2] == shape[-1] <= limits.SMALL_MATRIX and dtype in (F32, F64)
-    return partial(_ON_MATRICES[node.kind], **params) if is_small else None
+        sort, length = partial(_sort, params["dimension"]), shape[params["dimension"]]
+        return _up_to(limits.SMALL_MATRIX, length, sort) if dtype.kind != "c" else None
+    if shape[-2] != shape[-1] or dtype not in (F32, F64):
+        return None
+    return _up_to(limits.SMALL_MATRIX, shape[-1], partial(_ON_MATRICES[node.kind], **params))
+
+
+def _up_to(limit: int, extent: int, decomposition: Decomposition) -> Decomposition | Refusal:
+    too_long = refusal(Cause.TOO_LONG_TO_DECOMPOSE, limit=limit, extent=extent)
+    return decomposition if extent <= limit else too_long
 
 
 def _anything(aval: jax.core.ShapedArray) -> list[Array]:

@@ -89,9 +89,13 @@ class _Body(Inliner):
             if found := not_understood(node.params, _PARAMETERS[node.kind]):
                 return self._refused(node, found)
             return self._branch(node) if node.kind == "cond" else self._linear_solve(node)
-        if decomposition := decomposition_of(node):
-            return self._decomposed(node, decomposition)
-        return super().add(node)
+        match decomposition_of(node):
+            case None:
+                return super().add(node)
+            case Refusal() as too_large:
+                return self._refused(node, too_large)
+            case decomposition:
+                return self._decomposed(node, decomposition)
 
     def scan(self, scan: Node) -> Node:
         consts, inits, xs = _scan_operands(scan)
@@ -152,7 +156,7 @@ class _Body(Inliner):
         return self.inline(node.params["jaxprs"].solve, operands, node.eqn)
 
     def _decomposed(self, node: Node, decomposition: Decomposition) -> Sequence[Var]:
-        if self.outermost.decomposed > limits.LOOP_VISITS:
+        if self.outermost.decomposed > limits.DECOMPOSED_NODES:
             return self._refused(node, refusal(Cause.STEP_TOO_LARGE))
         before = len(self.nodes)
         results = self.call(node.eqn, decomposition, node.inputs)

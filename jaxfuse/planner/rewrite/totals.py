@@ -7,7 +7,8 @@ summed once, after the loop. That changes the order of the terms of one sum, and
 - All of `f` is applied to each lane's terms within the step. A difference of sums so becomes a sum
   of differences, and no factor waits until a sum has overflowed.
 - Shares are float64. A lane's share can grow far beyond any sum that the program forms, since it is
-  no longer cancelled by the other lanes on each step.
+  no longer cancelled by the other lanes on each step. A float64 total has no such room, and is sunk
+  only if `f` is a sum over one set of lanes, with no factor that could be large.
 - An infinite factor would turn the shares into infinities of both signs, whose sum is a NaN. So it
   counts as a huge one, and is remembered: the total is then an infinity with the sum's sign.
 """
@@ -41,15 +42,15 @@ Under None it has a witness, which is zero unless an infinite factor has made it
 _HUGE = 2.0**300  # far beyond any product of float32, and three of them still fit float64
 
 
-def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> None:
-    """Inner loops come first. What finishes their totals is a sum for this loop to sink."""
-    body, sunk_now = scope.inner(), Sunk()
+def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> Sunk:
+    """Gives the sums that finish its totals, which a loop around it can sink in turn."""
+    body, finishing = scope.inner(), Sunk()
     for node in loop.body:
         if isinstance(node, LoopNode):
-            sink_totals(sunk, body, node)
+            sunk = sunk | sink_totals(sunk, body, node)
         else:
             body.keep(node)
-    sunk_now |= {scope.now(var): lanes for var, lanes in sunk.items()}
+    sunk_now = {scope.now(var): lanes for var, lanes in sunk.items()}
     draft = scope.inner().add_loop(loop, body.nodes)
     candidates = totals_in(draft).intersection(draft.carries)
     carries, accumulators = list(draft.carries), {}
@@ -66,7 +67,8 @@ def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> None:
         finish = partial(_finish, list(shares))
         (scope.replaced[carry.final],) = scope.call(loop.eqn, finish, [carry.init, *finals])
         sums = (node for node in scope.nodes[first:] if node.kind == "reduce_sum")
-        sunk |= {node.output: range(len(node.params["axes"])) for node in sums}
+        finishing |= {node.output: range(len(node.params["axes"])) for node in sums}
+    return finishing
 
 
 def _increments(
@@ -78,7 +80,10 @@ def _increments(
         if node.output in sunk or any(node.inputs[n] in has_sum for n in linear_in(node, has_sum)):
             has_sum[node.output], linear[node] = 1, linear_in(node, has_sum)
     nodes = _leading_to(total.next, linear, has_sum)
+    is_wide = any(node.output.dtype in (F64, C128) for node in nodes)  # shares can be no wider
     if not any(node.output in sunk for node in nodes):
+        return {}
+    if is_wide and any(_may_enlarge(node, linear[node]) for node in nodes):
         return {}
     operands = [
         (var, n in linear[node] and var in has_sum)
@@ -100,8 +105,17 @@ def _increments(
 
     results = body.call(loop.eqn, increments, arguments)
     # Sums over different lanes must be added up apart, which takes a wider type to be harmless.
-    is_split = len(set(found) - {None}) > 1 and total.current.dtype in (F64, C128)
+    is_split = is_wide and len(set(found) - {None}) > 1
     return {} if is_split else dict(zip(found, results, strict=True))
+
+
+def _may_enlarge(node: Node, linear: Sequence[int]) -> bool:
+    """Whether it could make terms overflow, though their sum does not. A mean's factor cannot."""
+    if node.kind not in ("mul", "div"):
+        return False
+    factor = constant_in(node.inputs[1 - linear[0]])
+    size = np.nan if factor is None else np.abs(factor)
+    return not (size <= 1 if node.kind == "mul" else size >= 1)
 
 
 def _leading_to(

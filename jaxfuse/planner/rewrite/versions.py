@@ -45,7 +45,7 @@ def sunk_versions(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
 
 
 def _applied(
-    version: Version, notes: Notes, name: str, rewrite: Callable[[Rewriter, LoopNode], None]
+    version: Version, notes: Notes, name: str, rewrite: Callable[[Rewriter, LoopNode], object]
 ) -> Version:
     result = version.rewritten(notes, rewrite)
     given = (var for node in version.nodes for var in node.inputs if var.node not in version.nodes)

@@ -39,7 +39,7 @@ def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
 def kernel_name(function: str, plans: Sequence[Plan]) -> str:
     """The function and what stands out in the kernel. Only ASCII words of the user's get in."""
     plan = max(plans, key=lambda plan: plan.size)
-    features = {"loop": plan.loops, "rows": plan.reductions, "fold": plan.split}
+    features = {"loop": plan.loops, "rows": plan.reductions, "partial": plan.split}
     words = [word for word, present in features.items() if present]
     ops = dict.fromkeys(value.op for value in plan.values if isinstance(value, Apply))
     ranked = sorted(ops, key=lambda op: (op.name == "convert_element_type", -op.cost))
