@@ -377,16 +377,28 @@ def innermost_step(axes: frozenset[Axis]) -> Step | None:
     return max(steps_in(axes), key=lambda step: len(step.axes), default=None)
 
 
-def needs_its_own_end(stores: Iterable[Store]) -> bool:
-    """Whether a store in a loop depends on that loop's final state."""
-    inside: dict[frozenset[Step], list[Value]] = {}
+def needs_its_own_end(stores: Iterable[Store], others: Iterable[Store] = ()) -> bool:
+    """Whether a store in a loop waits for that loop to end, perhaps by way of other loops.
+
+    A loop has ended only once all its stores are done, those among `others` too.
+    """
+    roots: dict[frozenset[Step], list[Value]] = {}
     for store in stores:
-        inside.setdefault(steps_in(store.axes), []).append(store.value)
+        roots.setdefault(steps_in(store.axes), []).extend(store.operands)
+    stored: dict[Step, list[Value]] = {}
+    for steps, values in (*roots.items(), *((steps_in(s.axes), s.operands) for s in others)):
+        for step in steps:
+            stored.setdefault(step, []).extend(values)
+
+    def awaited(value: Value) -> Iterable[Value]:
+        inside = stored.get(value.loop.step, ()) if isinstance(value, AfterLoop) else ()
+        return (*value.operands, *inside)
+
     return any(
         isinstance(found, AfterLoop) and found.loop.step in steps
-        for steps, roots in inside.items()
+        for steps, values in roots.items()
         if steps
-        for found in postorder(roots, lambda value: not isinstance(value, AfterLoop))
+        for found in postorder(values, operands=awaited)
     )
 
 

@@ -66,6 +66,9 @@ CASES = {
         weights(np.inf),
     ),
     "an_infinite_factor_of_zero": (lambda h, w: w * jnp.sum(h), 0 * ONES, weights(np.inf)),
+    "infinities_of_both_signs": (lambda h, w: w * jnp.sum(h), ONES, weights(np.inf, -np.inf)),
+    "a_mean_of_nothing": (lambda h, w: jnp.sum(h * w) / w, ONES, weights(1, 0)),
+    "a_complex_total": (lambda h, w: (w * jnp.sum(h)).astype("complex64"), ONES, weights(3)),
     "a_divisor_of_zero": (
         lambda h, w: jnp.sum(h) / w,
         np.resize(np.float32([2, -1, 0]), LANES),
@@ -97,11 +100,20 @@ def test_what_is_added_to_a_total(backend, launches, name):
     assert_fuses(launches, functools.partial(total_of, term, decay=1.0), x, factors, others=3)
 
 
-def test_infinite_factors_of_both_signs_never_cancel(backend, launches):
-    """`jax.jit` gives NaN. No lane knows the sign of a step's sum, so an infinity may stand in."""
-    function = functools.partial(total_of, lambda h, w: w * jnp.sum(h), decay=1.0)
-    assert not np.isfinite(jaxfuse.fuse(function)(ONES, weights(np.inf, -np.inf)))
-    assert launches[0].plans[0].loops
+def test_a_total_that_an_inner_loop_adds_to_as_well(backend, launches):
+    def function(x):
+        def step(carry, _):
+            h, total = carry
+            return (h / 2, lax.fori_loop(0, 3, lambda i, t: t + i, total) + h.sum()), None
+
+        return lax.scan(step, (x, 0.0), length=20)[0][1]
+
+    assert_fuses(launches, function, normal(200))
+
+
+def test_a_sum_that_is_quantized_stays_in_its_step(backend, launches):
+    term = lambda h, _: h.sum().astype(jnp.float8_e5m2).astype(jnp.float32)
+    assert_fuses(launches, functools.partial(total_of, term), normal(200), weights())
 
 
 def test_a_float64_factor_is_not_applied_to_terms_that_it_could_make_overflow():

@@ -68,8 +68,22 @@ def a_stencil_of_stencils(layers):
     return lambda u: lax.fori_loop(0, 19, step, u), *shaped((LANES, 30))
 
 
+def scatters_of_gathers(lines):
+    def step(h, at):
+        return functools.reduce(lambda h, _: h.at[at].add(h[at]), range(lines), h), None
+
+    shapes = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(4000, 256), (100, 16)])
+    return functools.partial(lax.scan, step), *shapes
+
+
 @pytest.mark.parametrize(
-    "make", [a_sum_used_twice_in_each_line, short_scans_inside_each_other, a_stencil_of_stencils]
+    "make",
+    [
+        a_sum_used_twice_in_each_line,
+        short_scans_inside_each_other,
+        a_stencil_of_stencils,
+        scatters_of_gathers,
+    ],
 )
 def test_twice_the_lines_are_not_much_more_than_twice_the_work(make):
     assert planning_work(*make(6)) < 3 * planning_work(*make(3))

@@ -215,12 +215,18 @@ class Thread:
     def access(self, load: Load, point: Point) -> s.Access | None:
         """What a load reads at a point, or None if that is sure to be outside its buffer."""
         checks = [self.resolve(guard, point) for guard in load.guards]
-        if not isinstance(load.buffer, LocalBuffer):
-            for share, slot in ((self.lanes, point.lane), (self.row, point.row)):
-                checks += share.inside(slot) if share.axes & load.axes else []
+        is_local = isinstance(load.buffer, LocalBuffer)
+        checks += self._inside(load.offset.axes if is_local else load.axes, point)
         if (guards := self.builder.guards(checks)) is None:
             return None
         return s.Access(self.array(load.buffer, point), self.resolve(load.offset, point), (guards,))
+
+    def _inside(self, axes: frozenset[Axis], point: Point) -> list[Affine]:
+        """A thread past the end of its lanes or its row has coordinates that index nothing."""
+        shares = (self.lanes, point.lane), (self.row, point.row)
+        return [
+            check for share, slot in shares if share.axes & axes for check in share.inside(slot)
+        ]
 
     def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
         self.builder.body += self.stored(stores, points)
@@ -231,9 +237,10 @@ class Thread:
         statements = []
         for store in stores:
             for point in self.distinct(store.axes, points):
-                checks = []
-                if not isinstance(store.buffer, LocalBuffer):
-                    checks += self.lanes.writes(point.lane, store.axes)
+                if isinstance(store.buffer, LocalBuffer):
+                    checks = self._inside(store.offset.axes, point)
+                else:
+                    checks = [*self.lanes.writes(point.lane, store.axes)]
                     checks += self.row.writes(point.row, store.axes)
                 if (guards := self.builder.guards(checks)) is not None:
                     offset = self.resolve(store.offset, point)

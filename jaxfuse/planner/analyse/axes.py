@@ -175,23 +175,23 @@ class _Flow:
         for var in self.classes if holders else ():
             for root in holders.keys() & self.roots(var):
                 holders[root].append(var)
-        self._settle(loop, set(), holders, streams=True)
+        self._settle([loop], holders, streams=True)
 
     def _settle(
-        self, loop: LoopNode, around: set[Var], holders: Mapping[_Class, list[Var]], streams: bool
+        self, nest: list[LoopNode], holders: Mapping[_Class, list[Var]], streams: bool
     ) -> None:
-        """`around` holds the arrays of enclosing steps, and `streams` says if this one does."""
-        computed = {var for node in loop.body for var in node.outputs}
-        around = around | computed | {y.whole for y in loop.ys}
-        for inner in (node for node in loop.body if isinstance(node, LoopNode)):
+        """For the loops in the innermost of `nest`. `streams` says whether that one does."""
+        around = {var for loop in nest for node in loop.body for var in node.outputs}
+        around |= {y.whole for loop in nest for y in loop.ys}
+        for inner in (node for node in nest[-1].body if isinstance(node, LoopNode)):
             time = self.times[inner].root if inner in self.times else None
             if time:
-                too_late = computed_from(loop.body, (carry.final for carry in inner.carries))
+                too_late = _known_only_after(inner, nest)
                 passes_on = around.issuperset(holders[time]) and too_late.isdisjoint(holders[time])
                 alone = len(time.times_of) == 1 and not self._beside_other(inner, holders[time])
                 if not (streams and passes_on and alone) or time.reduced_by:
                     time.exchange(inner)
-            self._settle(inner, around, holders, bool(time and not time.exchanged_by))
+            self._settle([*nest, inner], holders, bool(time and not time.exchanged_by))
 
     def _beside_other(self, scan: LoopNode, arrays: Iterable[Var]) -> bool:
         """Whether an array has the times of two scans, neither of which is inside the other."""
@@ -210,6 +210,18 @@ class _Flow:
         return {
             var: {d: done[dims[d].root] for d in sorted(dims)} for var, dims in self.classes.items()
         }
+
+
+def _known_only_after(scan: LoopNode, nest: list[LoopNode]) -> set[Var]:
+    """The arrays of enclosing steps that need a scan to have ended, or a loop after it."""
+    late, inner = {carry.final for carry in scan.carries}, scan
+    for loop in reversed(nest):
+        following = loop.body[loop.body.index(inner) + 1 :]
+        late |= {var for node in following if isinstance(node, LoopNode) for var in node.outputs}
+        late = computed_from(loop.body, late)
+        late |= {y.whole for y in loop.ys if y.element in late}
+        inner = loop
+    return late
 
 
 def _generic_element(node: Node, out: Var, axes: list[Axis]) -> tuple[list[Element], set[Axis]]:

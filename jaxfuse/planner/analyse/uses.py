@@ -39,8 +39,10 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
     if node.kind == "mul":
         left, right = (has_sum.get(var, 0) for var in node.inputs)
         return [] if left == right else [int(right > left)]
-    is_exact = any(var.dtype not in _INEXACT for var in (*node.inputs, node.output))
-    return [0] if node.kind in ("div", "convert_element_type") and not is_exact else []
+    # A cast to an integer or to 8 bits is there to quantize.
+    arrays = (*node.inputs, node.output)
+    quantizes = any(var.dtype not in _INEXACT or var.dtype.itemsize == 1 for var in arrays)
+    return [0] if node.kind in ("div", "convert_element_type") and not quantizes else []
 
 
 def uses_in(loop: LoopNode, totals: Collection[Carried]) -> Mapping[Var, Use]:

@@ -7,6 +7,7 @@ very position where it was computed, as any other element belongs to another thr
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from itertools import chain
 
 from jaxfuse.ir.affine import ZERO, Axis, Position, along, flatten, reshaped, unflatten
 from jaxfuse.ir.plan import (
@@ -117,7 +118,7 @@ class Assembly:
             Store(var.buffer, at, value, axes_of(at) | steps_in(value.axes))
             for at, value in elements.items()
         ]
-        if self.loop and needs_its_own_end(stores):
+        if self.loop and needs_its_own_end(stores, chain(self.loop.stores, *self.stores.values())):
             raise Misfit("a step would need the state after the last step")
         self.evaluator.known.update(((var, at), value) for at, value in elements.items())
         if self.in_memory(var):

@@ -22,7 +22,7 @@ from jaxfuse.planner.mapping.mapping import Mapping, Placement
 from jaxfuse.planner.mapping.work import Tally, ThreadWork
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
-from jaxfuse.planner.rules.indexing import windows
+from jaxfuse.planner.rules.indexing import UPDATES, windows
 from jaxfuse.planner.rules.probe import Unknown, probe
 from jaxfuse.planner.rules.reductions import Accumulate, Reduction
 from jaxfuse.planner.rules.table import Asking, ask_all
@@ -171,8 +171,10 @@ class _Walk:
             self.tally.holds(placement, var)
             self.tally.accesses(placement, positions[0], around)
             self.read(var, placement)
+        # A visit to a scatter looks at all the places that it writes.
+        weight = max(RULES[node.kind].cost(node), 1) if node.kind in UPDATES else 1
         for position in positions:
-            self.visits += 1
+            self.visits += weight
             if self.visits > limits.LOOP_VISITS or any(
                 c.weight > limits.INDEX_WEIGHT for c in position
             ):

@@ -10,7 +10,8 @@ summed once, after the loop. That changes the order of the terms of one sum, and
   no longer cancelled by the other lanes on each step. A float64 total has no such room, and is sunk
   only if `f` is a sum over one set of lanes, with no factor that could be large.
 - An infinite factor would turn the shares into infinities of both signs, whose sum is a NaN. So it
-  counts as a huge one, and is remembered: the total is then an infinity with the sum's sign.
+  counts as a huge one, and is remembered: the total is then an infinity with the sum's sign, or
+  a NaN if that sum was zero.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,7 @@ from jax import Array, lax
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import C128, F64
 from jaxfuse.planner.analyse.carries import totals_in
+from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.uses import linear_in
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant, constant_in
@@ -39,7 +41,8 @@ Shares = dict[tuple[int, ...] | None, Array]
 Under None it has a witness, which is zero unless an infinite factor has made it a NaN.
 """
 
-_HUGE = 2.0**300  # far beyond any product of float32, and three of them still fit float64
+_HUGE = 2.0**400  # stands for an infinite factor, and two of them still fit float64
+_BEYOND = 2.0**150  # no sum of float32 reaches it, and any with that factor passes it, or is zero
 
 
 def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> Sunk:
@@ -91,6 +94,8 @@ def _increments(
         for n, var in enumerate(node.inputs)
     ]
     arguments = list(dict.fromkeys(var for var, is_shared in operands if not is_shared))
+    if not computed_from(loop.body, [total.current]).isdisjoint(arguments):
+        return {}  # it goes through an inner loop, which has no sum to sink
     found: list[tuple[int, ...] | None] = []
 
     def increments(*arrays: Array) -> list[Array]:
@@ -244,8 +249,16 @@ def _finish(keys: Sequence[tuple[int, ...] | None], init: Array, *finals: Array)
         sums = [lax.reduce_sum(x, range(len(key))) for key, x in shares.items() if key is not None]
         total = reduce(lax.add, sums)
         if None in shares:
-            total = lax.mul(total, jnp.where(jnp.isnan(shares[None]), jnp.inf, 1.0).astype(F64))
+            total = _with_infinities(total, shares[None])
         return [lax.convert_element_type(lax.add(_wide(init), total), init.dtype)]
+
+
+def _with_infinities(total: Array, witness: Array) -> Array:
+    if total.dtype == C128:
+        parts = (_with_infinities(part(total), part(witness)) for part in (lax.real, lax.imag))
+        return lax.complex(*parts)
+    infinite = jnp.where(jnp.abs(total) > _BEYOND, total * jnp.inf, jnp.nan)
+    return jnp.where(jnp.isnan(witness), infinite, total)
 
 
 def _wide(x: Array) -> Array:
