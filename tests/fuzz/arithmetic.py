@@ -136,9 +136,13 @@ def iota(scope, x):
         return binary(scope, x, counted)
     dtype = scope.rng.choice([I32, I32, *(d for d in scope.draft.dtypes if d.kind in "iu")])
     counted = f"lax.broadcasted_iota({NAMES[dtype]}, {x.shape}, {scope.rng.randrange(x.rank)})"
-    for _ in range(scope.rng.randint(0, 3)):
+    for done in range(scope.rng.randint(0, 3)):
         op = scope.rng.choice(["add", "sub", "mul", "div", "rem", "max", "min"])
-        other = literal(scope.rng.choice([-3, -1, 0, 1, 2, 3, 4, 8, 100]), dtype)
+        number = scope.rng.choice([-3, -1, 0, 1, 2, 3, 4, 8, 100])
+        # XLA's compiler dies of SIGFPE where it divides by zero an index that has only one value.
+        if op in ("div", "rem") and number == 0 and (done or 1 in x.shape):
+            number = 5
+        other = literal(number, dtype)
         if scope.chance(0.3) and op not in ("div", "rem"):
             other = f"lax.broadcasted_iota({NAMES[dtype]}, {x.shape}, {x.rank - 1})"
         counted = f"lax.{op}({counted}, {other})"
