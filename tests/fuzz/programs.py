@@ -63,7 +63,7 @@ def generate(seed):
     largest = 2500
     if rng.random() < 0.04 and not differentiated:  # for the schedules that jaxfuse itself chooses
         extents, largest = [*rng.sample(LONG_EXTENTS, 2), extents[0]], 300_000
-    draft = Draft(rng, extents, dtypes, differentiated, finite, largest)
+    draft = Draft(rng, extents, dtypes, differentiated, finite, largest, x64)
     lines = []
     with jax.enable_x64(x64):
         jax.eval_shape(lambda: lines.extend(_write(draft)))

@@ -17,12 +17,13 @@ import numpy as np
 from jax import lax
 
 from jaxfuse.ir import dtypes
-from jaxfuse.ir.dtypes import BOOL, C64, F32, F64, I32, kind
+from jaxfuse.ir.dtypes import BOOL, C64, F32, F64, I32, I64, kind
 
 NAMES = {dtype: name.lower() for name, dtype in vars(dtypes).items() if isinstance(dtype, np.dtype)}
 NAMES[BOOL] = "bool_"
 GLOBALS = {"jax": jax, "jnp": jnp, "lax": lax, "np": np}
 GLOBALS |= {name: dtype.type for dtype, name in NAMES.items()}
+NARROWED = {F64: F32, I64: I32}
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class Draft:
     differentiated: bool
     finite: bool
     largest: int  # elements of an array
+    x64: bool  # where the program is called, whatever a region of it sets
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    ordered: set[str] = field(default_factory=set)  # inputs whose elements must stay in place
     stand_ins: dict[str, object] = field(default_factory=lambda: dict(GLOBALS))
     numbers: itertools.count = field(default_factory=itertools.count)
 
@@ -94,11 +97,16 @@ class Scope:
         self.depth = outer.depth + 1 if outer else 0
         self.in_loop = bool(outer and outer.in_loop)
         self.counters = list(outer.counters) if outer else []
+        self.loop = outer.loop if outer else None  # the innermost `nests.Loop` around it
+        self.lanes = outer.lanes if outer else None  # likewise, `nests.Lanes`
         self.lines = []
         self.used = set()
 
     def chance(self, probability):
         return self.rng.random() < probability
+
+    def generator(self):
+        return np.random.default_rng(self.rng.getrandbits(32))
 
     # ---- Making arrays ----
 
@@ -115,7 +123,9 @@ class Scope:
         return Array(name, tuple(shape), dtype, bound)
 
     def input(self, shape, dtype, span=None):
-        numbers = np.random.default_rng(self.rng.getrandbits(32))
+        if dtype in NARROWED and not self.draft.x64:
+            return self.cast(self.input(shape, NARROWED[dtype], span), dtype)
+        numbers = self.generator()
         bound = min(self.rng.choice([2, 9, 100]), capacity(dtype))
         low, high = span or (-bound, bound)
         low = max(low, 0) if kind(dtype) in ("bool", "unsigned") else low
@@ -130,6 +140,13 @@ class Scope:
             data = numbers.integers(limits.min, limits.max, shape, dtype, endpoint=True)
         array = self.declare(shape, dtype, max(-low, high), "x")
         self.draft.inputs[array.name] = np.asarray(data, dtype)
+        return array
+
+    def given(self, data, bound=math.inf):
+        """An input with just these elements, such as indices that must be sorted."""
+        array = self.declare(data.shape, data.dtype, bound, "x")
+        self.draft.inputs[array.name] = np.asarray(data)
+        self.draft.ordered.add(array.name)
         return array
 
     def cast(self, x, dtype):
@@ -154,6 +171,10 @@ class Scope:
         divisor = literal(modulus, parts_dtype(x.dtype))
         real, imag = (f"lax.rem(lax.{part}({x}), {divisor})" for part in ("real", "imag"))
         return self.let(f"lax.complex({real}, {imag})", modulus - 1)
+
+    def wrapped(self, expression, dtype, modulus):
+        """The remainder of an exact expression, which keeps a loop's state from growing."""
+        return self.let(f"lax.rem({expression}, {literal(modulus, dtype)})", modulus - 1)
 
     def roomy(self, x, terms):
         """`x` in a form of which `terms` elements sum exactly."""
