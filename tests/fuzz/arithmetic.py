@@ -29,6 +29,11 @@ def _is_wide_float(x):
     return x.kind == "float" and x.dtype.itemsize > 1
 
 
+def _lowers_anyhow(scope, x):
+    """JAX writes some ops out as it lowers them, which fails on the 64-bit types of a region."""
+    return scope.draft.x64 or x.dtype.itemsize < 8
+
+
 def _partner(scope, x):
     """A second operand, in one of the forms that binary ops broadcast."""
     if scope.chance(0.2):
@@ -81,6 +86,8 @@ def unary(scope, x):
 @move(4, _is_wide_float)
 def function(scope, x):
     """Rounded down at a threshold that lies far from each of the five values it can take."""
+    if not _lowers_anyhow(scope, x):
+        return None
     name = scope.rng.choice(list(FUNCTIONS))
     scale, shift = FUNCTIONS[name]
     values = OPS[name].evaluate(F64, np.arange(-2.0, 3.0) * scale + shift)
@@ -180,7 +187,8 @@ def reduce(scope, x, axes=None):
     axes = axes or _axes(scope, x)
     length = math.prod(x.shape[d] for d in axes)
     ops = ["sum", "sum", "sum"]
-    ops += ["max", "min", "argmax", "argmin"] * (_is_real(x) and length > 0)
+    ops += ["max", "min"] * (_is_real(x) and length > 0)
+    ops += ["argmax", "argmin"] * (_is_real(x) and length > 0 and _lowers_anyhow(scope, x))
     ops += ["and", "or", "xor"] * (x.dtype in of_kind("bool", "signed", "unsigned"))
     ops += ["prod"] * (x.dtype != BOOL and _is_real(x) and not scope.draft.differentiated)
     op = scope.rng.choice(ops)
