@@ -11,7 +11,7 @@ import numpy as np
 
 import emulator
 import jaxfuse
-from fuzz.devices import kernel_backend
+from fuzz import algorithms, ambient, devices
 from fuzz.forcing import forced_planning, several_blocks
 from fuzz.programs import Program, generate
 from jaxfuse.frontend import backends
@@ -38,7 +38,7 @@ class Trial:
 
 def check(seeds):
     """A finished trial for each seed."""
-    backend = kernel_backend()
+    backend = devices.kernel_backend()
     trials, runs = [Trial(generate(seed)) for seed in seeds], []
     for trial in trials:
         backend.seed, backend.launches = trial.program.seed, 0
@@ -59,7 +59,16 @@ def check(seeds):
 
 def _compile(program, backend):
     """A function that gives the results of plain JAX, of the NumPy path and of the kernels."""
+    try:
+        return _compile_as_written(program, backend)
+    except (ValueError, jax.errors.JaxRuntimeError) as error:
+        if not (algorithms.occur_in(program.source) and algorithms.is_refusal(error)):
+            raise
+    # jaxfuse rightly left an algorithm to XLA, which does not have it on this device.
+    return _compile_as_written(program.referee, backend)
 
+
+def _compile_as_written(program, backend):
     def fused(fallback):
         options = {"fallback": fallback, "donate_argnums": program.donated}
         return program.transformed(functools.partial(jaxfuse.fuse, **options))
@@ -67,16 +76,28 @@ def _compile(program, backend):
     def choose(platform, fallback):
         return backend if fallback == "error" else backends.NumpyBackend()
 
-    on_cpu, on_gpu = [program.transformed(lambda function: function), fused("numpy")], []
+    on_cpu, on_gpu = [_plain(program), fused("numpy")], []
     (on_gpu if emulator.has_gpu() else on_cpu).append(fused("error"))
+    odd_printing = not ambient.PRINTING.keys().isdisjoint(program.settings)
     with (
         jax.enable_x64(program.x64),
+        ambient.applied(program.settings),
         forced_planning(program.seed),
+        _usual_code(backend) if odd_printing else contextlib.nullcontext(),
         mock.patch.object(backends, "choose", choose),
     ):
         calls = [_together(on_cpu, program.inputs, "cpu", _QUICK_COMPILE)]
         calls += [_together(on_gpu, program.inputs, "gpu", _QUICK_ON_GPU)] if on_gpu else []
     return lambda: [results for call in calls for results in call()]
+
+
+def _plain(program):
+    return program.referee.transformed(lambda function: function)
+
+
+def _usual_code(backend):
+    """Forced schedules go around the back end's cache of code, which must be tested too."""
+    return mock.patch.object(devices, "forced_code", lambda kernel, *_: backend.code(kernel))
 
 
 def _together(functions, inputs, platform, options):
@@ -91,7 +112,7 @@ def _verdict(program, plain, numpy, kernels):
     if _difference(program, plain, numpy, kernels) is None:
         return None
     with jax.enable_x64(program.x64), jax.disable_jit(), jax.default_device(jax.devices("cpu")[0]):
-        results = program.transformed(lambda function: function)(*jax.device_put(program.inputs))
+        results = _plain(program)(*jax.device_put(program.inputs))
     return _difference(program, [np.asarray(y) for y in results], numpy, kernels)
 
 

@@ -1,6 +1,7 @@
-"""python -m fuzz --start S --count N [--jobs J] [--seconds T]"""
+"""python -m fuzz --start S --count N [--jobs J] [--seconds T] [--family F]"""
 
 import argparse
+import itertools
 import math
 import multiprocessing
 import os
@@ -10,8 +11,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 BATCH = 8  # programs whose kernels g++ compiles together
-CLEAR_EVERY = 400  # seeds, after which JAX's caches hold much and will not be asked again
+CLEAR_EVERY = 50  # batches, after which JAX's caches hold much and will not be asked again
 PATIENCE = 120  # seconds, after which a batch is named as one that may never end
+
+_batches_run = itertools.count(1)  # by this process
 
 
 def _run(seeds, deadline):
@@ -22,7 +25,7 @@ def _run(seeds, deadline):
 
     from fuzz.check import check
 
-    if seeds[0] % CLEAR_EVERY < BATCH:
+    if next(_batches_run) % CLEAR_EVERY == 0:
         jax.clear_caches()
     watchdog = threading.Timer(PATIENCE, print, [f"Still running: {seeds}"], {"flush": True})
     watchdog.daemon = True
@@ -44,18 +47,28 @@ def _results(batches, deadline, jobs):
         yield from pool.map(_run, batches, deadlines)
 
 
+def _of_family(seeds, family, parser):
+    from fuzz.families import FAMILIES, family_of
+
+    if family not in FAMILIES:
+        parser.error(f"the families are {', '.join(FAMILIES)}")
+    return [seed for seed in seeds if family_of(seed) == family]
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description="The differential fuzzer.")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100, help="how many programs to run")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=math.inf, help="when to start no more")
+    parser.add_argument("--family", help="of those seeds, run only the ones of this family")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the jobs share the GPU
     # With YNNPACK, XLA's long maxima on the CPU drop NaNs, which would make it a wrong referee.
     flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_experimental_ynn_fusion_type="
     seeds, began = range(options.start, options.start + options.count), time.time()
+    seeds = _of_family(seeds, options.family, parser) if options.family else seeds
     batches = [seeds[n : n + BATCH] for n in range(0, len(seeds), BATCH)]
     ran = launched = failed = 0
 

@@ -1,14 +1,15 @@
 """From a seed to a program, its inputs, and the transformations to run it under."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import jax
 import numpy as np
 
-from fuzz import control, movement  # noqa: F401  (importing them adds their moves)
-from fuzz.scope import GLOBALS, NAMES, Draft, Scope, grow, tuple_of
+from fuzz import algorithms, ambient, control, movement  # noqa: F401  (the last two add moves)
+from fuzz.families import FAMILIES, family_of
+from fuzz.scope import GLOBALS, NAMES, Draft, Scope, capacity, grow, tuple_of
 from jaxfuse.ir.dtypes import BF16, C64, C_TYPES, F32, F64, I32, kind
 
 EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 32, 33, 64, 70, 129)
@@ -25,6 +26,9 @@ class Program:
     layers: tuple[str, ...]  # "fuse" and the transformations, the innermost first
     donated: tuple[int, ...]
     largest: int  # elements that an array may have
+    family: str | None
+    settings: tuple[str, ...]  # of `ambient.SETTINGS`, which hold while it is traced and lowered
+    spelled_out: bool = False  # whether plain ops stand for the algorithms of its products
 
     @property
     def differentiated(self):
@@ -33,9 +37,14 @@ class Program:
     @functools.cached_property
     def function(self):
         """Under a `jit`, so that the three ways to run it share one trace."""
-        namespace = dict(GLOBALS)
+        namespace = GLOBALS | algorithms.names(self.spelled_out)
         exec(self.source, namespace)
-        return jax.jit(namespace["program"])
+        return jax.jit(ambient.shielded(namespace["program"]))
+
+    @property
+    def referee(self):
+        """The same program in a form that plain JAX can run on any CPU."""
+        return replace(self, spelled_out=True) if algorithms.occur_in(self.source) else self
 
     def transformed(self, fuse):
         function = self.function
@@ -46,6 +55,8 @@ class Program:
     def __str__(self):
         inputs = ", ".join(f"{NAMES[x.dtype]}{list(x.shape)}" for x in self.inputs)
         setting = f"layers {self.layers}, donated {self.donated}, x64 {self.x64}"
+        if self.family:
+            setting += f", family {self.family}, settings {self.settings}"
         return f"# seed {self.seed}: {setting}\n# inputs: {inputs}\n{self.source}"
 
 
@@ -56,22 +67,32 @@ def generate(seed):
         if rng.random() < probability:
             layers.append(rng.choice(names))
     rng.shuffle(layers)
+    if family := family_of(seed):
+        layers = [layer for layer in layers if layer in ("fuse", *FAMILIES[family].layers)]
     differentiated = any(layer in DERIVATIVES for layer in layers)
     dtypes = _dtypes(rng, x64, differentiated)
     finite = differentiated or any(kind(d) == "complex" for d in dtypes) or rng.random() < 0.7
     extents = [rng.choice(EXTENTS) for _ in range(3)] * 3 + [0] * (rng.random() < 0.1)
     largest = 2500
-    if rng.random() < 0.04 and not differentiated:  # for the schedules that jaxfuse itself chooses
+    # Long arrays get the schedules that jaxfuse itself chooses.
+    if rng.random() < 0.04 and not differentiated and not family:
         extents, largest = [*rng.sample(LONG_EXTENTS, 2), extents[0]], 300_000
-    draft = Draft(rng, extents, dtypes, differentiated, finite, largest, x64)
+    draft = Draft(rng, extents, dtypes, differentiated, finite or bool(family), largest, x64)
+    draft.stand_ins |= algorithms.names(spelled_out=True)
     lines = []
     with jax.enable_x64(x64):
-        jax.eval_shape(lambda: lines.extend(_write(draft)))
+        jax.eval_shape(lambda: lines.extend(_write(draft, family)))
     inputs = tuple(draft.inputs.values())
     if "vmap" in layers:
-        inputs = tuple(np.stack([x, np.flip(x), np.roll(x, 1)], -1) for x in inputs)
+        inputs = tuple(_batch_of(x, name in draft.ordered) for name, x in draft.inputs.items())
     donated = tuple(n for n in range(len(inputs)) if rng.random() < 0.4)
-    return Program(seed, "\n".join(lines), inputs, x64, tuple(layers), donated, largest)
+    settings = ambient.choose(rng, FAMILIES[family].settings, layers) if family else ()
+    source = "\n".join(lines)
+    return Program(seed, source, inputs, x64, tuple(layers), donated, largest, family, settings)
+
+
+def _batch_of(x, is_ordered):
+    return np.stack([x] * 3 if is_ordered else [x, np.flip(x), np.roll(x, 1)], -1)
 
 
 def _dtypes(rng, x64, differentiated):
@@ -81,12 +102,24 @@ def _dtypes(rng, x64, differentiated):
     return [rng.choice([F32, F32, I32, BF16]), *rng.sample(possible, 2)]
 
 
-def _write(draft):
+def _write(draft, family):
     scope = Scope(draft)
     scope.arrays.append(scope.input(scope.shape(draft.largest), draft.dtypes[0]))
+    if family:
+        return scope.source("program", draft.inputs, tuple_of(_around(scope, FAMILIES[family])))
     grow(scope, draft.rng.randint(1, 4 if draft.differentiated else 9))
     loose = [x for x in scope.arrays[1:] if x not in scope.used or scope.chance(0.15)]
     return scope.source("program", draft.inputs, tuple_of(loose[-6:] or scope.arrays[-1:]))
+
+
+def _around(scope, family):
+    """The family's results, and those of a few ordinary moves that may join its kernels."""
+    grow(scope, scope.rng.choice([0, 0, 1]))
+    results = family.write(scope)
+    scope.arrays += [y for y in results if y.size <= scope.largest and y.bound <= capacity(y.dtype)]
+    count = len(scope.arrays)
+    grow(scope, scope.rng.choice([0, 0, 1, 2]))
+    return [*results, *scope.arrays[count:]]
 
 
 def _direction(x):
