@@ -36,9 +36,9 @@ class Trial:
             self.failure = traceback.format_exc(limit=-5, chain=False)
 
 
-def check(seeds):
-    """A finished trial for each seed."""
-    backend = devices.kernel_backend()
+def check(seeds, sanitize=False):
+    """A finished trial for each seed. `sanitize` has the emulator watch every access."""
+    backend = devices.kernel_backend(sanitize)
     trials, runs = [Trial(generate(seed)) for seed in seeds], []
     for trial in trials:
         backend.seed, backend.launches = trial.program.seed, 0
@@ -52,7 +52,7 @@ def check(seeds):
                     trial.failure = _verdict(trial.program, *run())
     except emulator.EmulatorError as error:  # some kernel does not compile
         if len(trials) > 1:
-            return [trial for seed in seeds for trial in check([seed])]
+            return [trial for seed in seeds for trial in check([seed], sanitize)]
         trials[0].failure = str(error)
     return trials
 

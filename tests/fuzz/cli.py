@@ -1,6 +1,7 @@
-"""python -m fuzz --start S --count N [--jobs J] [--seconds T] [--family F]"""
+"""python -m fuzz --start S --count N [--jobs J] [--seconds T] [--family F] [--sanitize]"""
 
 import argparse
+import functools
 import itertools
 import math
 import multiprocessing
@@ -17,7 +18,7 @@ PATIENCE = 120  # seconds, after which a batch is named as one that may never en
 _batches_run = itertools.count(1)  # by this process
 
 
-def _run(seeds, deadline):
+def _run(seeds, deadline, sanitize):
     """For each seed, whether its program launched a kernel, and the report of its failure."""
     if time.time() > deadline:
         return []
@@ -30,7 +31,7 @@ def _run(seeds, deadline):
     watchdog = threading.Timer(PATIENCE, print, [f"Still running: {seeds}"], {"flush": True})
     watchdog.daemon = True
     watchdog.start()
-    trials = check(seeds)
+    trials = check(seeds, sanitize)
     watchdog.cancel()
     return [
         (trial.launches > 0, trial.failure and f"FAILED\n{trial.program}\n{trial.failure}\n")
@@ -38,13 +39,12 @@ def _run(seeds, deadline):
     ]
 
 
-def _results(batches, deadline, jobs):
-    deadlines = [deadline] * len(batches)
+def _results(run, batches, jobs):
     if jobs == 1:
-        yield from map(_run, batches, deadlines)
+        yield from map(run, batches)
         return
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(_run, batches, deadlines)
+        yield from pool.map(run, batches)
 
 
 def _of_family(seeds, family, parser):
@@ -62,6 +62,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=math.inf, help="when to start no more")
     parser.add_argument("--family", help="of those seeds, run only the ones of this family")
+    parser.add_argument("--sanitize", action="store_true", help="emulate under ASan and UBSan")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the jobs share the GPU
     # With YNNPACK, XLA's long maxima on the CPU drop NaNs, which would make it a wrong referee.
@@ -78,7 +79,8 @@ def main():
 
     with tempfile.TemporaryDirectory(prefix="jaxfuse-fuzz-") as cache:
         os.environ["JAXFUSE_CACHE_DIR"] = cache
-        for results in _results(batches, began + options.seconds, options.jobs):
+        run = functools.partial(_run, deadline=began + options.seconds, sanitize=options.sanitize)
+        for results in _results(run, batches, options.jobs):
             for has_kernel, failure in results:
                 ran, launched, failed = ran + 1, launched + has_kernel, failed + bool(failure)
                 if failure or ran % 200 == 0:

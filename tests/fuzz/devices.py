@@ -48,8 +48,8 @@ class OnGpu(_Forced, backends.DeviceBackend):
 class Emulated(_Forced, emulator.EmulatedBackend):
     """Compiles all the kernels that it has lowered at once, as most of g++'s time is per file."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, sanitize):
+        super().__init__(sanitize)
         self.pointers = {}  # how many each kernel's code takes
 
     def launch(self, code, operands, results, aliases):
@@ -70,7 +70,8 @@ class Emulated(_Forced, emulator.EmulatedBackend):
             aliases = {operand + padding: result for operand, result in aliases.items()}
             return run_on_bytes(replace(code, **shared), operands, result_sizes, aliases, sanitize)
 
-        libraries = [build.kernel_library(replace(c, **shared), False) for c in list(numbers)[:1]]
+        first = [replace(code, **shared) for code in list(numbers)[:1]]
+        libraries = [build.kernel_library(code, self.sanitize) for code in first]
         with mock.patch("emulator.backend.run_on_bytes", run):
             yield
         for library in libraries:
@@ -90,5 +91,5 @@ def _dispatcher(pointers, slots):
     return "\n".join([_INCLUDES, *definitions, f"{entry} {{ {switch} }}"])
 
 
-def kernel_backend():
-    return OnGpu() if emulator.has_gpu() else Emulated()
+def kernel_backend(sanitize):
+    return OnGpu() if emulator.has_gpu() else Emulated(sanitize)

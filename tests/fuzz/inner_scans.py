@@ -8,7 +8,33 @@ MODULUS = 13  # of all state
 
 
 def write(scope):
-    return with_lanes(scope, scope.rng.choice([2, 5, 33]), _outer_loop)
+    return with_lanes(
+        scope, scope.rng.choice([2, 5, 33]), scope.rng.choice([_outer_loop, _streams])
+    )
+
+
+def _streams(scope, lanes):
+    init = per_lane(scope, (*lanes, scope.rng.choice([3, 40])), F32, (-9, 9))
+    return list(_nest(scope, init, scope.rng.choice([1, 1, 2])))
+
+
+def _nest(scope, init, depth):
+    """The end and the `ys` of scans in scans. The `ys` may have to wait for some loop to end."""
+    if depth == 0:
+        return _sweep(scope, init, scope.rng.choice([2, 5]), None)
+    rng, loop = scope.rng, Loop(scope, scope.rng.choice([2, 3]), SCANS)
+    state = loop.carry(init, MODULUS)
+    scans = [_nest(loop, state, depth - 1) for _ in range(rng.choice([1, 1, 2]))]
+    ends = [state, *(last for last, _ in scans)]
+    ends.append(_sweep(loop, rng.choice(ends), 3, None)[0])
+    loop.update(state, rng.choice(ends[1:]))
+    less = lambda ys: loop.wrapped(f"{ys} - {rng.choice(ends)}", F32, MODULUS)
+    stacks = [loop.stack(less(ys) if scope.chance(0.4) else ys) for _, ys in scans]
+    end, after = loop.stack(rng.choice(ends)), loop.close()
+    between = tuple(range(1, depth + 1))
+    terms = [after[stack] for stack in stacks[:1]] + [f"jnp.max({after[s]})" for s in stacks[1:]]
+    terms += [f"jnp.expand_dims({after[end]}, {between})"] * scope.chance(0.6)
+    return after[state], scope.wrapped(" - ".join(map(str, terms)), F32, MODULUS)
 
 
 def _outer_loop(scope, lanes):

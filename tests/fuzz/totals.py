@@ -77,9 +77,17 @@ def _add_another(terms, total, like):
 def _total(terms, dtype):
     loop, term = terms.scope, _addend(terms, dtype)
     total = _start(loop, term)
-    following = _add(loop, total, term)
+    following = _add(loop, _passed_through(loop, total) if loop.chance(0.1) else total, term)
     loop.update(total, _add_another(terms, following, term) if loop.chance(0.2) else following)
     return total
+
+
+def _passed_through(loop, total):
+    """By an inner loop that adds to it, but no sum."""
+    inner = Loop(loop, 2)
+    part = inner.carry(total, math.inf)
+    inner.update(part, inner.let(f"{part} + (0 * {inner.counter}).astype({NAMES[total.dtype]})"))
+    return inner.close()[part]
 
 
 def _nested_total(terms, steps, dtype):
