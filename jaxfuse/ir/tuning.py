@@ -61,6 +61,7 @@ class Tuning:
     # ---- Loops ----
     loop_code_budget: int = 10000  # the part of `code_budget` that the steps may take
     state_registers: int = 224  # of a thread, for values that live from one step to the next
+    spills_per_load: int = 8  # that a load of `xs` costs a thread whose registers are full
     smallest_block: int = 8  # threads, which spread few lanes over many multiprocessors
     low_occupancy: int = 256  # up to which threads cannot hide each other's waits for memory
     vector_occupancy: int = 96  # at a thread for each lane, from which one loads two lanes at once

@@ -66,9 +66,10 @@ def _spills(work: ThreadWork, threads: int, gpu: Gpu) -> float:
     spilled = max(state - gpu.tuning.state_registers, 0)
     from_l1, from_l2 = gpu.spill_us
     reload = from_l1 if _stays_cached(spilled * WORD, threads, gpu) else from_l2
-    us = spilled * work.steps * max(reload, gpu.memory_us(threads * WORD))
+    each = max(reload, gpu.memory_us(threads * WORD))
+    us = spilled * work.steps * each
     if not gpu.can_load_ahead(work.streamed / work.steps, state):
-        us += work.streamed * from_l2
+        us += work.streamed * max(from_l2, gpu.tuning.spills_per_load * each if spilled else 0)
     return us
 
 
