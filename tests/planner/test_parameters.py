@@ -64,7 +64,8 @@ def test_a_product_of_floats_with_an_integer_result():
         return lax.scan(step, 1.0, length=3)[1]
 
     assert "from float32 to int32" in reasons_of(function, X)["scan"]
-    assert_as_in_jax(function, X)
+    with jax.default_device(jax.devices("cpu")[0]):  # not every platform has such a product
+        assert_as_in_jax(function, X)
 
 
 def test_a_product_that_widens(backend, launches):
