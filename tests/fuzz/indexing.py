@@ -113,9 +113,12 @@ def _starts(generator, windows, dtype, mode, apart, is_sorted):
     return np.sort(starts, 0) if is_sorted else starts
 
 
-def _indices(scope, windows, mode, apart):
+def _indices(scope, windows, mode, apart, is_scattered):
     """The indices, and the hints that are true of them."""
     dtype = scope.rng.choice([I32, I32, I32, U32, I16, U16, I8, U8, *[I64, U64] * scope.draft.x64])
+    # On the CPU, jax 0.10 drops updates that are in range if the dtype cannot hold an extent.
+    if is_scattered and max(windows.shape) > np.iinfo(dtype).max:
+        dtype = I16
     is_sorted = len(windows.indexed) == 1 and not windows.batching and scope.chance(0.4)
     # Two starts out of range may be equal.
     is_unique = apart and mode == "promise_in_bounds" and scope.chance(0.7)
@@ -144,7 +147,7 @@ def _gather(scope):
     rng, apart = scope.rng, scope.chance(0.3)
     windows = _windows(scope, apart)
     mode = rng.choice(["clip", "fill", "fill", "fill", "promise_in_bounds"])
-    indices, options = _indices(scope, windows, mode, apart)
+    indices, options = _indices(scope, windows, mode, apart, scope.draft.differentiated)
     numbers = f"lax.GatherDimensionNumbers{windows.numbers}"
     arguments = f"{indices}, {numbers}, {windows.sizes}, {options}"
     if scope.chance(0.25):
@@ -188,7 +191,7 @@ def _scatter(scope):
     apart = op in ("scatter", "keys") or capacity(dtype) < 256 or scope.chance(0.3)
     windows = _windows(scope, apart)
     mode = rng.choice(["clip", "clip", "drop", "drop", "promise_in_bounds"])
-    indices, options = _indices(scope, windows, mode, apart)
+    indices, options = _indices(scope, windows, mode, apart, is_scattered=True)
     options = f"lax.ScatterDimensionNumbers{windows.numbers}, {options}"
     if op == "keys":
         target, update = (_keys(scope, shape) for shape in (windows.shape, windows.stacked_shape))
