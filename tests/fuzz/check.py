@@ -48,7 +48,7 @@ def check(seeds, sanitize=False):
     try:
         with backend.running():
             for trial, run in runs:
-                with trial.recording(), several_blocks(trial.program.largest):
+                with trial.recording(), several_blocks():
                     trial.failure = _verdict(trial.program, *run())
     except emulator.EmulatorError as error:  # some kernel does not compile
         if len(trials) > 1:

@@ -79,9 +79,11 @@ def _is_quick(phased):
     return phased.work.code_size < 2000 and phased.work.instructions * phased.mapping.size < 1e8
 
 
-def several_blocks(largest):
-    """The NumPy path cuts even small domains into several blocks."""
-    return mock.patch.multiple(interpreter, BLOCK_ELEMENTS=0, FEWEST_POINTS=largest // 8)
+def several_blocks():
+    """The NumPy path cuts any domain into three blocks: more would make loops slow."""
+    blocks = interpreter._blocks
+    thirds = lambda extent, size: blocks(extent, max(size, ceil_div(extent, 3)))
+    return mock.patch.multiple(interpreter, BLOCK_ELEMENTS=0, FEWEST_POINTS=0, _blocks=thirds)
 
 
 def forced_code(kernel, seed, gpu: Gpu):

@@ -25,7 +25,6 @@ class Program:
     x64: bool
     layers: tuple[str, ...]  # "fuse" and the transformations, the innermost first
     donated: tuple[int, ...]
-    largest: int  # elements that an array may have
     family: str | None
     settings: tuple[str, ...]  # of `ambient.SETTINGS`, which hold while it is traced and lowered
     spelled_out: bool = False  # whether plain ops stand for the algorithms of its products
@@ -88,7 +87,7 @@ def generate(seed):
     donated = tuple(n for n in range(len(inputs)) if rng.random() < 0.4)
     settings = ambient.choose(rng, FAMILIES[family].settings, layers) if family else ()
     source = "\n".join(lines)
-    return Program(seed, source, inputs, x64, tuple(layers), donated, largest, family, settings)
+    return Program(seed, source, inputs, x64, tuple(layers), donated, family, settings)
 
 
 def _batch_of(x, is_ordered):

@@ -10,6 +10,8 @@ from jaxfuse.ir.device_code import DeviceCode
 # `axpy` for 256 floats, exported by jax 0.10.2 for sm_80 in call format 1. Never make it again:
 # it stands for the programs that users have saved.
 SAVED_PROGRAM = Path(__file__).with_name("axpy_format_1.jaxexport")
+# Likewise a fused scan over float32[50, 300] with sums after it, exported by commit 53fd592.
+SAVED_LOOP = Path(__file__).with_name("loop_format_1.jaxexport")
 
 AXPY = """
 extern "C" __global__ void axpy(const float* x, const float* y, float* out) {

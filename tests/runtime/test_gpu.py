@@ -17,7 +17,7 @@ from common import run_python
 from jaxfuse import runtime
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi, limits
-from runtime.kernels import SAVED_PROGRAM, axpy_code, launch
+from runtime.kernels import SAVED_LOOP, SAVED_PROGRAM, axpy_code, launch
 
 pytestmark = pytest.mark.gpu
 
@@ -161,6 +161,15 @@ for path in sys.argv[1:]:
 print("cupy" in sys.modules)
 """
     assert run_python(script, fresh, SAVED_PROGRAM).split() == ["True", "True", "False"]
+
+
+def test_a_loop_that_the_first_release_saved():
+    if runtime.target().arch < 90:
+        pytest.skip("it was exported for sm_90")
+    ys, sums = jax.export.deserialize(bytearray(SAVED_LOOP.read_bytes())).call(jnp.ones((50, 300)))
+    expected = 2 - 0.5 ** np.arange(50)
+    np.testing.assert_allclose(ys, np.tile(expected[:, None], 300), rtol=1e-6)
+    np.testing.assert_allclose(sums, 300 * expected**2, rtol=1e-5)
 
 
 def test_the_persistent_cache_serves_a_new_process(tmp_path):
