@@ -26,6 +26,7 @@ class Cause(Enum):
     TOO_MANY_PLACES = auto()
     ROW_TOO_LONG = auto()
     DEVICES = auto()
+    RECHECKS_TOTAL = auto()
 
     # Only the kernel of a loop around it can.
     LIBRARY_CALL = auto()

@@ -24,6 +24,7 @@ _WORDS = {
     Cause.TOO_MANY_PLACES: "it scatters to more than {limit} places",
     Cause.ROW_TOO_LONG: "its row has 2**32 elements or more",
     Cause.DEVICES: "{why}",
+    Cause.RECHECKS_TOTAL: "only if a total of the loop is not finite, XLA computes it again",
     Cause.LIBRARY_CALL: "matrix products and convolutions belong to XLA's libraries",
     Cause.UPDATED_IN_PLACE: "XLA updates an array in place, where a kernel would write all of it",
     Cause.BRANCH: "XLA chooses the branch",

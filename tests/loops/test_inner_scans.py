@@ -1,6 +1,7 @@
 """An inner scan hands on its `ys` step by step, unless what becomes of them must wait for it."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -50,3 +51,10 @@ def needs_its_end_two_loops_further_out(xs):
 )
 def test_results_that_must_wait(backend, launches, function):
     assert_fuses(launches, function, normal(5, 7, LANES), others=1)
+
+
+def test_a_while_loop_that_uses_the_results_of_a_short_scan(backend, launches):
+    def function(steps, h, xs):
+        return lax.fori_loop(0, steps, lambda _, h: decay(h, xs)[1].sum(0), h)
+
+    assert_fuses(launches, function, np.int32(3), normal(3), normal(2))

@@ -67,6 +67,11 @@ CASES = {
     ),
     "an_infinite_factor_of_zero": (lambda h, w: w * jnp.sum(h), 0 * ONES, weights(np.inf)),
     "infinities_of_both_signs": (lambda h, w: w * jnp.sum(h), ONES, weights(np.inf, -np.inf)),
+    "one_infinite_factor_of_sums_of_both_signs": (
+        lambda h, w: jnp.sum(h * w) * (w * w * jnp.inf),
+        ONES,
+        weights(-1),
+    ),
     "a_mean_of_nothing": (lambda h, w: jnp.sum(h * w) / w, ONES, weights(1, 0)),
     "a_complex_total": (lambda h, w: (w * jnp.sum(h)).astype("complex64"), ONES, weights(3)),
     "a_divisor_of_zero": (
@@ -116,11 +121,30 @@ def test_a_sum_that_is_quantized_stays_in_its_step(backend, launches):
     assert_fuses(launches, functools.partial(total_of, term), normal(200), weights())
 
 
-def test_a_float64_factor_is_not_applied_to_terms_that_it_could_make_overflow():
+def test_a_float64_factor_that_makes_terms_overflow_but_not_their_sum(backend, launches):
     x, divisors = np.resize([1e200, -1e200], LANES), np.full(20, 1e-200)
     with jax.enable_x64():
         function = functools.partial(total_of, lambda h, d: jnp.sum(h) / d, decay=1.0)
         assert jaxfuse.fuse(function)(x, divisors) == 0
+    assert launches[0].plans[0].loops
+
+
+@pytest.mark.parametrize(
+    ("term", "rechecks"), [(lambda h, w: w * h.sum(), 1), (lambda h, w: (w * h).mean(), 0)]
+)
+def test_only_a_factor_outside_its_sum_needs_a_recheck(term, rechecks):
+    report = jaxfuse.explain(functools.partial(total_of, term), ONES, weights())
+    assert sum("not finite" in left.reason for left in report.left_to_xla) == rechecks
+    assert "scan" in report.kernels[0].ops
+
+
+def test_an_inner_total_that_is_returned_through_a_function(backend, launches):
+    def function(x, factors):
+        inner = functools.partial(total_of, lambda h, w: w * jnp.sum(h))
+        return lax.scan(lambda h, _: (-h, jnp.tanh(inner(h, factors))), x, length=3)[1]
+
+    x = np.resize(np.float32([2, -1, 0]), 200)
+    assert_fuses(launches, function, x, weights(np.inf), others=2)
 
 
 def test_a_float64_total_of_means(backend, launches):

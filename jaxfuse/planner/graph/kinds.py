@@ -16,6 +16,7 @@ MARKERS = frozenset(["name", "stop_gradient", "copy", "stage"])  # they only ret
 DONATED = "jaxfuse_donated"  # the name that marks a donated input
 
 FOREIGN = "foreign"  # stands for the name of a library's primitive, which could be one of JAX's
+RECHECK = "recheck"  # a `cond` of the planner's own, whose branches XLA runs as they are
 
 LOOPS = frozenset(["scan", "while"])
 MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])

@@ -7,13 +7,14 @@ low end of what was measured, so a close call goes to XLA.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jaxfuse.ir.gpu import WARP, WORD, Gpu
 from jaxfuse.ir.plan import WHILE_STEPS, extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.phases import Phased
@@ -79,10 +80,12 @@ def _stays_cached(thread_bytes: float, threads: int, gpu: Gpu) -> bool:
     return resident * thread_bytes <= gpu.l1_bytes / 2
 
 
-def sunk_time(nodes: Iterable[Node], gpu: Gpu) -> float:
+def sunk_time(nodes: Sequence[Node], gpu: Gpu) -> float:
     """Each reduction that has left a loop takes a launch, and its terms a way through memory."""
     reductions = (node for node in nodes if terms_of(node))
-    return sum(gpu.launch_us + gpu.memory_us(2 * _bytes(node.inputs)) for node in reductions)
+    us = sum(gpu.launch_us + gpu.memory_us(2 * _bytes(node.inputs)) for node in reductions)
+    # For a recheck the host reads a predicate, as it does for a step of a while loop.
+    return us + gpu.xla_step_us * sum(node.kind == kinds.RECHECK for node in nodes)
 
 
 def xla_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
