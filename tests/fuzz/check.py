@@ -4,6 +4,7 @@ import contextlib
 import functools
 import traceback
 from dataclasses import dataclass
+from itertools import chain
 from unittest import mock
 
 import jax
@@ -108,29 +109,41 @@ def _together(functions, inputs, platform, options):
 
 
 def _verdict(program, plain, numpy, kernels):
-    """XLA's own fusions have faults too, so each primitive run alone has the last word."""
-    if _difference(program, plain, numpy, kernels) is None:
-        return None
-    with jax.enable_x64(program.x64), jax.disable_jit(), jax.default_device(jax.devices("cpu")[0]):
-        results = _plain(program)(*jax.device_put(program.inputs))
-    return _difference(program, [np.asarray(y) for y in results], numpy, kernels)
-
-
-def _difference(program, plain, numpy, kernels):
+    on_numpy = _against_jax(program, "NumPy", numpy, plain, ["cpu"])
+    if emulator.has_gpu():  # what is left to XLA can differ by platform, as odd products do
+        return on_numpy or _against_jax(program, "kernels", kernels, plain, ["cpu", "gpu"])
     # XLA does not keep the signs of zeros, so they count only beside the very same XLA code.
-    pairs = [("NumPy", "JAX", numpy, plain, False), ("kernels", "JAX", kernels, plain, False)]
-    pairs.append(("kernels", "NumPy", kernels, numpy, not emulator.has_gpu()))
-    for name, referee, results, expected, signed_zeros in pairs:
-        for number, (got, want) in enumerate(zip(results, expected, strict=True)):
-            where = f"result {number}, {name} against {referee}"
-            if (got.shape, got.dtype) != (want.shape, want.dtype):
-                return f"{where}: {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
-            wrong = ~_agree(got, want, program.differentiated, signed_zeros)
-            if wrong.any():
-                at = tuple(map(int, np.argwhere(wrong)[0]))
-                return (
-                    f"{where}: {wrong.sum()} of {got.size} differ; {got[at]} for {want[at]} at {at}"
-                )
+    return (
+        on_numpy
+        or _against_jax(program, "kernels", kernels, plain, ["cpu"])
+        or _difference(program, "kernels against NumPy", kernels, numpy, signed_zeros=True)
+    )
+
+
+def _against_jax(program, name, results, plain, platforms):
+    """XLA's own fusions have faults too, so each primitive run alone has the last word."""
+    referees = chain([plain], (_op_by_op(program, platform) for platform in platforms))
+    for expected in referees:
+        if not (difference := _difference(program, f"{name} against JAX", results, expected)):
+            return None
+    return difference
+
+
+def _op_by_op(program, platform):
+    device = jax.devices(platform)[0]
+    with jax.enable_x64(program.x64), jax.disable_jit(), jax.default_device(device):
+        return [np.asarray(y) for y in _plain(program)(*jax.device_put(program.inputs))]
+
+
+def _difference(program, pair, results, expected, signed_zeros=False):
+    for number, (got, want) in enumerate(zip(results, expected, strict=True)):
+        where = f"result {number}, {pair}"
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            return f"{where}: {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+        wrong = ~_agree(got, want, program.differentiated, signed_zeros)
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0]))
+            return f"{where}: {wrong.sum()} of {got.size} differ; {got[at]} for {want[at]} at {at}"
     return None
 
 
