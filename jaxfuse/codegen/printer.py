@@ -119,6 +119,8 @@ class _Printer:
                 return f"{C_TYPES[node.dtype]}({operands[0]})"
             case s.Divide():
                 return f"{operands[0]} {'%' if node.is_remainder else '/'} {node.divisor}"
+            case s.Opaque():
+                return f"jf::ptx::opaque({operands[0]})"
             case s.Compare():
                 return f"{operands[0]} {'<=' if node.is_upper else '>='} {node.bound}"
             case s.Logical(kind=s.Logical.Kind.NOT):

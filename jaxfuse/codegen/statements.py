@@ -186,6 +186,11 @@ class Divide(Expression):
 
 
 @dataclass(frozen=True)
+class Opaque(Expression):
+    """Its operand, of which the CUDA compiler is to know nothing."""
+
+
+@dataclass(frozen=True)
 class Compare(Expression):
     bound: int
     is_upper: bool

@@ -8,7 +8,9 @@ namespace jf {
 
 template <class T> JF_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
 template <class T> JF_INLINE T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
-template <class T> JF_INLINE T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+// NVRTC 13 turns sums of narrow products into dp4a and dp2a, at times with the wrong bytes.
+template <class T>
+JF_INLINE T mul(T a, T b) { return T(ptx::opaque(Wrapping<T>(a) * Wrapping<T>(b))); }
 template <class T> JF_INLINE T neg(T x) { return sub(T(0), x); }
 template <class T> JF_INLINE T abs(T x) { return x < 0 ? neg(x) : x; }
 template <class T> JF_INLINE T sign(T x) { return T(x > 0 ? 1 : x == 0 ? 0 : -1); }

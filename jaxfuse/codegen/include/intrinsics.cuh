@@ -14,6 +14,14 @@ JF_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same value, which the optimizer cannot see through. It costs no instruction.
+template <class T>
+JF_INLINE T opaque(T x) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
+  else asm("" : "+r"(x));
+  return x;
+}
+
 // One special-function instruction each. With _ftz, subnormal operands and results become zero.
 #define JF_APPROXIMATION(name, instruction)        \
   JF_INLINE float name(float x) {                  \

@@ -80,7 +80,12 @@ class _Speller:
         atoms, coefficients = tuple(map(self.atom, affine.terms)), tuple(affine.terms.values())
         if coefficients == (1,):
             return atoms[0]
-        return self.let(self.index_type, s.Linear(atoms, coefficients), "i")
+        index: s.Expression = s.Linear(atoms, coefficients)
+        if min(coefficients) < 0:
+            # NVRTC 13 takes a negative factor for a large positive one when it asks whether two
+            # accesses meet, and then moves loads past the stores that they read.
+            index = s.Opaque((index,))
+        return self.let(self.index_type, index, "i")
 
     def atom(self, atom: Atom) -> s.Operand:
         if isinstance(atom, s.Symbol):
@@ -108,16 +113,24 @@ class _Speller:
 
     # ---- Accesses. A wide one whose elements differ in their guards falls apart at the edges. ----
 
-    def pointer(self, access: s.Access) -> s.Operand:
-        if access.start.is_constant:
-            return access.array
-        return self.let(None, s.Linear((access.array, self.varying(access.start)), (1, 1)), "p")
+    def place(self, access: s.Access) -> s.Dereference:
+        array, start = access.array, access.start
+        if start.is_constant:
+            return s.Dereference((array,), start.offset, access.width)
+        if array.parameter:
+            index, offset = self.varying(start), start.offset
+        else:
+            # The compiler knows this array's bounds, so no pointer may pass them.
+            index, offset = self.let(self.index_type, self.index(start), "i"), 0
+        pointer = self.let(None, s.Linear((array, index), (1, 1)), "p")
+        return s.Dereference((pointer,), offset, access.width)
 
     def address(self, access: s.Access) -> s.Operand:
-        return s.Linear((self.pointer(access),), (1,), access.start.offset)
+        place = self.place(access)
+        return s.Linear(place.operands, (1,), place.offset)
 
     def loaded(self, access: s.Access) -> s.Operand:
-        whole = s.Dereference((self.pointer(access),), access.start.offset, access.width)
+        whole = self.place(access)
         condition, zero = self.condition(_of_all(access)), s.Zero(access.array.dtype)
         if condition == s.TRUE:
             return whole
@@ -130,7 +143,7 @@ class _Speller:
         return s.Choice((condition, whole, s.Packed(tuple(pieces))))
 
     def store(self, access: s.Access, values: tuple[s.Operand, ...]) -> None:
-        whole = s.Dereference((self.pointer(access),), access.start.offset, access.width)
+        whole = self.place(access)
         at_once = s.Assign(whole, s.Packed(values) if access.width > 1 else values[0])
         condition = self.condition(_of_all(access))
         if _is_uniform(access):

@@ -1,0 +1,54 @@
+"""Programs that NVRTC once miscompiled. The emulator cannot show that, so the PTX is read too."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxfuse import runtime
+from jaxfuse.codegen.headers import included
+from jaxfuse.ir.device_code import DeviceCode
+from planner.helpers import assert_as_in_jax, kernels_of, whole_numbers
+
+
+def ptx_of(function, *args):
+    if problem := runtime.missing():
+        pytest.skip(problem)
+    (kernel,) = kernels_of(function, *args)
+    code = DeviceCode(kernel.name, kernel.source, included(kernel.source), (1, 1, 1), (1, 1, 1))
+    return runtime.compile_all([code], 90)[0].ptx.decode()
+
+
+def sums_of_products(result):
+    def function(x):
+        columns = [(x[:, k] * 2).astype(result) * x[:, k].astype(result) for k in range(4)]
+        return sum(columns[1:], columns[0])
+
+    return function
+
+
+@pytest.mark.parametrize("result", ["int16", "int32", "uint32", "int64"])
+def test_products_of_bytes_are_not_packed(backend, launches, result):
+    function, x = sums_of_products(result), whole_numbers(4096, 4, dtype=np.int8)
+    with jax.enable_x64():
+        assert_as_in_jax(function, x)
+        assert launches
+        assert not re.search("dp[24]a", ptx_of(function, x))
+
+
+def fills_from_the_end(x):
+    def step(h, _):
+        _, ys = lax.scan(lambda h, a: ((h * a + 1) % 13,) * 2, h, x, reverse=True)
+        return ys[1], None
+
+    return jax.vmap(lambda h: lax.scan(step, h, length=20)[0])(jnp.arange(4096))
+
+
+def test_a_load_waits_for_stores_that_run_backwards(backend, launches):
+    x = whole_numbers(64, dtype=np.int32)
+    assert_as_in_jax(fills_from_the_end, x)
+    assert any(kernel.plans[0].loops for kernel in launches)
+    assert "ld.local" in ptx_of(fills_from_the_end, x)
