@@ -44,7 +44,12 @@ def check(seeds, sanitize=False):
     for trial in trials:
         backend.seed, backend.launches = trial.program.seed, 0
         with trial.recording():
-            runs.append((trial, _compile(trial.program, backend)))
+            try:
+                runs.append((trial, _compile(trial.program, backend)))
+            except jax.errors.JaxRuntimeError:
+                if not (emulator.has_gpu() and _xla_refuses_on_gpu(trial.program)):
+                    raise
+                backend.launches = 0
         trial.launches = backend.launches
     try:
         with backend.running():
@@ -90,6 +95,16 @@ def _compile_as_written(program, backend):
         calls = [_together(on_cpu, program.inputs, "cpu", _QUICK_COMPILE)]
         calls += [_together(on_gpu, program.inputs, "gpu", _QUICK_ON_GPU)] if on_gpu else []
     return lambda: [results for call in calls for results in call()]
+
+
+def _xla_refuses_on_gpu(program):
+    """Even without jaxfuse, as it does a product of integers with a float result."""
+    try:
+        with jax.enable_x64(program.x64), ambient.applied(program.settings):
+            _together([_plain(program)], program.inputs, "gpu", _QUICK_ON_GPU)
+    except jax.errors.JaxRuntimeError:
+        return True
+    return False
 
 
 def _plain(program):
