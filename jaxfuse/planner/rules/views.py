@@ -28,10 +28,11 @@ def _moves_no_data(node: Node) -> Refusal | None:
     return None if not sums and (stays or chosen_by_xla) else refusal(Cause.MOVES_BETWEEN_DEVICES)
 
 
+_RESHARD = understands("dst_sharding concrete_mesh", reduction_order=is_none)
 _CONSTRAINT = understands("sharding context_mesh unconstrained_dims", layout=is_none)
 
 
-@rule("reshard", Family.RESHAPE, understands("dst_sharding concrete_mesh"), 0, _moves_no_data)
+@rule("reshard", Family.RESHAPE, _RESHARD, 0, _moves_no_data)
 @rule("sharding_constraint", Family.RESHAPE, _CONSTRAINT)
 @rule("pvary", Family.RESHAPE, understands("axes", axis_index_groups=is_none))
 @rule("squeeze", Family.RESHAPE, understands("dimensions"))
