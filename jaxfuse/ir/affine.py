@@ -92,7 +92,7 @@ class Remainder(Division):
     def hi(self) -> int:
         return self.divisor - 1
 
-    @property
+    @cached_property
     def definition(self) -> Affine:
         return self.operand - Affine.of(Quotient(self.operand, self.divisor)) * self.divisor
 

@@ -7,7 +7,8 @@ were fitted to the compile times of long chains of one op.
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Set
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,7 +17,18 @@ from jaxfuse.ir.dtypes import BF16, E4M3, E5M2, F16, F64, kind
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import plan_key
 from jaxfuse.ir.ops import Op
-from jaxfuse.ir.plan import Apply, Const, Load, Partial, Plan, Reduce, Store, Value, extent_of
+from jaxfuse.ir.plan import (
+    Apply,
+    Const,
+    Load,
+    Partial,
+    Plan,
+    Reduce,
+    Store,
+    Value,
+    extent_of,
+    once_per_plan,
+)
 from jaxfuse.ir.sweeps import sweeps
 
 _PROLOGUE = 20  # a plan's parameters and coordinates
@@ -29,13 +41,14 @@ _ROUNDING = {F16: 2, BF16: 2, E4M3: 5, E5M2: 5}  # to and from float32, for each
 def value_size(value: Value) -> int:
     """Of one copy. That of a reduction is what each of its terms adds."""
     if isinstance(value, Apply):
-        return op_size(value.op, {value.dtype, *(argument.dtype for argument in value.arguments)})
+        return op_size(value.op, value.dtype, *(argument.dtype for argument in value.arguments))
     if isinstance(value, Load):
         return ACCESS_SIZE + _INDEX_STEP * len(value.guards) + _index_size([value.offset])
     return value.cost + _index_size(value.affines)
 
 
-def op_size(op: Op, dtypes: Set[np.dtype]) -> int:
+@lru_cache(maxsize=1024)
+def op_size(op: Op, *dtypes: np.dtype) -> int:
     """`dtypes` are those of its operands and its result."""
     kinds = set(map(kind, dtypes))
     if "complex" in kinds:  # a function is several real ones, with branches for the special cases
@@ -47,7 +60,7 @@ def op_size(op: Op, dtypes: Set[np.dtype]) -> int:
         size *= 3
     elif F64 in dtypes:
         size *= 2
-    elif op.fast_path and not dtypes.isdisjoint(op.fast_dtypes):
+    elif op.fast_path and any(dtype in op.fast_dtypes for dtype in dtypes):
         size += size // 2  # the branch to the slow path, and its call
     return size + max(_ROUNDING.get(dtype, 0) for dtype in dtypes)
 
@@ -104,6 +117,7 @@ def least_code_size(plan: Plan, gpu: Gpu) -> int:
     return min(held, streamed) if points <= gpu.tuning.batch.points else streamed
 
 
+@once_per_plan
 def code_key(plan: Plan) -> Hashable:
     """Equal for plans that share their code in a launch, as those for a tree's leaves do."""
     if not _is_flat(plan):
@@ -118,7 +132,7 @@ def _is_flat(plan: Plan) -> bool:
     axes = (*plan.lanes, *plan.row)
     in_order = flatten(tuple(map(Affine.of, axes)), tuple(axis.extent for axis in axes))
     one_spread = not (plan.lanes and plan.row) and not plan.loops
-    return one_spread and all(a == in_order or a.is_constant for a in plan.affines())
+    return one_spread and all(a == in_order or a.is_constant for a in plan.affines)
 
 
 def _without_shape(node: Value | Store) -> Hashable:

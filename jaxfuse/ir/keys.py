@@ -4,15 +4,12 @@ from collections.abc import Hashable, Iterable
 from dataclasses import fields
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jaxfuse.ir.affine import Affine, Axis
 from jaxfuse.ir.ops import Op
-from jaxfuse.ir.plan import Buffer, Kernel, Loop, Plan, Store, Value
-
-_keys: WeakKeyDictionary[Plan, Hashable] = WeakKeyDictionary()
+from jaxfuse.ir.plan import Buffer, Kernel, Loop, Plan, Store, Value, once_per_plan
 
 
 def kernel_key(kernel: Kernel) -> Hashable:
@@ -26,13 +23,16 @@ def plan_key(plan: Plan, *records: object) -> Hashable:
 
     `records` are dataclasses that refer to the plan's axes, such as its schedule.
     """
-    if plan not in _keys:
-        buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers)
-        carries = (carry for loop in plan.loops for carry in loop.carries)
-        values = (*plan.values, *carries, *plan.loops, *plan.stores)
-        parts = dict.fromkeys([*_axes(plan), *buffers, *values])
-        _keys[plan] = tuple(map(_Encoder(parts).contents, [plan, *parts]))
-    return _keys[plan], *map(_Encoder(_axes(plan)).contents, records)
+    return _structure(plan), *map(_Encoder(_axes(plan)).contents, records)
+
+
+@once_per_plan
+def _structure(plan: Plan) -> Hashable:
+    buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers)
+    carries = (carry for loop in plan.loops for carry in loop.carries)
+    values = (*plan.values, *carries, *plan.loops, *plan.stores)
+    parts = dict.fromkeys([*_axes(plan), *buffers, *values])
+    return tuple(map(_Encoder(parts).contents, [plan, *parts]))
 
 
 def _axes(plan: Plan) -> tuple[Axis, ...]:
@@ -44,6 +44,7 @@ class _Encoder:
 
     def __init__(self, parts: Iterable[object]) -> None:
         self.numbers = {part: number for number, part in enumerate(parts)}
+        self.sets: dict[frozenset[object], Hashable] = {}  # most values vary over the same axes
 
     def contents(self, part: Any) -> Hashable:
         names = _field_names(part.__class__)
@@ -58,7 +59,9 @@ class _Encoder:
             case tuple():
                 return tuple(map(self.encode, item))
             case frozenset():
-                return frozenset(map(self.encode, item))
+                if item not in self.sets:
+                    self.sets[item] = frozenset(map(self.encode, item))
+                return self.sets[item]
             case Affine():
                 return item.offset, *((self.encode(a), c) for a, c in item.terms.items())
             case np.generic():

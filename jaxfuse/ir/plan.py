@@ -11,13 +11,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from operator import attrgetter
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, bounds_checks, flatten
 from jaxfuse.ir.ops import Op
+
+T = TypeVar("T")
 
 WHILE_STEPS = 100  # what estimates take for a while loop, whose steps nobody knows
 NO_DATA = np.dtype("V0")  # of a value that only marks a moment
@@ -322,10 +326,12 @@ class Plan:
         """How many partial results each split reduction leaves."""
         return next((s.buffer.shape[0] for s in self.stores if isinstance(s, Partial)), 0)
 
-    def affines(self) -> Iterator[Affine]:
-        """Every index expression, down to the operands of divisions."""
+    @cached_property
+    def affines(self) -> tuple[Affine, ...]:
+        """Each distinct index expression, down to the operands of divisions."""
         nodes: tuple[Value | Store, ...] = (*self.values, *self.stores)
-        return (part for node in nodes for affine in node.affines for part in affine.parts())
+        whole = dict.fromkeys(affine for node in nodes for affine in node.affines)
+        return tuple(dict.fromkeys(part for affine in whole for part in affine.parts()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -358,6 +364,19 @@ class Kernel:
         return {
             i: result[self.in_place[b]] for i, b in enumerate(self.inputs) if b in self.in_place
         }
+
+
+def once_per_plan(analysis: Callable[[Plan], T]) -> Callable[[Plan], T]:
+    """Keeps each result for as long as its plan lives. A tree of arrays has hundreds of plans."""
+    found: WeakKeyDictionary[Plan, T] = WeakKeyDictionary()
+
+    @wraps(analysis)
+    def recalled(plan: Plan) -> T:
+        if plan not in found:
+            found[plan] = analysis(plan)
+        return found[plan]
+
+    return recalled
 
 
 def extent_of(axes: Iterable[Axis]) -> int:

@@ -33,34 +33,32 @@ def within_budget(
     if any(plan.loops for plan in plans) or kernel_size(plans, fastest) <= budget:
         return list(fastest)
     options = [_options(*pair, gpu, shares_launch) for pair in zip(plans, fastest, strict=True)]
-    keys, cap = [code_key(plan) for plan in plans], budget
+    cap = budget
     while True:
-        chosen = [_first_within(cap, each) for each in options]
-        if not cap or _total(keys, chosen) <= budget:
-            return [option.schedule for option in chosen]
+        chosen = [_first_within(cap, each).schedule for each in options]
+        if not cap or kernel_size(plans, chosen) <= budget:
+            return chosen
         cap //= 2
 
 
 def kernel_size(plans: Sequence[Plan], schedules: Sequence[Schedule]) -> int:
-    """The size of the code of plans without loops, in the unit of `ir/code_size.py`."""
-    chosen = [_sized(CodeSize(plan), each) for plan, each in zip(plans, schedules, strict=True)]
-    return _total(list(map(code_key, plans)), chosen) if len(plans) > 1 else chosen[0].size
+    """The size of the code of plans without loops, in the unit of `ir/code_size.py`.
+
+    Plans that are alike share their code, if their threads take points alike too.
+    """
+    pairs = zip(plans, schedules, strict=True)
+    distinct = {(code_key(p), _form(s.lanes), _form(s.row)): (p, s) for p, s in pairs}
+    return sum(_sized(CodeSize(plan), schedule).size for plan, schedule in distinct.values())
+
+
+def _form(spread: Spread) -> Hashable:
+    is_ragged = spread.extent % spread.width != 0
+    return spread.width, spread.unroll, spread.threads, spread.repeats, is_ragged
 
 
 def _sized(size: CodeSize, schedule: Schedule) -> _Option:
     points = {spread.axes: spread.points for spread in (schedule.lanes, schedule.row)}
     return _Option(schedule, size.unrolled(points, streamed=schedule.row.repeats))
-
-
-def _total(keys: Sequence[Hashable], chosen: Sequence[_Option]) -> int:
-    """Plans that are alike share their code, if their threads take points alike too."""
-
-    def form(spread: Spread) -> Hashable:
-        is_ragged = spread.extent % spread.width != 0
-        return spread.width, spread.unroll, spread.threads, spread.repeats, is_ragged
-
-    pairs = zip(keys, chosen, strict=True)
-    return sum({(key, form(s.lanes), form(s.row)): size for key, (s, size) in pairs}.values())
 
 
 def _first_within(cap: int, options: Sequence[_Option]) -> _Option:

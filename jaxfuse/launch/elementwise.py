@@ -80,7 +80,7 @@ def _strips(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:
     scattered = any(
         traffic.is_scattered(load, across[-1]) and load.axes.isdisjoint(down) for load in plan.loads
     )
-    atoms = (atom for affine in plan.affines() for atom in affine.terms)
+    atoms = (atom for affine in plan.affines for atom in affine.terms)
     divides = any(isinstance(atom, Division) and atom.axes <= set(across) for atom in atoms)
     short_and_odd = length < tuning.block and length % VECTOR_WORDS != 0
     is_costly = plan.instructions > tuning.cheap_instructions

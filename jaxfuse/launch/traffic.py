@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD
-from jaxfuse.ir.plan import Load, Plan, Store, extent_of
+from jaxfuse.ir.plan import Load, Plan, Store, extent_of, once_per_plan
 from jaxfuse.launch.schedule import Run, Schedule
 
 # The records that records.cuh stages are longer than the first of these, and at most the second.
@@ -41,15 +41,13 @@ def share(access: Load | Store, axis: Axis) -> float:
     return 1 / max(stride(access, axis), 1)
 
 
-def heavy(plan: Plan) -> list[Load | Store]:
+@once_per_plan
+def heavy(plan: Plan) -> Sequence[Load | Store]:
     """The accesses that make up the traffic, the largest first and stores before loads."""
-
-    def points(access: Load | Store) -> int:
-        return min(extent_of(access.axes), access.buffer.size)
-
-    most = max(map(points, plan.accesses))
-    found = [access for access in plan.accesses if HEAVY_FRACTION * points(access) >= most]
-    return sorted(found, key=lambda a: (-len(a.axes), isinstance(a, Load), -points(a)))
+    points = {access: min(extent_of(access.axes), access.buffer.size) for access in plan.accesses}
+    most = max(points.values())
+    found = [access for access in plan.accesses if HEAVY_FRACTION * points[access] >= most]
+    return sorted(found, key=lambda a: (-len(a.axes), isinstance(a, Load), -points[a]))
 
 
 def heavy_loads(plan: Plan) -> int:
@@ -68,7 +66,7 @@ def runs_of(plan: Plan, axes: Sequence[Axis]) -> tuple[Run, ...]:
     leader = heavy(plan)[0]
     if all(stride(leader, axis) for axis in axes):
         axes = sorted(axes, key=lambda axis: -stride(leader, axis))
-    strides = [affine.terms for affine in set(plan.affines())]
+    strides = [affine.terms for affine in plan.affines]
     runs: list[list[Axis]] = []
     for axis in axes:
         if runs and all(s.get(runs[-1][-1], 0) == s.get(axis, 0) * axis.extent for s in strides):
@@ -106,7 +104,7 @@ def index_bits(plan: Plan, schedule: Schedule) -> int:
     """From the largest offset, with room for points past the end that are computed but not used."""
     reach = max(
         abs(affine.offset) + sum(abs(c) * atom.hi for atom, c in affine.terms.items())
-        for affine in plan.affines()
+        for affine in plan.affines
     )
     largest = max(reach, plan.size, *(access.buffer.size for access in plan.accesses))
     spreads = schedule.lanes, schedule.row

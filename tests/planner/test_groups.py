@@ -135,7 +135,7 @@ def test_indices_do_not_double_with_every_division(launches, function):
         expected = function(jnp.asarray(x))
     np.testing.assert_array_equal(jaxfuse.fuse(function)(x), expected)
     plans = [plan for kernel in launches for plan in kernel.plans]
-    weights = [affine.weight for plan in plans for affine in plan.affines()]
+    weights = [affine.weight for plan in plans for affine in plan.affines]
     assert 0 < max(weights) <= 4 * limits.INDEX_WEIGHT
 
 

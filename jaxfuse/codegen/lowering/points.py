@@ -83,7 +83,7 @@ class Share:
 
 def resizable(plan: Plan, schedule: Schedule) -> Spread | None:
     """The one flat spread of a schedule, whose size the code can take as a parameter."""
-    divisions = [a for affine in plan.affines() for a in affine.terms if isinstance(a, Division)]
+    divisions = [a for affine in plan.affines for a in affine.terms if isinstance(a, Division)]
     if any(min(division.operand.terms.values()) < 0 for division in divisions):
         return None  # keeping what is divided above zero takes a bound on the size
     real = [spread for spread in (schedule.lanes, schedule.row) if spread.runs]

@@ -188,7 +188,7 @@ def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:
 def _code_size(node: Node) -> int:
     if node.kind not in OPS:
         return RULES[node.kind].cost(node)
-    return op_size(OPS[node.kind], {var.dtype for var in (*node.inputs, *node.outputs)})
+    return op_size(OPS[node.kind], *(var.dtype for var in (*node.inputs, *node.outputs)))
 
 
 def _splits(node: Node) -> int:
