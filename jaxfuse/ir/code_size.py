@@ -105,12 +105,15 @@ class CodeSize:
         )
 
 
+code_size = once_per_plan(CodeSize)
+
+
 def least_code_size(plan: Plan, gpu: Gpu) -> int:
     """What `launch/` can bring a plan without loops down to, in any launch.
 
     A thread then takes one point at a time, or as few as let a block hold the row.
     """
-    size, points = CodeSize(plan), math.ceil(extent_of(plan.row) / gpu.tuning.block)
+    size, points = code_size(plan), math.ceil(extent_of(plan.row) / gpu.tuning.block)
     held, streamed = size.unrolled({frozenset(plan.row): points}), size.unrolled({}, streamed=True)
     if plan.splits_lanes:  # a thread keeps a sum for each of its columns
         return held

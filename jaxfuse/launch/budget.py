@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxfuse.ir.code_size import CodeSize, code_key
+from jaxfuse.ir.code_size import code_key, code_size
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div, power_above
@@ -48,7 +48,7 @@ def kernel_size(plans: Sequence[Plan], schedules: Sequence[Schedule]) -> int:
     """
     pairs = zip(plans, schedules, strict=True)
     distinct = {(code_key(p), _form(s.lanes), _form(s.row)): (p, s) for p, s in pairs}
-    return sum(_sized(CodeSize(plan), schedule).size for plan, schedule in distinct.values())
+    return sum(_sized(plan, schedule).size for plan, schedule in distinct.values())
 
 
 def _form(spread: Spread) -> Hashable:
@@ -56,9 +56,9 @@ def _form(spread: Spread) -> Hashable:
     return spread.width, spread.unroll, spread.threads, spread.repeats, is_ragged
 
 
-def _sized(size: CodeSize, schedule: Schedule) -> _Option:
+def _sized(plan: Plan, schedule: Schedule) -> _Option:
     points = {spread.axes: spread.points for spread in (schedule.lanes, schedule.row)}
-    return _Option(schedule, size.unrolled(points, streamed=schedule.row.repeats))
+    return _Option(schedule, code_size(plan).unrolled(points, streamed=schedule.row.repeats))
 
 
 def _first_within(cap: int, options: Sequence[_Option]) -> _Option:
@@ -76,8 +76,7 @@ def _options(plan: Plan, fastest: Schedule, gpu: Gpu, shares_launch: bool) -> li
         smaller = [*_halved(plain), *held]
     else:  # streaming comes last, as each sweep would compute its values again
         smaller = [*held, *_halved(plain)]
-    size = CodeSize(plan)
-    return [_sized(size, fastest), *(_sized(size, within_grid(plan, each)) for each in smaller)]
+    return [_sized(plan, fastest), *(_sized(plan, within_grid(plan, each)) for each in smaller)]
 
 
 def _halved(schedule: Schedule) -> Iterator[Schedule]:

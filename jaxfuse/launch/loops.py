@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.code_size import CodeSize
+from jaxfuse.ir.code_size import code_size
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import Load, Plan, Store, extent_of, innermost_step
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
@@ -21,7 +21,7 @@ def schedule_loop(
 ) -> Schedule:
     row = _row(row_runs, extent_of(plan.lanes), gpu)
     # How often the code may be repeated, for several lanes of a thread and several steps.
-    copies = gpu.tuning.code_budget / CodeSize(plan).unrolled({row.axes: row.points})
+    copies = gpu.tuning.code_budget / code_size(plan).unrolled({row.axes: row.points})
     schedule = _fastest(plan, runs, row, power_below(copies), gpu)
     steps = min(schedule.steps, power_below(copies / schedule.lanes.points - 1))
     state = row.points * sum(len(loop.carries) for loop in plan.loops)
