@@ -50,6 +50,7 @@ class Symbol(Register, Atom):
 
     limit: int = 0
     given_as: str | None = None  # the name of a parameter or a built-in
+    is_data: bool = False  # the program computes it, as it does the index of a gather
 
     @property
     def hi(self) -> int:

@@ -6,6 +6,7 @@ import pytest
 import jaxfuse
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import Guards
+from jaxfuse.codegen.passes.addresses import spell_addresses
 from jaxfuse.codegen.passes.barriers import insert_barriers
 from jaxfuse.codegen.passes.cse import eliminate_common_subexpressions
 from jaxfuse.codegen.passes.pipeline import pipeline_loads
@@ -100,3 +101,22 @@ def test_constants_that_print_or_compare_alike_get_a_kernel_each(backend, pair):
     with np.printoptions(legacy="1.13"):
         results = [jaxfuse.fuse(lambda x, c=c: x * c)(np.ones(4, np.float32))[0] for c in pair]
     assert np.array(results).tobytes() == np.float32(pair).tobytes()
+
+
+GATHERED = Affine.of(s.Symbol(U32, "i", 15, is_data=True))
+
+
+@pytest.mark.parametrize(
+    ("array", "start", "is_hidden"),
+    [
+        (CARRY, 60 - AT, True),
+        (CARRY, GATHERED * 4, True),
+        (CARRY, divmod(GATHERED, 3)[0], True),
+        (CARRY, AT, False),
+        (INPUT, 60 - AT, False),
+        (INPUT, GATHERED * 4, False),
+    ],
+)
+def test_an_index_is_hidden_if_it_may_run_backwards_where_order_matters(array, start, is_hidden):
+    body = spell_addresses([load(array, start)], U32)
+    assert any(isinstance(statement.value, s.Opaque) for statement in body) == is_hidden

@@ -14,7 +14,7 @@ JF_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The same value, which the optimizer cannot see through. It costs no instruction.
+// The same value, which the optimizer cannot see through. It is no instruction itself.
 template <class T>
 JF_INLINE T opaque(T x) {
   if constexpr (sizeof(T) == 8) asm("" : "+l"(x));

@@ -31,9 +31,9 @@ class Builder:
         self.add(s.Declare(variable, value))
         return variable
 
-    def symbol(self, value: s.Operand, limit: int) -> Affine:
+    def symbol(self, value: s.Operand, limit: int, is_data: bool = False) -> Affine:
         """An integer that lies in `[0, limit]`, as an index."""
-        symbol = s.Symbol(self.index_type, "i", limit)
+        symbol = s.Symbol(self.index_type, "i", limit, is_data=is_data)
         self.add(s.Let(symbol, s.Cast((value,), self.index_type)))
         return Affine.of(symbol)
 

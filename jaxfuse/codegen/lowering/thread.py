@@ -191,7 +191,8 @@ class Thread:
     def _symbol(self, atom: Computed, point: Point) -> Affine:
         value, bound = self.operand(atom.value, point), self.builder.bound
         if (value, atom.limit) not in bound:
-            bound[value, atom.limit] = s.IndexOf((), self.builder.symbol(value, atom.limit))
+            symbol = self.builder.symbol(value, atom.limit, is_data=True)
+            bound[value, atom.limit] = s.IndexOf((), symbol)
         index = bound[value, atom.limit]
         assert isinstance(index, s.IndexOf)
         return index.affine

@@ -80,12 +80,7 @@ class _Speller:
         atoms, coefficients = tuple(map(self.atom, affine.terms)), tuple(affine.terms.values())
         if coefficients == (1,):
             return atoms[0]
-        index: s.Expression = s.Linear(atoms, coefficients)
-        if min(coefficients) < 0:
-            # NVRTC 13 takes a negative factor for a large positive one when it asks whether two
-            # accesses meet, and then moves loads past the stores that they read.
-            index = s.Opaque((index,))
-        return self.let(self.index_type, index, "i")
+        return self.let(self.index_type, s.Linear(atoms, coefficients), "i")
 
     def atom(self, atom: Atom) -> s.Operand:
         if isinstance(atom, s.Symbol):
@@ -117,11 +112,15 @@ class _Speller:
         array, start = access.array, access.start
         if start.is_constant:
             return s.Dereference((array,), start.offset, access.width)
-        if array.parameter:
-            index, offset = self.varying(start), start.offset
-        else:
+        index, offset = self.varying(start), start.offset
+        if array.is_rewritten and _may_run_backwards(start):
+            # NVRTC 13 takes a negative factor for a large positive one when it asks whether two
+            # accesses meet, and then moves loads past the stores that they read. Hiding an index
+            # costs registers, so it is done only where order matters.
+            index = self.let(self.index_type, s.Opaque((index,)), "i")
+        if not array.parameter:
             # The compiler knows this array's bounds, so no pointer may pass them.
-            index, offset = self.let(self.index_type, self.index(start), "i"), 0
+            index, offset = self.let(self.index_type, s.Linear((index,), (1,), offset), "i"), 0
         pointer = self.let(None, s.Linear((array, index), (1, 1)), "p")
         return s.Dereference((pointer,), offset, access.width)
 
@@ -153,6 +152,15 @@ class _Speller:
         for k, (guards, value) in enumerate(zip(access.guards, values, strict=True)):
             apart.add_if(apart.condition(guards), s.Assign(_one(whole, k), value))
         self.body.append(s.If(condition, [at_once], apart.body))
+
+
+def _may_run_backwards(index: Affine) -> bool:
+    return any(
+        coefficient < 0
+        or (isinstance(atom, s.Symbol) and atom.is_data)
+        or (isinstance(atom, Division) and _may_run_backwards(atom.operand))
+        for atom, coefficient in index.terms.items()
+    )
 
 
 def _of_all(access: s.Access) -> Guards | None:
