@@ -11,11 +11,12 @@ such a load, or another store. So each step of a loop
 Only 2 and 3 may overwrite what the step reads, and by then nothing is left to read.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.plan import AfterLoop, Loop, Plan, Store, Value, innermost_step, postorder
+from jaxfuse.ir.plan import AfterLoop, Buffer, Loop, Plan, Store, Value, innermost_step, postorder
 
 
 @dataclass
@@ -82,3 +83,19 @@ class Order:
         while step is not None and step not in value.axes:
             self._inputs[step][value] = None
             step = step.parent
+
+
+def rewritten_buffers(plan: Plan) -> set[Buffer]:
+    """Those of which a loop may write an element twice, or read one back. A scan's `ys` are not."""
+    uses = Counter(store.buffer for store in plan.stores)
+    uses.update(load.buffer for load in plan.loads if load.after)
+    return {
+        store.buffer
+        for store in plan.stores
+        if innermost_step(store.axes) and (uses[store.buffer] > 1 or not _is_injective(store))
+    }
+
+
+def _is_injective(store: Store) -> bool:
+    """Whether each axis has a coordinate to itself, so that no two points meet in an element."""
+    return store.axes <= {atom for at in store.position if len(at.terms) == 1 for atom in at.terms}

@@ -52,3 +52,35 @@ def test_a_load_waits_for_stores_that_run_backwards(backend, launches):
     assert_as_in_jax(fills_from_the_end, x)
     assert any(kernel.plans[0].loops for kernel in launches)
     assert "ld.local" in ptx_of(fills_from_the_end, x)
+
+
+def stacks_in_reverse(xs):
+    return lax.scan(lambda h, x: (h + x,) * 2, xs[0], xs, reverse=True)[1]
+
+
+def writes_twice(xs):
+    return lax.fori_loop(0, 90, lambda i, y: y.at[99 - i].set(xs[i]).at[97 - i].set(i), xs)
+
+
+def writes_again_on_the_next_step(xs):
+    return lax.fori_loop(0, 90, lambda i, y: y.at[99 - i // 2].set(xs[i]), xs)
+
+
+def reads_back(xs):
+    return lax.fori_loop(0, 90, lambda i, y: y.at[98 - i].set(y[99 - i] + xs[i]), xs)
+
+
+@pytest.mark.parametrize(
+    ("function", "order_matters"),
+    [
+        (stacks_in_reverse, False),
+        (writes_twice, True),
+        (writes_again_on_the_next_step, True),
+        (reads_back, True),
+    ],
+)
+def test_a_stride_is_hidden_only_where_order_matters(backend, launches, function, order_matters):
+    xs = whole_numbers(100, 256, dtype=np.int32)
+    assert_as_in_jax(function, xs)
+    assert any(kernel.plans[0].loops for kernel in launches)
+    assert any("ptx::opaque" in k.source for k in kernels_of(function, xs)) == order_matters

@@ -15,7 +15,7 @@ from jaxfuse.codegen.signature import INDEX_TYPES, pointers_of
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
-from jaxfuse.ir.order import Order
+from jaxfuse.ir.order import Order, rewritten_buffers
 from jaxfuse.ir.plan import AfterLoop, Load, Monoid, Partial, Plan, Reduce, Value, innermost_step
 from jaxfuse.ir.sweeps import sweep_numbers
 from jaxfuse.launch.schedule import Schedule, Spread
@@ -65,14 +65,14 @@ class _Body:
 
     def _declare_arrays(self) -> None:
         plan, thread, threads = self.plan, self.thread, self.row.spread.threads
-        in_loops = {store.buffer for store in plan.stores if innermost_step(store.axes)}
+        rewritten = rewritten_buffers(plan)
         # Where an array lacks the row, the row's first thread writes it and all of them read it.
         read_back = {load.buffer for load in plan.loads if load.after}
         shared = read_back.intersection(x.buffer for x in plan.stores if not x.axes & self.row.axes)
         team = Scope.THREAD if threads == 1 else Scope.WARP if threads <= WARP else Scope.BLOCK
         for buffer, name in pointers_of(plan).items():
             scope = team if buffer in shared else Scope.THREAD
-            array = s.Array(buffer.dtype, buffer.size, name, buffer in in_loops, scope)
+            array = s.Array(buffer.dtype, buffer.size, name, buffer in rewritten, scope)
             thread.arrays[buffer, Point()] = array
         for buffer in plan.local_buffers:
             for owner in thread.distinct(buffer.owners, thread.points()):
