@@ -35,6 +35,11 @@ def hmm(h, x, w):
     return jax.nn.logsumexp(h[:, :, None] + w, 1) + x
 
 
+def filtered(h, x, w):
+    weighted = jnp.exp(h + x)
+    return (weighted / weighted.sum(1, keepdims=True)) @ w
+
+
 def diffusion(h, x, w):
     return h + 0.1 * (jnp.roll(h, 1, 1) - 2 * h + jnp.roll(h, -1, 1))
 
@@ -51,6 +56,7 @@ def normalized(h, x, w):
 LOOPS = {
     rnn: ((12, 16, 24, 32, 64), (32, 2048, 65536)),
     hmm: ((12, 16, 32), (64, 16384)),
+    filtered: ((16, 24, 32, 40), (256, 4096, 65536)),
     diffusion: ((64, 256, 400), (8, 32768)),
     attraction: ((16, 48), (64, 16384)),
     normalized: ((32, 96, 160, 192, 320), (64, 2048, 16384)),

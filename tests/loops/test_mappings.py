@@ -114,3 +114,17 @@ def test_the_code_of_inner_loops_does_not_grow_with_the_shapes(force):
         return kernel.source.count("\n")
 
     assert lines(229) <= lines(101)
+
+
+@pytest.mark.parametrize("width", [36, 38, 40])
+def test_few_problems_stay_unrolled_though_their_weights_outgrow_the_registers(width):
+    def step(h, x, w):
+        weighted = jnp.exp(h + x)
+        return (weighted / weighted.sum()) @ w
+
+    def final_state(h, xs, w):
+        return lax.scan(lambda h, x: (step(h, x, w), None), h, xs)[0]
+
+    args = normal(100, width), normal(100, 50, width), normal(width, width)
+    (kernel,) = jaxfuse.explain(jax.vmap(final_state, (0, 0, None)), *args).kernels
+    assert "  loop t0" in kernel.plan and "phase" not in kernel.plan

@@ -66,6 +66,8 @@ def _spills(work: ThreadWork, threads: int, gpu: Gpu) -> float:
     state = work.register_bytes / WORD
     spilled = max(state - gpu.tuning.state_registers, 0)
     from_l1, from_l2 = gpu.spill_us
+    if spilled <= work.invariant_bytes / WORD:  # nothing is stored, so no reload waits for a store
+        from_l1 = gpu.instruction_us
     reload = from_l1 if _stays_cached(spilled * WORD, threads, gpu) else from_l2
     each = max(reload, gpu.memory_us(threads * WORD))
     us = spilled * work.steps * each

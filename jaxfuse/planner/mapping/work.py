@@ -32,6 +32,7 @@ class ThreadWork:
     local_traffic: float = 0  # bytes
     exchanges: float = 0  # reductions across the team
     register_bytes: int = 0  # that are kept from step to step
+    invariant_bytes: int = 0  # those of them that no step changes
     local_bytes: int = 0
     steps: int = 0  # of the loop that runs the most
     operands: dict[Var, OperandUse] = field(default_factory=dict)
@@ -129,7 +130,9 @@ class Tally:
             self._work.code_size += fixed
             return
         self._add(frozenset(), ACCESS_SIZE * fixed, fixed)
-        self._work.register_bytes += kept * max(var.dtype.itemsize, WORD)
+        kept_bytes = kept * max(var.dtype.itemsize, WORD)
+        self._work.register_bytes += kept_bytes
+        self._work.invariant_bytes += kept_bytes
         self._work.operands[var] = OperandUse(copies + fixed, reads)
 
     def _access(self, storage: Storage, axes: frozenset[Axis]) -> None:
