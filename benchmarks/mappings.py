@@ -10,6 +10,7 @@ import dataclasses
 import json
 import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -141,10 +142,13 @@ def main():
     names = [name for name in CASES if any(part in name for part in options.filters)]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the processes share one GPU
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(options.jobs) as pool:
+    # Only its end frees the device memory that a process has used.
+    pool = ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1)
+    with context.Manager() as manager, pool:
         shared = manager.Barrier(options.jobs), manager.Lock()
-        shares = [(names[job :: options.jobs], *shared) for job in range(options.jobs)]
-        rows = [row for share in pool.starmap(work_on, shares, chunksize=1) for row in share]
+        shares = [names[job :: options.jobs] for job in range(options.jobs)]
+        futures = [pool.submit(work_on, share, *shared) for share in shares]
+        rows = [row for future in futures for row in future.result()]
     if options.out:
         options.out.write_text(json.dumps(rows, indent=1))
 
