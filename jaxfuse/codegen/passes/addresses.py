@@ -116,7 +116,7 @@ class _Speller:
         if array.is_rewritten and _may_run_backwards(start):
             # NVRTC 13 takes a negative factor for a large positive one when it asks whether two
             # accesses meet, and then moves loads past the stores that they read. Hiding an index
-            # costs registers, so it is done only where order matters.
+            # can slow a kernel, so it is done only where order matters.
             index = self.let(self.index_type, s.Opaque((index,)), "i")
         if not array.parameter:
             # The compiler knows this array's bounds, so no pointer may pass them.
@@ -156,10 +156,9 @@ class _Speller:
 
 def _may_run_backwards(index: Affine) -> bool:
     return any(
-        coefficient < 0
-        or (isinstance(atom, s.Symbol) and atom.is_data)
-        or (isinstance(atom, Division) and _may_run_backwards(atom.operand))
-        for atom, coefficient in index.terms.items()
+        coefficient < 0 or (isinstance(atom, s.Symbol) and atom.is_data)
+        for part in index.parts()
+        for atom, coefficient in part.terms.items()
     )
 
 
