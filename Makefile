@@ -11,13 +11,16 @@ GPU_TEST_EXTRAS := test,cuda13
 TEST_EXTRAS := $(if $(filter cuda13,$(CUDA_EXTRA)),$(GPU_TEST_EXTRAS),test)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard jaxfuse/runtime/launcher/*)
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-slow lint clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
 	XLA_PYTHON_CLIENT_PREALLOCATE=false .venv/bin/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS="-m 'slow or jax_facing and numpy_path' $(ARGS)"
 
 lint: .venv/installed
 	.venv/bin/python -m pip install --quiet ruff mypy

@@ -1,5 +1,6 @@
 """Every private JAX import and every difference between JAX versions, behind stable names."""
 
+import inspect
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
+from jax._src.random import core as random_core
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext, UnspecifiedValue
 from jax._src.state import discharge
 from jax.experimental import jet
@@ -38,7 +40,9 @@ Jaxpr: TypeAlias = Any  # open or closed, which are one class from jax 0.11
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
-_LIBRARY = re.compile(r"-packages[/\\](flax|optax|equinox|haiku)[/\\]")  # not the user's lines
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")  # what is under it is a library
+_CONTROL_FLOW = os.path.join("jax", "_src", "lax", "control_flow", "")
+_VMAP = source_info_util.Transform("vmap")
 
 # Whether a scan saves once, and not in each step, a residual computed from its constants alone.
 SCAN_HOISTS_RESIDUALS = jax.__version_info__ < (0, 12, 2)
@@ -204,13 +208,67 @@ def is_offloaded(eqn: Any) -> bool:
 
 
 def user_line(eqn: Any) -> str:
-    """Where the user wrote an equation, as `file.py:12 (function)`, or "" if that is unknown."""
+    """Where the user wrote an equation, as `file.py:12 (function)`, or "" if that is unknown.
+
+    For one of a library's, it is the line that called the library, and failing that the library's.
+    """
+    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    own = next((frame for frame in frames if not _INSTALLED.match(frame.file_name)), None)
+    return _line(own, os.path.basename(own.file_name)) if own else library_line(eqn)
+
+
+def library_line(eqn: Any) -> str:
+    """Where an installed package other than JAX wrote an equation, or "" if none did."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    root = frame and _INSTALLED.match(frame.file_name)
+    return _line(frame, frame.file_name[root.end() :]) if frame and root else ""
+
+
+def _line(frame: Any, file_name: str) -> str:
+    return f"{file_name}:{frame.start_line} ({frame.function_name})"
+
+
+def is_users_loop(eqn: Any) -> bool:
+    """Whether the user's own code called `scan` or its like, and not a function that holds one."""
+    called = ""
+    for file_name in _files(eqn):
+        if source_info_util.is_user_filename(file_name):
+            return _CONTROL_FLOW in called and not _INSTALLED.match(file_name)
+        called = called if file_name.endswith("traceback_util.py") else file_name
+    return False
+
+
+def called_from(eqn: Any, caller: Any) -> Any:
+    """JAX ends a traceback where a jaxpr begins. If that is before the user's code, it goes on."""
+    own, outer = eqn.source_info.traceback, caller.source_info.traceback
+    users = filter(source_info_util.is_user_filename, _files(eqn))
+    if outer is None or not all(map(_INSTALLED.match, users)):
+        return eqn
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=own + outer if own else outer))
+
+
+def _files(eqn: Any) -> Iterator[str]:
+    """Of an equation's traceback, from the innermost frame."""
     traceback = eqn.source_info.traceback
-    own = (f for f in source_info_util.user_frames(traceback) if not _LIBRARY.search(f.file_name))
-    frame = next(own, None) or source_info_util.user_frame(traceback)
-    if frame is None:
-        return ""
-    return f"{os.path.basename(frame.file_name)}:{frame.start_line} ({frame.function_name})"
+    return (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+
+
+def vmaps_around(eqn: Any) -> int:
+    """How many `vmap`s made an equation, within its own jaxpr."""
+    return int(eqn.source_info.name_stack.stack.count(_VMAP))
+
+
+def under_vmaps(eqn: Any, count: int) -> Any:
+    """The equation, as made by so many more."""
+    names = source_info_util.NameStack((_VMAP,) * count) + eqn.source_info.name_stack
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names)) if count else eqn
+
+
+@cache_while_alive  # the caches of JAX go by a jaxpr's identity
+def all_under_vmaps(jaxpr: Jaxpr, count: int) -> Jaxpr:
+    body, _ = open_jaxpr(jaxpr)
+    marked = body.replace(eqns=[under_vmaps(eqn, count) for eqn in body.eqns])
+    return marked if body is jaxpr else jaxpr.replace(jaxpr=marked)
 
 
 def key_impl_name(dtype: Any) -> str | None:
@@ -235,6 +293,58 @@ def donated_operands(args: Sequence[Any]) -> Iterator[int]:
             yield position
 
 
+# ---- Other rules of a primitive ----
+
+
+def lowered_function(eqn: Any, platform: str) -> Callable[..., list[Any]] | None:
+    """The JAX function of its operands that an equation lowers through, if there is one."""
+    primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]
+    if primitive is random_core.random_gamma_p and not any(avals[1].sharding.spec):
+        return partial(_gamma_draws, eqn.params["log_space"])
+    entry = mlir._platform_specific_lowerings[platform].get(primitive)
+    rule = getattr(entry or mlir._lowerings.get(primitive), "rule", None)
+    if getattr(rule, "__code__", None) is _LOWER_FUN:
+        closure = inspect.getclosurevars(rule).nonlocals  # type: ignore[arg-type]
+        function = partial(closure["fun"], **eqn.params)
+        return function if closure["multiple_results"] else lambda *args: [function(*args)]
+    if primitive.name == "call_hi_primitive":  # from jax 0.12, `searchsorted` for one
+        return partial(primitive.to_lojax, **eqn.params)
+    if decomposition := vars(random_core).get(f"_{primitive.name}_decomp"):
+        # From jax 0.12, the rules of gamma and poisson pick their function by the types.
+        params = {name: value for name, value in eqn.params.items() if name != "out_sharding"}
+        sample = decomposition(*avals, eqn.outvars[0].aval, **params)
+        return lambda key, parameter: [sample(jax.random.key_data(key), parameter)]
+    return None
+
+
+def _gamma_draws(log_space: bool, key: Any, shapes: Any) -> list[Any]:
+    """JAX's own function flattens all keys and draws into one dimension, which hides the lanes."""
+    if key.ndim:
+        return list(jax.vmap(partial(_gamma_draws, log_space))(key, shapes))
+    draw = partial(random_core._gamma_one, log_space=log_space)
+    for _ in shapes.shape:
+        draw = jax.vmap(draw)
+    return [draw(jax.random.split(key, shapes.size).reshape(shapes.shape), shapes)]
+
+
+_LOWER_FUN = mlir.lower_fun(abs).__code__
+
+
+def is_elementwise(primitive: Any) -> bool:
+    """Whether its batching rule says that each element of the result stands alone."""
+    rule = batching.fancy_primitive_batchers.get(primitive)
+    return getattr(rule, "func", None) is batching.broadcast_batcher
+
+
+def ignores_vmap(eqn: Any) -> bool:
+    """Whether an equation of one operand has one result for all lanes of a `vmap`."""
+    if eqn.primitive not in batching.fancy_primitive_batchers:
+        return False
+    alone = trace_in_place_of(eqn, lambda x: rebind(eqn, [x]), [eqn.invars[0].aval])
+    axis = batching.AxisData(core.no_axis_name, 2, None, None)
+    return not any(batching.batch_jaxpr(alone, axis, [True], False)[1])
+
+
 # ---- Building jaxprs ----
 
 
@@ -257,6 +367,12 @@ def trace_like(eqn: Any, function: Callable[..., Any], avals: Sequence[Any]) -> 
     """
     x64 = any(map(_is_wide, avals)) or _holds_wide_types(eqn)
     with _in_place_of(eqn), own_config(x64=x64):
+        return trace_flat(function, avals, function, None)
+
+
+def trace_in_place_of(eqn: Any, function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+    """Traces someone else's function as JAX does to lower an equation, by the settings in force."""
+    with _in_place_of(eqn), stage_constants():
         return trace_flat(function, avals, function, None)
 
 
@@ -418,7 +534,7 @@ def define_call_rules(primitive: Any, before_split: Callable[[Jaxpr], Jaxpr]) ->
             out_dims = tuple(0 if is_batched else None for is_batched in batched)
         else:
             jaxpr, out_dims = batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
-        return primitive.bind(*args, call_jaxpr=jaxpr, **params), list(out_dims)
+        return primitive.bind(*args, call_jaxpr=all_under_vmaps(jaxpr, 1), **params), list(out_dims)
 
     def typecheck(context: Any, *atoms: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
         return core.custom_typechecks[core.closed_call_p](context, *atoms, call_jaxpr=call_jaxpr)

@@ -49,3 +49,8 @@ def run_python(script, *arguments, **environment):
         env={**os.environ, "PYTHONPATH": path, **environment},
         text=True,
     ).strip()
+
+
+def slow(*values, **options):
+    """A case of a parametrized test that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)

@@ -14,6 +14,7 @@ from jaxfuse.planner.graph import verifier
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # most of a test's time is compiling
 verifier.is_on = True
 
 settings.register_profile(
@@ -37,7 +38,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
-@pytest.fixture(params=["numpy", "kernels"])
+@pytest.fixture(params=[pytest.param("numpy", marks=pytest.mark.numpy_path), "kernels"])
 def backend(request):
     """Runs a test on the NumPy path, and on generated kernels: on the GPU, or else emulated."""
     if request.param == "numpy":

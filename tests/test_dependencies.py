@@ -14,7 +14,7 @@ LAYERS = {
     "jaxfuse": "errors compat settings ir reference launch codegen runtime planner frontend report "
     "comparison timing testing __init__ __main__",
     "jaxfuse.planner": "limits refusal setting graph rules read analyse rewrite mapping loops "
-    "assemble partition sequence program",
+    "regions assemble partition sequence program",
 }
 
 

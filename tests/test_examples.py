@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from common import import_nnx
+from common import import_nnx, slow
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+EXAMPLES = [
+    slow(path) if path.stem == "diffrax_sweep" else path
+    for path in sorted((ROOT / "examples").glob("*.py"))
+]
 
 # An example that configures JAX must do so before JAX starts, and must not affect other tests.
 NEEDS_OWN_PROCESS = re.compile(r"jax\.config\.update|os\.environ|jax\.distributed|jax\.set_mesh")
@@ -51,7 +54,9 @@ def run_page(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/custom-ops.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/custom-ops.md", "docs/libraries.md"]
+)
 def test_code_in_page_runs(page, launches):
     run_page(page)
     assert launches

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from jaxfuse.codegen.function import write_body
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.shared_launch import write_shared_launch
-from jaxfuse.codegen.signature import INDEX_TYPES, parameters_of
+from jaxfuse.codegen.signature import INDEX_TYPES, SCRATCH, parameters_of
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.launch.legality import check_schedules
 from jaxfuse.launch.schedule import Schedule
+from jaxfuse.launch.scratch import block_scratch
 
 
 def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
@@ -28,6 +29,7 @@ def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
         grid=(sum(schedule.blocks for schedule in schedules), 1, 1),
         block=(first.threads, 1, 1),
         cluster=first.cluster,
+        scratch_bytes=first.blocks * block_scratch(kernel.plans[0], first),
         has_user_code=any(op.preamble for op in kernel.ops),
     )
 
@@ -43,7 +45,9 @@ def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> str:
     (plan,) = kernel.plans
     index_type = C_TYPES[INDEX_TYPES[schedule.index_bits]]
     block = f"  [[maybe_unused]] const {index_type} block = blockIdx.x;"
-    return f"{head}({parameters_of(kernel, plan)}) {{\n{block}\n{write_body(plan, schedule)}\n}}"
+    scratch = f",\n    char* __restrict__ {SCRATCH}" if schedule.scratch else ""
+    parameters = parameters_of(kernel, plan) + scratch
+    return f"{head}({parameters}) {{\n{block}\n{write_body(plan, schedule)}\n}}"
 
 
 def _preamble(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
@@ -52,5 +56,7 @@ def _preamble(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
         headers.add("reduce_cluster.cuh" if schedules[0].cluster > 1 else "reduce.cuh")
     if any(schedule.staged for schedule in schedules):
         headers.add("records.cuh")
+    if schedules[0].scratch:
+        headers.add("scratch.cuh")
     includes = "\n".join(f'#include "{header}"' for header in sorted(headers))
     return "\n\n".join([includes, *dict.fromkeys(op.preamble for op in kernel.ops if op.preamble)])

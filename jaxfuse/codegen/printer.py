@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.literals import literal
+from jaxfuse.codegen.signature import SCRATCH
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.hierarchy import Scope
 
@@ -44,8 +45,8 @@ class _Printer:
                 return [f"jf::store({self.address(target)}, {text(value)});"]
             case s.Assign(target, value):
                 return [f"{text(target)} = {text(value)};"]
-            case s.Allocate(array):
-                return [f"{C_TYPES[array.dtype]} {self.named(array, 'local')}[{array.size}];"]
+            case s.Allocate():
+                return [self.allocation(statement)]
             case s.Intrinsic(function, operands):
                 return [f"{function}({', '.join(map(text, operands))});"]
             case s.Barrier(scope):
@@ -58,6 +59,19 @@ class _Printer:
                 return self.loop(statement)
         assert isinstance(statement, s.Forever), "an access has not been given its address"
         return ["while (true) {", *self.block(statement.body), "}"]
+
+    def allocation(self, statement: s.Allocate) -> str:
+        array, c_type = statement.array, C_TYPES[statement.array.dtype]
+        match statement.home:
+            case s.Constants(entries, is_uniform):
+                space = "__constant__" if is_uniform else "__device__"
+                name = self.named(array, "table")
+                listed = ", ".join(map(self.text, entries))
+                return f"static {space} const {c_type} {name}[] = {{{listed}}};"
+            case s.Scratch(block_bytes, offset):
+                start = f"jf::own_scratch<{c_type}>({SCRATCH}, {block_bytes}, {offset})"
+                return f"{c_type}* const {self.named(array, 'own')} = {start};"
+        return f"{c_type} {self.named(array, 'local')}[{array.size}];"
 
     def branch(self, branch: s.If) -> list[str]:
         condition = self.text(branch.condition)

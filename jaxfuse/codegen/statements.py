@@ -33,7 +33,7 @@ Type = np.dtype | Pack | None  # None: a pointer
 
 @dataclass(frozen=True, eq=False)
 class Register:
-    """A value that is defined once."""
+    """A value that is defined once. That of a branch is defined again after it, by a phi."""
 
     type: Type
     prefix: str = "v"  # of the name that it will be printed with
@@ -59,13 +59,14 @@ class Symbol(Register, Atom):
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """Memory: a parameter of the kernel, or with no `parameter` a thread's local array."""
+    """Memory: a parameter of the kernel, or with no `parameter` one that is `Allocate`d."""
 
     dtype: np.dtype
     size: int
     parameter: str | None
     is_rewritten: bool = False  # an element may be written twice, or read after it is written
     shared_by: Scope = Scope.THREAD  # the threads that read what another of them has written
+    stride: int = 1  # between its elements, where those of other threads lie in between
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Literal:
     @staticmethod
     def of(scalar: np.generic) -> Literal:
         return Literal(scalar.dtype, scalar.tobytes())
+
+    @property
+    def scalar(self) -> np.generic:
+        return np.frombuffer(self.bits, self.dtype).flat[0]
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,11 @@ class Call(Expression):
     op: Op
     dtype: np.dtype
     has_fast_path: bool = False
+
+
+@dataclass(frozen=True)
+class OnlyIf(Expression):
+    """Its first operand, which matters to a `Call` only if its second holds."""
 
 
 @dataclass(frozen=True)
@@ -249,8 +259,30 @@ class Assign:
     value: Operand
 
 
+class Constants(NamedTuple):
+    """The constant cache serves one address at a time, so it is only for `is_uniform` indices."""
+
+    entries: tuple[Literal, ...]
+    is_uniform: bool
+
+
+class Scratch(NamedTuple):
+    """A place in the kernel's global scratch, in bytes."""
+
+    block_bytes: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Allocate:
+    array: Array
+    home: Constants | Scratch | None = None  # None: the thread's local memory
+
+
+@dataclass(frozen=True)
+class Discard:
+    """Nothing reads what a local array holds now, nor what it holds at the end of this body."""
+
     array: Array
 
 
@@ -325,7 +357,7 @@ class Forever:
 
 
 Statement = (
-    Let | Declare | Assign | Allocate | Load | Store | Prefetch | Intrinsic
+    Let | Declare | Assign | Allocate | Discard | Load | Store | Prefetch | Intrinsic
     | Barrier | Jump | If | For | Forever
 )  # fmt: skip
 Body = Sequence[Statement]
@@ -353,6 +385,13 @@ def walk(body: Body) -> Iterator[Statement]:
             yield from walk(statement.body)
         if isinstance(statement, If):
             yield from walk(statement.otherwise)
+
+
+def unmarked(operand: Operand) -> Operand:
+    """Without `OnlyIf`."""
+    if isinstance(operand, Call) and any(isinstance(x, OnlyIf) for x in operand.operands):
+        return replace(operand, operands=tuple(map(unmarked, operand.operands)))
+    return operand.operands[0] if isinstance(operand, OnlyIf) else operand
 
 
 def substituted(affine: Affine, symbols: Mapping[Atom, Affine]) -> Affine:

@@ -39,7 +39,9 @@ class DeviceBackend:
         self.prepare([self.code(kernel) for kernel in kernels])
 
     def run(self, kernel: Kernel, operands: Arrays, results: Results) -> Arrays:
-        return self.launch(self.code(kernel), operands, results, kernel.aliases)
+        code = self.code(kernel)
+        scratch = [jax.ShapeDtypeStruct((code.scratch_bytes,), "uint8")] * bool(code.scratch_bytes)
+        return self.launch(code, operands, [*results, *scratch], kernel.aliases)[: len(results)]
 
     def prepare(self, codes: Sequence[DeviceCode]) -> None:
         runtime.compile_all(codes, self.target.arch)

@@ -13,6 +13,13 @@ _PLAIN = Setting(is_body=True)
 
 def map_bodies(node: Node, change: Callable[[Jaxpr, Setting], Any]) -> dict[str, Any]:
     """The parameters of a node's equation that hold bodies, with each body changed."""
+    vmaps = compat.vmaps_around(node.eqn) if node.eqn else 0
+    return _map_bodies(
+        node, lambda body, setting: change(compat.all_under_vmaps(body, vmaps), setting)
+    )
+
+
+def _map_bodies(node: Node, change: Callable[[Jaxpr, Setting], Any]) -> dict[str, Any]:
     params = node.params
     match node.kind:
         case "scan":

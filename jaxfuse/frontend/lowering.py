@@ -1,6 +1,7 @@
 """Lowers a fused call: plans its jaxpr, then traces the program of kernels and XLA's steps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,7 @@ def _lower(
         call_jaxpr = with_references(call_jaxpr)
     setting = (nested or Setting()).donating(compat.donated_operands(args))
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
-    program = plan_program(call_jaxpr, name, setting, devices.target())
+    program = plan_program(call_jaxpr, name, setting, replace(devices.target(), platform=platform))
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     return mlir.lower_fun(run)(ctx, *args)
 

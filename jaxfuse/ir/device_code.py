@@ -21,4 +21,5 @@ class DeviceCode:
     block: tuple[int, int, int]
     shared_bytes: int = 0  # dynamic shared memory
     cluster: int = 1  # blocks per cluster along x; the source declares it with __cluster_dims__
+    scratch_bytes: int = 0  # of one more result, after the others, which only the kernel uses
     has_user_code: bool = True  # which may want any part of CUDA, such as textures

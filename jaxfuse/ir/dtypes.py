@@ -52,3 +52,7 @@ def is_narrow(dtype: np.dtype) -> bool:
 def bits_dtype(dtype: np.dtype) -> np.dtype:
     """The unsigned integer of the same width."""
     return np.dtype(f"u{dtype.itemsize}")
+
+
+def is_exact(dtype: np.dtype) -> bool:
+    return kind(dtype) in ("bool", "signed", "unsigned")

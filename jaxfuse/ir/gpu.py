@@ -15,6 +15,8 @@ WORD = 4  # bytes of a register
 WIDEST_ACCESS = 16  # bytes that a thread loads or stores in one instruction
 VECTOR_WORDS = WIDEST_ACCESS // WORD  # as in a float4
 
+LOCAL_BYTES = 4096  # of a thread's local arrays. The driver sets that aside for all a GPU can hold
+
 
 @dataclass(frozen=True, order=True)
 class Gpu:
@@ -26,6 +28,7 @@ class Gpu:
     # ---- Rates. Every estimate is in microseconds, and derives from these. ----
     launch_us: float = 1.5  # that one more kernel adds, behind others
     xla_step_us: float = 6.0  # of a loop that XLA runs, at the low end of what was measured
+    readback_us: float = 10.0  # that XLA waits to read a predicate, likewise
     bytes_per_us: float = 3e6  # to or from device memory
     instructions_per_us: float = 3e7  # of all threads together
     instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself
@@ -33,6 +36,8 @@ class Gpu:
     shuffle_us: float = 1e-2  # that such a thread waits for another's value
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
     cache_miss_us: float = 0.5  # for a value from device memory
+    atomic_us: float = 1e-3  # for an atomic addition, behind others to the same cache line
+    atomic_lines: int = 64  # that the L2 cache adds to at once
 
     # ---- One multiprocessor ----
     registers: int = 64 << 10

@@ -28,7 +28,7 @@ def plan_key(plan: Plan, *records: object) -> Hashable:
 
 @once_per_plan
 def _structure(plan: Plan) -> Hashable:
-    buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers)
+    buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers, *plan.tables)
     carries = (carry for loop in plan.loops for carry in loop.carries)
     values = (*plan.values, *carries, *plan.loops, *plan.stores)
     parts = dict.fromkeys([*_axes(plan), *buffers, *values])
@@ -52,7 +52,7 @@ class _Encoder:
 
     def encode(self, item: object) -> Hashable:
         match item:
-            case None | int() | str() | np.dtype() | Op():
+            case None | int() | str() | bytes() | np.dtype() | Op():
                 return item
             case Value() | Axis() | Buffer() | Loop() | Store() if item in self.numbers:
                 return self.numbers[item]

@@ -203,4 +203,13 @@ _row = _family("special")
 _row("erf", 1, _FLOAT, _in_f64(functions.erf), 24, 2)
 _row("erfc", 1, _FLOAT, _in_f64(functions.erfc), 45, 5)
 _row("erf_inv", 1, _FLOAT, _in_f64(functions.erf_inv), 23, 5)
+
+_row = _family("gamma")
 _row("lgamma", 1, _FLOAT, _in_f64(functions.lgamma), 100, 6)
+_row("digamma", 1, _FLOAT, _in_f64(functions.digamma), 48, 5, fast=frozenset({F16, BF16, F32}))
+_row("polygamma", 2, _FLOAT, _in_f64(functions.polygamma), 100, 4)
+_row("zeta", 2, _FLOAT, _in_f64(functions.zeta), 200, 4)
+
+_row = _family("bessel")
+_row("bessel_i0e", 1, _FLOAT, _in_f64(functions.bessel_i0e), 29, 7)
+_row("bessel_i1e", 1, _FLOAT, _in_f64(functions.bessel_i1e), 30, 7)

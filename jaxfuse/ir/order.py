@@ -15,8 +15,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from jaxfuse.ir.affine import Step
-from jaxfuse.ir.plan import AfterLoop, Buffer, Loop, Plan, Store, Value, innermost_step, postorder
+from jaxfuse.ir.affine import Axis, Step
+from jaxfuse.ir.plan import (
+    AfterLoop,
+    Buffer,
+    LocalBuffer,
+    Loop,
+    Plan,
+    StepStart,
+    Store,
+    Value,
+    innermost_step,
+    postorder,
+)
 
 
 @dataclass
@@ -94,6 +105,22 @@ def rewritten_buffers(plan: Plan) -> set[Buffer]:
         for store in plan.stores
         if innermost_step(store.axes) and (uses[store.buffer] > 1 or not _is_injective(store))
     }
+
+
+def temporaries_of(plan: Plan) -> dict[Step | None, list[LocalBuffer]]:
+    """The local buffers that each step fills anew, and that nothing outside it reads."""
+    around: dict[Buffer, frozenset[Axis]] = {}
+    uses = [(store.buffer, store.axes) for store in plan.stores]
+    for load in plan.loads:
+        if moment := load.after:
+            carried = {innermost_step(moment.axes)} if isinstance(moment, StepStart) else set()
+            uses.append((load.buffer, moment.axes - carried))
+    for buffer, axes in uses:
+        around[buffer] = around.get(buffer, axes) & axes
+    found: dict[Step | None, list[LocalBuffer]] = {}
+    for local in plan.local_buffers:
+        found.setdefault(innermost_step(around[local]), []).append(local)
+    return found
 
 
 def _is_injective(store: Store) -> bool:

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, bounds_checks, flatten
-from jaxfuse.ir.ops import Op
+from jaxfuse.ir.ops import OPS, Op
 
 T = TypeVar("T")
 
@@ -48,6 +48,17 @@ class LocalBuffer(Buffer):
     """An array in local memory. Each point of `owners` has one, which only its thread sees."""
 
     owners: frozenset[Axis]
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Buffer):
+    """A small array that is part of the code, and so no parameter of the kernel."""
+
+    bits: bytes
+
+    @property
+    def entries(self) -> np.ndarray:
+        return np.frombuffer(self.bits, self.dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -193,6 +204,7 @@ class Loop:
     after: tuple[AfterLoop, ...] = ()  # the loops that put its initial state into memory
     is_phase: bool = False  # its steps are the points of a phase, and independent of each other
     reduces: Op | None = None  # or they are the terms of a reduction
+    may_overrun: bool = False  # a lane whose condition fails may go on for as long as others do
 
     @property
     def body(self) -> tuple[Value, ...]:
@@ -277,9 +289,9 @@ class Plan:
 
     @cached_property
     def accesses(self) -> tuple[Load | Store, ...]:
-        """Those to device memory."""
+        """Those to operands and results."""
         every: tuple[Load | Store, ...] = (*self.loads, *self.stores)
-        return tuple(access for access in every if not isinstance(access.buffer, LocalBuffer))
+        return tuple(x for x in every if not isinstance(x.buffer, LocalBuffer | Table))
 
     @cached_property
     def local_buffers(self) -> tuple[LocalBuffer, ...]:
@@ -287,8 +299,16 @@ class Plan:
         return tuple(buffer for buffer in stored if isinstance(buffer, LocalBuffer))
 
     @cached_property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(dict.fromkeys(x.buffer for x in self.loads if isinstance(x.buffer, Table)))
+
+    @cached_property
     def reductions(self) -> tuple[Reduce, ...]:
         return tuple(value for value in self.values if isinstance(value, Reduce))
+
+    @cached_property
+    def selects(self) -> tuple[Apply, ...]:
+        return tuple(v for v in self.values if isinstance(v, Apply) and v.op is OPS["select"])
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
@@ -296,7 +316,8 @@ class Plan:
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(load.buffer for load in self.loads if load.after is None))
+        loads = (x for x in self.accesses if isinstance(x, Load))
+        return tuple(dict.fromkeys(load.buffer for load in loads if load.after is None))
 
     @property
     def size(self) -> int:
@@ -316,6 +337,16 @@ class Plan:
         """About how often the loops run something that varies over `axes`."""
         around = (loop for loop in self.loops if loop.step in axes)
         return math.prod(WHILE_STEPS if loop.condition else loop.step.extent for loop in around)
+
+    @property
+    def overruns(self) -> bool:
+        return any(loop.may_overrun for loop in self.loops)
+
+    @property
+    def diverges(self) -> bool:
+        """Whether lanes must leave a loop at different times."""
+        conditions = (x.condition for x in self.loops if x.condition and not x.may_overrun)
+        return any(not condition.axes.isdisjoint(self.lanes) for condition in conditions)
 
     @property
     def splits_lanes(self) -> bool:

@@ -20,6 +20,7 @@ from jaxfuse.ir.plan import (
     Plan,
     Reduce,
     StepStart,
+    Table,
     Value,
     axes_of,
 )
@@ -46,6 +47,11 @@ def _number(scalar: np.generic) -> str:
         return str(scalar)
 
 
+def _declaration(buffer: Buffer) -> str:
+    entries = f" = {' '.join(map(_number, buffer.entries))}" if isinstance(buffer, Table) else ""
+    return f"{buffer.dtype.name}{list(buffer.shape)}{entries}"
+
+
 class _Printer:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -55,6 +61,7 @@ class _Printer:
         self.buffers = {buffer: f"in{n}" for n, buffer in enumerate(plan.inputs)}
         self.buffers |= {buffer: f"out{n}" for n, buffer in enumerate(plan.outputs)}
         self.buffers |= {buffer: f"local{n}" for n, buffer in enumerate(plan.local_buffers)}
+        self.buffers |= {buffer: f"table{n}" for n, buffer in enumerate(plan.tables)}
         carries = [carry for loop in plan.loops for carry in loop.carries]
         values = dict.fromkeys([*plan.values, *carries])
         self.names = {value: f"%{n}" for n, value in enumerate(values)}
@@ -63,7 +70,7 @@ class _Printer:
         plan, names = self.plan, self.names
         domain = [f"{self.axes[axis]} < {axis.extent}" for axis in (*plan.lanes, *plan.row)]
         lines = [f"plan {', '.join(domain)}".rstrip()]
-        lines += [f"  {name}: {b.dtype.name}{list(b.shape)}" for b, name in self.buffers.items()]
+        lines += [f"  {name}: {_declaration(buffer)}" for buffer, name in self.buffers.items()]
         for value in plan.values:
             kind = "moment" if value.dtype == NO_DATA else value.dtype.name
             axes = self.listed(value.axes)
@@ -73,6 +80,7 @@ class _Printer:
             limit = f"while {names[loop.condition]}" if loop.condition else f"< {step.extent}"
             inside = f" in {self.axes[step.parent]}" if step.parent else ""
             after = "".join(f" after {names[moment]}" for moment in loop.after)
+            limit += " in any lane" * loop.may_overrun
             kind = "phase" if loop.is_phase else "loop"
             lines.append(f"  {kind} {self.axes[step]} {limit}{inside}{after}")
             for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):

@@ -132,6 +132,7 @@ class Rewriter:
         for local in split.plan.local_buffers:
             owners = frozenset(split.kept(local.owners))
             self.pieces[local] = replace(local, owners=owners), (None,) * len(local.shape)
+        self.pieces |= {table: (table, (None,) * len(table.shape)) for table in split.plan.tables}
         self.numbers: dict[Atom, Computed] = {
             shard: Computed(Load(I32, frozenset(), number_of(axis), ()), shard.hi)
             for axis, shard in split.shard.items()

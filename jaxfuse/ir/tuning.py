@@ -37,6 +37,8 @@ class Tuning:
     narrow_tile: int = 16  # elements across, up to which a flat walk hits the L1 cache
     narrow_tile_warps: int = 4  # across a row of odd length, up to which a thread takes two groups
     small_cell: int = 8  # elements that a transpose moves as one, as in [h, w, 3] -> [w, h, 3]
+    piece_instructions: int = 12  # of a concatenation's piece, from which it is behind a branch
+    side_instructions: int = 96  # likewise a select's side, which few whole warps can skip
 
     # ---- Reductions along rows ----
     row_registers: int = 128  # of a thread that holds its share of a long row
@@ -60,6 +62,7 @@ class Tuning:
 
     # ---- Loops ----
     loop_code_budget: int = 10000  # the part of `code_budget` that the steps may take
+    code_per_node: int = 40  # by which a nest's own size raises that, up to threefold
     state_registers: int = 224  # of a thread, for values that live from one step to the next
     spills_per_load: int = 8  # that a load of `xs` costs a thread whose registers are full
     smallest_block: int = 8  # threads, which spread few lanes over many multiprocessors
@@ -71,4 +74,18 @@ class Tuning:
     loop_working_registers: int = 48  # of a thread, for all but its loads
     load_registers: tuple[int, int] = (32, 128)  # the fewest and the most that it gives to loads
     while_instructions: int = 128  # of an unrolled iteration of a while loop
+    short_scan: int = 16  # steps, up to which an inner scan may be unrolled wholly
+    unrolled_code: int = 8000  # the part of `code_budget` that a plan may grow to by that
+    branch_instructions: int = 40  # from which a step's work for one condition is behind a branch
     prefetch_iterations: int = 3  # unrolled ones, by which the L2 cache is asked ahead
+
+    # ---- While loops that all lanes leave together ----
+    shared_fraction: float = 0.25  # of a thread's own work, to which more lanes dilute shared work
+    sharing_lanes: int = 8  # the most that a thread takes for that
+    sharing_occupancy: int = 256  # the least that it leaves
+
+    # ---- While loops that lanes leave at different times ----
+    divergent_instructions: int = 128  # of a plan, past which the next three hold
+    divergent_warps: int = 4  # for each multiprocessor, before a warp is given more lanes
+    divergent_block: int = 64  # threads, where the lanes keep the GPU busy
+    divergent_occupancy: int = 0  # that registers must leave room for, up to 1,024; 0: any

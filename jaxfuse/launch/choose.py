@@ -10,6 +10,7 @@ from jaxfuse.launch.grid import within_grid
 from jaxfuse.launch.loops import schedule_loop
 from jaxfuse.launch.rows import schedule_rows
 from jaxfuse.launch.schedule import Schedule
+from jaxfuse.launch.scratch import with_scratch
 
 
 def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
@@ -23,7 +24,7 @@ def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:
     lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
     block = gpu.tuning.block if shares_launch else None
     if plan.loops:
-        schedule = schedule_loop(plan, lanes, row, gpu)
+        schedule = with_scratch(plan, schedule_loop(plan, lanes, row, gpu))
     elif not row:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
     elif plan.splits_lanes:

@@ -22,14 +22,17 @@ def schedule_elementwise(
         or _odd_rows(plan, runs, gpu)
         or _flat(plan, runs, gpu, shares_launch)
     )
-    return replace(schedule, branches=_branches_pay(plan, gpu))
+    return replace(schedule, branches=_branches(plan, gpu))
 
 
-def _branches_pay(plan: Plan, gpu: Gpu) -> bool:
+def _branches(plan: Plan, gpu: Gpu) -> int:
     """A branch holds loads back, so it is for kernels that wait for arithmetic anyway."""
     moved = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
-    chooses = any(isinstance(value, NonNegative) for value in plan.values)
-    return chooses and plan.work > gpu.instructions_per_byte * moved
+    if not plan.selects or plan.work <= gpu.instructions_per_byte * moved:
+        return 0
+    by_position = any(isinstance(select.arguments[0], NonNegative) for select in plan.selects)
+    worth = gpu.tuning.piece_instructions if by_position else gpu.tuning.side_instructions
+    return worth if plan.instructions > worth else 0
 
 
 def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> Schedule:

@@ -29,6 +29,8 @@ def _launch_faults(schedules: Sequence[Schedule]) -> Iterator[str]:
         yield "its plans have blocks of different sizes"
     if len(schedules) > 1 and any(schedule.cluster > 1 for schedule in schedules):
         yield "a plan with clusters shares the launch"
+    if len(schedules) > 1 and any(schedule.scratch for schedule in schedules):
+        yield "a plan with scratch shares the launch"
     if (blocks := sum(schedule.blocks for schedule in schedules)) > LARGEST_GRID:
         yield f"it takes {blocks} blocks, and a grid holds {LARGEST_GRID}"
 
@@ -62,12 +64,18 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
         yield "the row must be held whole"
     if plan.reductions and row.blocks != schedule.cluster:
         yield "the blocks of a row are not one cluster"
-    if (schedule.branches or schedule.staged) and (plan.row or plan.loops):
-        yield "only independent points may branch or be staged"
+    if schedule.staged and (plan.row or plan.loops):
+        yield "only independent points may be staged"
     if plan.row and not _can_combine(plan, schedule):
         yield "the threads cannot combine their totals"
-    if any(loop.condition for loop in plan.loops) and (lanes.points > 1 or row.threads > 1):
+    if any(loop.condition for loop in plan.loops) and row.threads > 1:
         yield "a while loop needs one thread for each lane"
+    if plan.diverges and lanes.points > 1:
+        yield "a thread has lanes that leave a loop at different times"
+    if plan.overruns and (lanes.unroll > 1 or lanes.extent % lanes.width):
+        yield "a point past the end of the lanes could keep a loop running"
+    if any(loop.condition and loop.step in schedule.unrolled for loop in plan.loops):
+        yield "a while loop has no number of steps to unroll"
     if schedule.index_bits < traffic.index_bits(plan, schedule):
         yield "the indices overflow"
 

@@ -8,30 +8,49 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.code_size import code_size
-from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
+from jaxfuse.ir.gpu import LOCAL_BYTES, VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import Load, Plan, Store, extent_of, innermost_step
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
+from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
 
 
 def schedule_loop(
     plan: Plan, runs: tuple[Run, ...], row_runs: tuple[Run, ...], gpu: Gpu
 ) -> Schedule:
     row = _row(row_runs, extent_of(plan.lanes), gpu)
+    unrolled = unrolled_loops(plan, row, gpu)
     # How often the code may be repeated, for several lanes of a thread and several steps.
-    copies = gpu.tuning.code_budget / code_size(plan).unrolled({row.axes: row.points})
+    copies = gpu.tuning.code_budget / unrolled_size(plan, row, unrolled)
     schedule = _fastest(plan, runs, row, power_below(copies), gpu)
     steps = min(schedule.steps, power_below(copies / schedule.lanes.points - 1))
+    inner = [loop.step.extent for loop in plan.loops if loop.step.parent and not loop.condition]
+    if steps < max(inner, default=0) < min(2 * steps, copies / schedule.lanes.points):
+        steps = max(inner)  # with no loop for the rest, all indices into its arrays are constants
     state = row.points * sum(len(loop.carries) for loop in plan.loops)
     streamed = _registers_for(_streamed_loads(plan), schedule.lanes, row)
-    return replace(schedule, steps=steps, loads_ahead=gpu.can_load_ahead(streamed, state))
+    return replace(
+        schedule,
+        steps=steps,
+        unrolled=unrolled,
+        loads_ahead=gpu.can_load_ahead(streamed, state),
+        branches=_branches(plan, steps, gpu),
+    )
+
+
+def _branches(plan: Plan, steps: int, gpu: Gpu) -> int:
+    """The unrolled steps of a lone scan overlap, which a branch in each would put an end to."""
+    overlapping = steps if len(plan.loops) == 1 and not plan.loops[0].condition else 1
+    worth = gpu.tuning.branch_instructions * overlapping
+    return worth if plan.selects and (plan.instructions > worth or len(plan.loops) > 1) else 0
 
 
 def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: Gpu) -> Schedule:
     tuning = gpu.tuning
-    if _walks_along_memory(plan, gpu) and not row.runs:
+    ends_apart = plan.diverges or plan.overruns
+    is_divergent = ends_apart and plan.instructions > tuning.divergent_instructions
+    if _walks_along_memory(plan, gpu) and not (row.runs or is_divergent):
         # Each lane has cache lines of its own. They are moved whole only if few are open at once.
         is_cheap = plan.instructions <= tuning.cheap_instructions
         lanes = Spread(runs, threads=tuning.smallest_block if is_cheap else WARP)
@@ -39,15 +58,21 @@ def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: G
         return Schedule(lanes, steps=steps)
     width = min(_width(plan, runs[-1], gpu), widest) if runs and not row.runs else 1
     occupancy = extent_of(plan.lanes) // width * row.threads / gpu.multiprocessors
-    lanes = Spread(runs, width, threads=_block(occupancy, row, gpu) // row.threads)
+    if is_divergent:
+        block = _divergent_block(plan, occupancy, gpu)
+        resident = _resident_blocks(block, occupancy, gpu)
+    else:
+        block, resident = _block(occupancy, row, gpu), 0
+    lanes = Spread(runs, width, threads=block // row.threads)
     if all(loop.condition for loop in plan.loops):
-        steps = power_below(tuning.while_instructions / max(plan.instructions, 1))
-        return Schedule(lanes, steps=min(steps, tuning.unroll))
+        steps = power_below(tuning.while_instructions / max(plan.instructions * width, 1))
+        return Schedule(lanes, steps=min(steps, tuning.unroll), resident_blocks=resident)
     return Schedule(
         lanes,
         row,
         steps=_unrolled_steps(plan, lanes, row, gpu, occupancy, gpu.bytes_in_flight),
         prefetch_iterations=tuning.prefetch_iterations if occupancy <= tuning.low_occupancy else 0,
+        resident_blocks=resident,
     )
 
 
@@ -67,14 +92,36 @@ def _block(occupancy: float, row: Spread, gpu: Gpu) -> int:
     return min(max(power_above(occupancy), gpu.tuning.smallest_block), WARP)
 
 
+def _divergent_block(plan: Plan, occupancy: float, gpu: Gpu) -> int:
+    """A warp runs every way that one of its lanes takes, so few lanes get many narrow warps.
+
+    A narrow warp's local arrays still take whole lines of the L1 cache. And a block stays until its
+    slowest lane is done, so many lanes get small blocks.
+    """
+    tuning = gpu.tuning
+    if occupancy >= gpu.busy_threads:
+        return tuning.divergent_block
+    warp_bytes = WARP * min(sum(buffer.nbytes for buffer in plan.local_buffers), LOCAL_BYTES)
+    warps = min(tuning.divergent_warps, max(gpu.l1_bytes // max(warp_bytes, 1), 1))
+    return min(power_above(occupancy / warps), WARP)
+
+
+def _resident_blocks(block: int, occupancy: float, gpu: Gpu) -> int:
+    """Those that the compiler must leave registers for, if there are that many to run."""
+    threads = gpu.tuning.divergent_occupancy
+    return threads // block if block >= WARP and occupancy >= threads else 0
+
+
 def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
     """Lanes to a thread, for wider accesses or for more instructions that can overlap."""
-    if plan.local_buffers or any(loop.condition for loop in plan.loops):
+    if plan.local_buffers or plan.diverges:
         return 1
     tuning = gpu.tuning
     occupancy = extent_of(plan.lanes) / gpu.multiprocessors  # at one lane for each thread
     streams = [a for a in traffic.heavy(plan) if innermost_step(a.axes) and run[-1] in a.axes]
-    if not streams:
+    if any(loop.condition for loop in plan.loops):
+        widest = min(_sharing_lanes(plan, gpu), power_below(occupancy / tuning.sharing_occupancy))
+    elif not streams:
         stays_busy = occupancy / 2 >= gpu.busy_threads
         widest = 2 if stays_busy and plan.instructions <= tuning.paired_instructions else 1
     elif occupancy >= tuning.vector_occupancy and all(
@@ -86,6 +133,17 @@ def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
         widest = 1
     state = max(sum(len(loop.carries) for loop in plan.loops), 1)
     return math.gcd(min(widest, power_below(tuning.state_points / state)), extent_of(run))
+
+
+def _sharing_lanes(plan: Plan, gpu: Gpu) -> int:
+    """What varies over no lane, such as a key that each step splits, a thread computes once."""
+    in_loops = [value for value in plan.values if innermost_step(value.axes)]
+    shared = sum(value.cost for value in in_loops if value.axes.isdisjoint(plan.lanes))
+    own = sum(value.cost for value in in_loops) - shared
+    if shared < gpu.tuning.cheap_instructions:
+        return 1
+    wanted = power_above(shared / (gpu.tuning.shared_fraction * max(own, 1)))
+    return min(wanted, gpu.tuning.sharing_lanes)
 
 
 def _row(runs: tuple[Run, ...], lanes: int, gpu: Gpu) -> Spread:
@@ -121,7 +179,7 @@ def _streams(plan: Plan) -> list[Load | Store]:
     steps: set[Step | None] = {loop.step for loop in plan.loops if not loop.condition}
     steps -= {loop.step.parent for loop in plan.loops}
     accesses: tuple[Load | Store, ...] = (*plan.loads, *plan.stores)
-    return [access for access in accesses if innermost_step(access.axes) in steps]
+    return [x for x in accesses if innermost_step(x.axes) in steps and x.buffer not in plan.tables]
 
 
 def _streamed_loads(plan: Plan) -> list[Load]:

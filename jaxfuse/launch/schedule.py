@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxfuse.ir.affine import Axis
+from jaxfuse.ir.affine import Axis, Step
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.ir.powers import ceil_div
 
@@ -67,12 +67,14 @@ class Schedule:
     lanes_adjacent: bool = False  # neighbouring threads take neighbouring lanes, not row points
     cluster: int = 1  # blocks that share a row
     steps: int = 1  # of an innermost loop, in one unrolled iteration
+    unrolled: frozenset[Step] = frozenset()  # the inner loops that are unrolled wholly
     pipelined: bool = False  # load the next chunk of lanes before computing this one
     loads_ahead: bool = True  # and likewise the next iteration of a loop
     prefetch_iterations: int = 0  # how far ahead a loop asks the L2 cache for its loads
     prefetch_blocks: int = 0  # how far ahead a block asks it for the row of a later block
-    branches: bool = False  # skip a costly piece of a concatenation where no point needs it
+    branches: int = 0  # the fewest instructions of a point that a branch may skip; 0: no branches
     staged: bool = False  # a warp gathers its threads' records in shared memory before storing them
+    scratch: tuple[int, ...] = ()  # the local buffers, by number, that are in global memory
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 
@@ -88,5 +90,7 @@ class Schedule:
         phrases = [f"lanes {self.lanes.describe()}"]
         phrases += [f"row {self.row.describe()}"] * bool(self.row.runs)
         phrases += [f"{self.steps} steps unrolled"] * (self.steps > 1)
-        phrases += ["branches"] * self.branches + ["staged stores"] * self.staged
+        phrases += [f"{len(self.unrolled)} inner loops unrolled"] * bool(self.unrolled)
+        phrases += ["branches"] * bool(self.branches) + ["staged stores"] * self.staged
+        phrases += ["global scratch"] * bool(self.scratch)
         return "; ".join([*phrases, f"{self.index_bits}-bit indices"])

@@ -111,4 +111,5 @@ def index_bits(plan: Plan, schedule: Schedule) -> int:
     padding = math.ceil(math.prod(spread.padded / spread.extent for spread in spreads))
     # A loop over chunks counts past the last one, by one for each block.
     counters = [s.padded + s.blocks * s.points * s.threads for s in spreads if s.repeats]
-    return 32 if max([largest * padding, *counters]) < 1 << 31 else 64
+    scratch = [plan.local_buffers[n].size * schedule.threads for n in schedule.scratch]
+    return 32 if max([largest * padding, *counters, *scratch]) < 1 << 31 else 64

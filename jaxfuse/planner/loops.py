@@ -1,51 +1,95 @@
 """The stages that each loop goes through: analyse, rewrite, list mappings, rank."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.graph.loops import LoopNode
-from jaxfuse.planner.graph.nodes import Graph, Node
+from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.mapping.cost import xla_time
+from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.mapping.rank import Option, choose, options
 from jaxfuse.planner.read.inline import Notes
-from jaxfuse.planner.read.support import outside_loops
-from jaxfuse.planner.refusal import Refusal
-from jaxfuse.planner.rewrite.rewriter import Rewriter
-from jaxfuse.planner.rewrite.versions import simplified, sunk_versions
+from jaxfuse.planner.read.support import outside_loops, var_of
+from jaxfuse.planner.refusal import Cause, Refusal
+from jaxfuse.planner.rewrite.recheck import recheck_traps
+from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
+from jaxfuse.planner.rewrite.versions import simplified, sunk_versions, with_lanes_apart
 from jaxfuse.planner.setting import Target
 
 
 def map_loops(graph: Graph, target: Target) -> Graph:
     """The graph with each loop mapped, or left to XLA as it was written."""
-    scope = Rewriter(Notes(dict(graph.constants), graph.donated))
+    scope = Rewriter(Notes(dict(graph.constants), graph.donated, target.platform))
+    read = {*graph.outputs, *(v for node in graph.nodes for v in (*node.inputs, *node.operands))}
     for node in graph.nodes:
         loop = scope.keep(node)
         if not isinstance(loop, LoopNode):
             continue
         scope.nodes.pop()
-        match _best(loop, scope.notes, target):
-            case Option(version=version) as best:
-                scope.nodes += map(outside_loops, best.nodes())
-                scope.replaced.update(zip(loop.outputs, version.results, strict=True))
+        used = [new for old, new in zip(node.outputs, loop.outputs, strict=True) if old in read]
+        match _mapped(loop, used, scope.notes, target):
+            case Version() as mapped:
+                _add(scope, loop, used, mapped)
             case Refusal() as found:
-                scope.nodes.append(
-                    Node(loop.kind, loop.operands, loop.outputs, loop.params, loop.eqn, found)
-                )
+                scope.nodes.append(_left_to_xla(loop, found))
     outputs = list(map(scope.now, graph.outputs))
     return replace(graph, nodes=scope.nodes, outputs=outputs, constants=scope.notes.constants)
 
 
-def _best(loop: LoopNode, notes: Notes, target: Target) -> Option | Refusal:
-    plain, gpu = simplified(loop, notes), target.gpu
-    for node in plain.loop.operations():
-        if node.refusal:
-            return node.refusal.blaming(node.eqn)
-    if target.refusal:
-        return target.refusal
+def _left_to_xla(loop: LoopNode, refusal: Refusal) -> Node:
+    kept = {number: var for var, number in loop.written.items()}  # all but the empty ones
+    outputs = (kept.get(n) or var_of(var.aval) for n, var in enumerate(loop.eqn.outvars))
+    return Node(loop.kind, loop.operands, tuple(outputs), loop.params, loop.eqn, refusal)
+
+
+def _add(scope: Rewriter, written: LoopNode, used: Sequence[Var], mapped: Version) -> None:
+    scope.nodes += map(outside_loops, mapped.nodes)
+    results: Sequence[Var] = mapped.results
+    if isinstance(mapped.loop, MappedLoop) and (trapped := mapped.loop.trapped):
+        numbered = {written.written[var]: result for var, result in zip(used, results, strict=True)}
+        results = recheck_traps(trapped, scope, written, numbered)
+    scope.replaced.update(zip(used, results, strict=True))
+
+
+def _mapped(loop: LoopNode, used: Sequence[Var], notes: Notes, target: Target) -> Version | Refusal:
+    plain, gpu = simplified(loop, used, notes), target.gpu
+    if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
+        return found
     facts = analyse(plain.loop)
-    xla_us, versions = xla_time(plain.loop, facts, gpu), sunk_versions(plain, facts, notes)
-    sunk = [found for each in versions for found in options(each, analyse(each.loop), gpu)]
+    xla_us = xla_time(plain.loop, facts, gpu)
+
+    def options_for(version: Version) -> Iterator[Option]:
+        version = with_lanes_apart(version, notes)
+        return options(version, facts if version.loop is plain.loop else analyse(version.loop), gpu)
+
+    listed = [found for each in sunk_versions(plain, facts, notes) for found in options_for(each)]
     # A sum over lanes may be one over devices, which a kernel cannot wait for.
-    if target.may_fall_back and any(found.estimate.us <= xla_us for found in sunk):
-        return choose(sunk, xla_us)
-    return choose([*options(plain, facts, gpu), *sunk], xla_us)
+    must_sink = target.may_fall_back and any(found.estimate.us <= xla_us for found in listed)
+    if (refusal := _refusal_in(plain)) and not listed:
+        return refusal
+    best = choose(listed if refusal or must_sink else [*options_for(plain), *listed], xla_us)
+    if isinstance(best, Refusal):
+        return best
+    return _with_lesser_loops(best.mapped(), xla_us - best.estimate.us, gpu)
+
+
+def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version | Refusal:
+    """Maps those before the main one, which are taken to end after half its steps."""
+    nodes = list(version.nodes)
+    for number, node in enumerate(nodes):
+        if type(node) is LoopNode:
+            best = choose(options(Version((node,), node, ()), analyse(node), gpu), 2 * spare_us)
+            if isinstance(best, Refusal):
+                return best
+            nodes[number] = best.mapped().loop
+    return replace(version, nodes=tuple(nodes))
+
+
+def _refusal_in(version: Version, but: Iterable[Cause] = ()) -> Refusal | None:
+    """Why no kernel can compute a loop. `but` has the causes that a rewrite may yet remove."""
+    for node in version.loop.operations():
+        if node.refusal and node.refusal.cause not in but:
+            return node.refusal.blaming(node.eqn)
+    return None

@@ -27,6 +27,8 @@ class Cause(Enum):
     ROW_TOO_LONG = auto()
     DEVICES = auto()
     RECHECKS_TOTAL = auto()
+    TRAPPED = auto()
+    LAST_LANES = auto()
 
     # Only the kernel of a loop around it can.
     LIBRARY_CALL = auto()
@@ -46,6 +48,7 @@ class Cause(Enum):
     MERGES_WITH_CONSUMER = auto()
     EPILOGUE = auto()
     SHARES_A_TIE = auto()
+    LIBRARY_IS_FASTER = auto()
 
     # What stands in the way of a loop.
     TRIP_COUNT = auto()

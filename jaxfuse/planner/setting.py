@@ -28,3 +28,4 @@ class Target:
     gpu: Gpu = H100
     refusal: Refusal | None = None  # why no kernel can run on these devices
     may_fall_back: bool = False  # XLA may yet compute any kernel's results, as on several devices
+    platform: str = "cuda"  # whose lowering rules say what a primitive means

@@ -47,8 +47,10 @@ def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarra
         for store in plan.stores:
             if isinstance(store, Partial):
                 memory[store.buffer][:] = store.monoid.identity.scalar
-        widest = max((loop.step.extent for loop in plan.loops if loop.is_phase), default=1)
-        held = len(plan.values) * widest + sum(buffer.size for buffer in plan.local_buffers)
+        phases = {loop.step for loop in plan.loops if loop.is_phase}
+        widest = max((phase.extent for phase in phases), default=1)
+        held = sum(extent_of(value.axes & phases) for value in plan.values)
+        held += sum(buffer.size for buffer in plan.local_buffers)
         points = max(FEWEST_POINTS // widest, BLOCK_ELEMENTS // held, 1)
         row, order = extent_of(plan.row), Order(plan)
         row_blocks = _blocks(row, row if plan.reductions or plan.loops else points)
@@ -98,7 +100,7 @@ class _Block:
         self.shape = (len(lanes), len(row))
         self.coordinates = _coordinates(plan.lanes, lanes, 0) | _coordinates(plan.row, row, 1)
         self.arrays: dict[Value, np.ndarray] = {}
-        self.memory = dict(memory)
+        self.memory = memory | {table: table.entries for table in plan.tables}
         self.bases: dict[Buffer, np.ndarray] = {}  # where each point's own local array starts
         for buffer in plan.local_buffers:
             points = np.arange(math.prod(self.shape)).reshape(self.shape)
@@ -138,9 +140,10 @@ class _Block:
             self.arrays.update(zip(loop.carries, state, strict=True))
             if loop.condition:
                 self.evaluate([loop.condition], active)
-                active = active & self.arrays[loop.condition]
-                if not active.any():
+                goes_on = active & self.arrays[loop.condition]
+                if not goes_on.any():
                     break
+                active = active if loop.may_overrun else goes_on
             self.evaluate(reads, active)
             self.write(loop.step, active)
             state = [

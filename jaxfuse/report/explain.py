@@ -59,7 +59,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if jaxprs.holds(jaxpr, fuse_p):
         survey.outside(jaxpr, arguments)
     else:
-        survey.fused(jaxpr, name_of(fun), Setting(), arguments)
+        jaxpr, consts = compat.separate_consts(jaxpr)  # as a fused call does
+        survey.fused(jaxpr, name_of(fun), Setting(), [*[Flow()] * len(consts), *arguments])
 
     title = f"{name_of(fun)}, for sm_{gpu.arch} with {gpu.multiprocessors} multiprocessors"
     if any(map(_is_sharded, jax.tree.leaves((args, kwargs)))):

@@ -1,12 +1,15 @@
 """Puts the planner's refusals into words."""
 
 import math
+from typing import Any
 
 from jaxfuse import compat
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.refusal import Bound, Cause, Miss, Refusal
+from jaxfuse.planner.setting import Target
+from jaxfuse.report.advice import advice_for
 
 _WORDS = {
     Cause.EFFECTS: "it has effects",
@@ -25,6 +28,8 @@ _WORDS = {
     Cause.ROW_TOO_LONG: "its row has 2**32 elements or more",
     Cause.DEVICES: "{why}",
     Cause.RECHECKS_TOTAL: "only if a total of the loop is not finite, XLA computes it again",
+    Cause.TRAPPED: "only if a lane takes a branch with a callback, XLA runs the loop again",
+    Cause.LAST_LANES: "only if a lane that was done is active again, XLA runs the last steps",
     Cause.LIBRARY_CALL: "matrix products and convolutions belong to XLA's libraries",
     Cause.UPDATED_IN_PLACE: "XLA updates an array in place, where a kernel would write all of it",
     Cause.BRANCH: "XLA chooses the branch",
@@ -40,6 +45,7 @@ _WORDS = {
     Cause.MERGES_WITH_CONSUMER: "XLA merges it into the {primitive} after it",
     Cause.EPILOGUE: "XLA merges it into the matrix product beside it",
     Cause.SHARES_A_TIE: "XLA also computes one of its values, and a comparison needs the same bits",
+    Cause.LIBRARY_IS_FASTER: "a thread for each matrix would be no faster than XLA's libraries",
     Cause.TRIP_COUNT: "its length is {length}",
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
     Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",
@@ -51,16 +57,10 @@ _WORDS = {
     Cause.COUPLED_LANES: "it mixes {extent} values, which so belong to one problem",
     Cause.NO_FASTER: "no kernel would be faster",
 }
-_ADVICE = {
-    Cause.EFFECTS: "return the values from the loop, and print them or pass them on after it",
-    Cause.PRODUCT_OF_INPUTS: "multiply before the loop, for all steps at once",
-    Cause.PREDICATE_OVER_LANES: "vmap a loop over one lane, so that each lane stops by itself",
-    Cause.SUMMARY_TOO_LARGE: "return the summands from the loop, and sum them after it",
-}
 _TEAMS = {Scope.THREAD: "a thread", Scope.WARP: "part of a warp"}
 _BOUNDS = {
     Bound.CODE_SIZE: "its code would take too long to compile",
-    Bound.LOCAL_MEMORY: "its arrays would not fit a thread's local memory",
+    Bound.LOCAL_MEMORY: "its arrays would take more memory than they do in XLA",
     Bound.CROSSES_LANES: "a thread would need the state of another",
     Bound.LATENCY: "one thread would do work that XLA spreads over many",
     Bound.THROUGHPUT: "its lanes would repeat work that XLA does once or on tensor cores",
@@ -69,18 +69,27 @@ _BOUNDS = {
 _LONGEST_FACT = 60  # characters; a parameter can be a whole jaxpr
 
 
-def reason_for(node: Node, refusal: Refusal) -> str:
+def reason_for(node: Node, refusal: Refusal, target: Target) -> str:
     """Why XLA runs this node."""
     primitive = node.primitive if refusal.eqn is None else compat.primitive_name(refusal.eqn)
     facts = {name: _brief(fact) for name, fact in refusal.facts.items()}
     words = _WORDS[refusal.cause].format(primitive=primitive, **facts)
     if node.kind not in kinds.LOOPS:
         return words
-    where = f"{primitive} at {refusal.line}" if refusal.line else primitive
+    place = _place(refusal.eqn) if refusal.eqn else ""
+    where = f"{primitive} at {place}" if place else primitive
     parts = [f"the loop stays with XLA{f' because of {where}' if refusal.eqn else ''}: {words}"]
     parts += [_nearest(refusal.nearest)] if refusal.nearest else []
-    parts += [f"to fuse it, {_ADVICE[refusal.cause]}"] if refusal.cause in _ADVICE else []
+    if compat.library_line(node.eqn):
+        parts.append(f"the loop is a library's, at {_place(node.eqn)}")
+    if advice := advice_for(node, refusal, target):
+        parts.append(f"to fuse it, {advice}")
     return "; ".join(parts)
+
+
+def _place(eqn: Any) -> str:
+    library, own = compat.library_line(eqn), compat.user_line(eqn)
+    return own if library in ("", own) else f"{library}, called from {own}"
 
 
 def _brief(fact: object) -> str:

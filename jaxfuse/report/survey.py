@@ -72,7 +72,7 @@ class Survey:
             if isinstance(step, KernelStep):
                 flow = self._add(self._describer.describe(step, self._inside()), operands)
             else:
-                flow = self._xla_step(step, name, operands)
+                flow = self._xla_step(step, name, target, operands)
             flows.update(dict.fromkeys(step.results, flow))
         return [_merged([flow]) for flow in read(program.graph.outputs)]
 
@@ -95,12 +95,12 @@ class Survey:
         self._parent = around
         return [flow] * len(eqn.outvars)
 
-    def _xla_step(self, step: XlaStep, name: str, args: list[Flow]) -> Flow:
+    def _xla_step(self, step: XlaStep, name: str, target: Target, args: list[Flow]) -> Flow:
         node = step.node
         if step.refusal.cause is Cause.FREE_VIEW or family_of(node) is Family.RESHAPE:
             return _merged(args)
         is_own = node.primitive == source_kernel_p.name
-        reason = HAND_WRITTEN if is_own else reason_for(node, step.refusal)
+        reason = HAND_WRITTEN if is_own else reason_for(node, step.refusal, target)
         flow = self._add(LeftToXla(node.primitive, reason, node.line, self._inside()), args)
         around, self._parent = self._parent, len(self.entries) - 1
 

@@ -1,19 +1,23 @@
 """Passes over statements: what they merge, move and insert, and where memory order stops them."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxfuse
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import Guards
 from jaxfuse.codegen.passes.addresses import spell_addresses
 from jaxfuse.codegen.passes.barriers import insert_barriers
+from jaxfuse.codegen.passes.branches import form_branches
 from jaxfuse.codegen.passes.cse import eliminate_common_subexpressions
 from jaxfuse.codegen.passes.pipeline import pipeline_loads
 from jaxfuse.codegen.passes.vectorize import gather_stores, vectorize
 from jaxfuse.ir.affine import Affine
-from jaxfuse.ir.dtypes import F32, U32
+from jaxfuse.ir.dtypes import BOOL, F32, U32
 from jaxfuse.ir.hierarchy import Scope
+from jaxfuse.ir.ops import OPS
 
 ALWAYS = (Guards([]),)
 COUNTER, OTHER = s.Symbol(U32, "i", 15), s.Symbol(U32, "j", 15)
@@ -120,3 +124,48 @@ GATHERED = Affine.of(s.Symbol(U32, "i", 15, is_data=True))
 def test_an_index_is_hidden_if_it_may_run_backwards_where_order_matters(array, start, is_hidden):
     body = spell_addresses([load(array, start)], U32)
     assert any(isinstance(statement.value, s.Opaque) for statement in body) == is_hidden
+
+
+def costly_side(source, *between):
+    """A load and a costly op, then `between`, then the select that alone needs them."""
+    first, test, side = load(source, AT), load(INPUT, AT + 1), s.Register(F32)
+    condition, chosen = s.Register(BOOL), s.Register(F32)
+    zero, lazy = s.Literal.of(np.float32(0)), s.OnlyIf((side, condition))
+    body = [
+        first,
+        s.Let(side, s.Call((first.target,), OPS["lgamma"], F32)),
+        *between,
+        test,
+        s.Let(condition, s.Call((test.target, zero), OPS["gt"], BOOL)),
+        s.Let(chosen, s.Call((condition, zero, lazy), OPS["select"], F32)),
+        s.Store(s.Access(CARRY, AT + 2, ALWAYS), (chosen,)),
+    ]
+    return kinds(form_branches(body, 40))
+
+
+def test_an_arm_sinks_below_its_condition_with_its_loads():
+    assert costly_side(CARRY) == "Load Let Declare If Load Let Assign Let Store"
+
+
+@pytest.mark.parametrize("source", [CARRY, INPUT], ids=["itself", "perhaps in place"])
+def test_an_arm_leaves_a_load_above_a_store(source):
+    assert (
+        costly_side(source, store(CARRY, AT))
+        == "Load Store Load Let Declare If Let Assign Let Store"
+    )
+
+
+def test_an_arm_does_not_cross_a_jump():
+    assert costly_side(INPUT, s.Jump.BREAK) == "Load Let Jump Load Let Let Store"
+
+
+def test_work_that_two_branches_share_stays_out_of_an_arm_inside_one(backend):
+    def function(x, first, second, inner):
+        shared = lax.lgamma(x)
+        a, b = (jnp.where(inner, op(shared), 0) for op in (lax.lgamma, lax.digamma))
+        return jnp.where(first, lax.lgamma(lax.lgamma(a + 3)), 0) + jnp.where(
+            second, lax.lgamma(lax.lgamma(b + 3)), 0
+        )
+
+    args = np.full(64, 5, np.float32), *(np.arange(64) // 8 & bit > 0 for bit in (1, 2, 4))
+    np.testing.assert_allclose(jaxfuse.fuse(function)(*args), function(*args), rtol=1e-4)

@@ -9,10 +9,13 @@ from jaxfuse.ir.dtypes import BOOL, F32, F64, I32, U32, of_kind
 from jaxfuse.ir.ops import OPS
 
 # How an argument from -2 to 2 is scaled and shifted into each function's domain.
-_ANYWHERE = "exp exp2 expm1 logistic tanh sin cos atan sinh cosh asinh erf erfc"
+_ANYWHERE = (
+    "exp exp2 expm1 logistic tanh sin cos atan sinh cosh asinh erf erfc bessel_i0e bessel_i1e"
+)
 FUNCTIONS = {
     **dict.fromkeys(_ANYWHERE.split(), (1, 0)),
     **dict.fromkeys(["log", "log1p", "sqrt", "rsqrt", "cbrt", "acosh", "lgamma"], (1, 3)),
+    "digamma": (1, 4),
     **dict.fromkeys(["tan", "asin", "acos", "atanh", "erf_inv"], (0.25, 0)),
 }
 _INTEGER_OPS = (

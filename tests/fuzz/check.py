@@ -16,6 +16,7 @@ from fuzz import algorithms, ambient, devices
 from fuzz.forcing import forced_planning, several_blocks
 from fuzz.programs import Program, generate
 from jaxfuse.frontend import backends
+from jaxfuse.frontend.backends import DeviceBackend
 from jaxfuse.ir.dtypes import kind
 
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -113,7 +114,8 @@ def _plain(program):
 
 def _usual_code(backend):
     """Forced schedules go around the back end's cache of code, which must be tested too."""
-    return mock.patch.object(devices, "forced_code", lambda kernel, *_: backend.code(kernel))
+    usual = lambda kernel, *_: DeviceBackend.code(backend, kernel)
+    return mock.patch.object(devices, "forced_code", usual)
 
 
 def _together(functions, inputs, platform, options):

@@ -18,7 +18,13 @@ from jaxfuse.ir.ops import OPS
 
 # Always all of them, so that one precompiled header serves every library.
 _HEADERS = sorted(
-    {"memory.cuh", "records.cuh", "reduce_cluster.cuh", *(op.header for op in OPS.values())}
+    {
+        "memory.cuh",
+        "records.cuh",
+        "reduce_cluster.cuh",
+        "scratch.cuh",
+        *(op.header for op in OPS.values()),
+    }
 )
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
 
@@ -31,10 +37,9 @@ class _Forced:
     def warm_up(self, kernels):
         """Each kernel's code is made once, when it is launched."""
 
-    def run(self, kernel, operands, results):
+    def code(self, kernel):
         self.launches += 1
-        code = forced_code(kernel, self.seed, self.target)
-        return self.launch(code, operands, results, kernel.aliases)
+        return forced_code(kernel, self.seed, self.target)
 
 
 class OnGpu(_Forced, backends.DeviceBackend):

@@ -4,7 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from fuzz import constants, coupled, indexing, inner_scans, memory, products, regions, totals
+from fuzz import (
+    borrowing,
+    constants,
+    coupled,
+    expansions,
+    indexing,
+    inner_scans,
+    matrices,
+    memory,
+    polls,
+    products,
+    regions,
+    tables,
+    totals,
+    traps,
+    votes,
+)
 
 SHARE = 1 / 3  # of all seeds
 
@@ -26,6 +42,7 @@ FAMILIES = {
     "memory": Family(memory.write, 5),
     # Derivatives are compared with a tolerance, which means nothing beside 2**100.
     "totals": Family(totals.write, 6, layers=("vmap", "checkpoint")),
+    "tables": Family(tables.write, 3, layers=("vmap", "checkpoint")),
     "gather": Family(indexing.write_gather, 2.5),
     "scatter": Family(indexing.write_scatter, 2),
     "product": Family(products.write, 3),
@@ -34,6 +51,12 @@ FAMILIES = {
     "constants": Family(constants.write, 0.7, settings=("legacy printing",)),
     "coupled": Family(coupled.write, 3),
     "inner_scans": Family(inner_scans.write, 2),
+    "matrices": Family(matrices.write, 2, layers=("vmap", "checkpoint")),
+    "polls": Family(polls.write, 3, layers=("checkpoint",)),
+    "votes": Family(votes.write, 2, layers=("vmap",)),
+    "traps": Family(traps.write, 2, layers=()),
+    "borrowing": Family(borrowing.write, 3, layers=("vmap", "checkpoint")),
+    "expansions": Family(expansions.write, 1.5, layers=()),
 }
 
 

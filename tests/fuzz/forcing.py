@@ -7,7 +7,7 @@ from random import Random
 from unittest import mock
 
 from jaxfuse.codegen.kernel import generate
-from jaxfuse.codegen.lowering import branches, records
+from jaxfuse.codegen.lowering import records
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.ir.printer import format_kernel
@@ -15,6 +15,7 @@ from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.launch.grid import completed
 from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.unrolling import unrolled_size
 from jaxfuse.planner import limits, loops, program
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import verifier
@@ -31,6 +32,7 @@ _LOW_LIMITS = (
     (limits, "KERNEL_BUFFERS", 6),
     (limits, "SHORT_DOMAIN", 1),
     (limits, "LONG_SUM", 4),
+    (limits, "ADDED_MEMORY", (math.inf,)),
     (candidates, "FEW", 2),
     (materialize, "CLEAR_GAIN", 0),
     (materialize, "_is_unrolled", lambda reduction, _: reduction.length <= 8),
@@ -101,12 +103,10 @@ def forced_code(kernel, seed, gpu: Gpu):
         elif row:
             schedule = _rows(rng, plan, lanes, row, block, clusters)
         else:
-            schedule = replace(_elementwise(rng, lanes, block), branches=rng.random() < 0.5)
+            schedule = _elementwise(rng, lanes, block)
+        schedule = replace(schedule, branches=rng.choice([0, 1, 1, 1, 4]))
         schedules.append(completed(plan, replace(schedule, index_bits=rng.choice([32, 32, 64]))))
-    with (
-        mock.patch.object(branches, "WORTH_A_BRANCH", 1),
-        mock.patch.object(records, "MERGED_SPAN", 0),
-    ):
+    with mock.patch.object(records, "MERGED_SPAN", 0):
         return generate(kernel, schedules)
 
 
@@ -159,10 +159,26 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
 
 def _loop(rng, plan, runs, row_runs, block):
     row = _whole(_spread(rng, row_runs, _threads(rng, block), 2), 32) if row_runs else Spread()
-    one_lane = row_runs or any(loop.condition for loop in plan.loops)
+    one_lane = row_runs or plan.diverges or (plan.overruns and Spread(runs).extent % 2)
     width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
     lanes = Spread(runs, width=width, threads=block // row.threads)
     steps, ahead = rng.choice([1, 2, 2, 4]), rng.choice([0, 0, 2])
     return Schedule(
-        lanes, row, steps=steps, prefetch_iterations=ahead, loads_ahead=rng.random() < 0.8
+        lanes,
+        row,
+        steps=steps,
+        unrolled=_some_loops(rng, plan, row),
+        scratch=tuple(n for n in range(len(plan.local_buffers)) if rng.random() < 0.4),
+        prefetch_iterations=ahead,
+        loads_ahead=rng.random() < 0.8,
     )
+
+
+def _some_loops(rng, plan, row):
+    """To unroll wholly, whether that folds anything or not."""
+    chosen, share = frozenset(), rng.choice([0, 0.5, 1])
+    for loop in plan.loops:
+        more = chosen | {loop.step}
+        if not loop.condition and rng.random() < share and unrolled_size(plan, row, more) < 1500:
+            chosen = more
+    return chosen

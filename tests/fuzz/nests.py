@@ -107,6 +107,25 @@ class Loop(Scope):
         )
 
 
+class While(Loop):
+    """A loop that runs while `test` holds, which is an expression of its counter and its state."""
+
+    def __init__(self, outer, steps, call="lax.while_loop({}, {}, {})"):
+        super().__init__(outer, steps, ["while"])
+        self.call, self.test = call, None
+
+    def _while(self):
+        unpack = f"{self.counter}, {tuple_of(self.inits)} = state"
+        predicate = Scope(self.draft, self.outer)
+        predicate.lines.append(unpack)
+        self.lines.insert(0, unpack)
+        test = self.outer.define(predicate, "test", ["state"], self.test)
+        result = f"{self.counter} + 1, {tuple_of(self.nexts.values())}"
+        body = self.outer.define(self, "body", ["state"], result)
+        inits = tuple_of(f"jnp.asarray({init})" for init in self.inits.values())
+        return self.call.format(test, body, f"(jnp.int32(0), {inits})")
+
+
 class Lanes(Scope):
     """The body of a vmap. What it does not take through `own` is shared by all lanes."""
 
@@ -116,8 +135,13 @@ class Lanes(Scope):
 
     def own(self, shape, dtype, span):
         axis = self.rng.choice([0, 0, len(shape)])
-        operand = self.outer.input((*shape[:axis], self.count, *shape[axis:]), dtype, span)
-        parameter = self.declare(shape, dtype, operand.bound, "p")
+        batched = (*shape[:axis], self.count, *shape[axis:])
+        return self.take(per_lane(self.outer, batched, dtype, span), axis)
+
+    def take(self, operand, axis):
+        """A lane's part of an array from outside."""
+        shape = (*operand.shape[:axis], *operand.shape[axis + 1 :])
+        parameter = self.declare(shape, operand.dtype, operand.bound, "p")
         self.operands[parameter] = operand, axis
         return parameter
 

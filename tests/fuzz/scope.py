@@ -16,12 +16,13 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
+from fuzz import library
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import BOOL, C64, F32, F64, I32, I64, kind
 
 NAMES = {dtype: name.lower() for name, dtype in vars(dtypes).items() if isinstance(dtype, np.dtype)}
 NAMES[BOOL] = "bool_"
-GLOBALS = {"jax": jax, "jnp": jnp, "lax": lax, "np": np}
+GLOBALS = {"jax": jax, "jnp": jnp, "lax": lax, "np": np, "library": library}
 GLOBALS |= {name: dtype.type for dtype, name in NAMES.items()}
 NARROWED = {F64: F32, I64: I32}
 
@@ -175,6 +176,11 @@ class Scope:
     def wrapped(self, expression, dtype, modulus):
         """The remainder of an exact expression, which keeps a loop's state from growing."""
         return self.let(f"lax.rem({expression}, {literal(modulus, dtype)})", modulus - 1)
+
+    def summed(self, terms, dtype, modulus):
+        """Likewise of a sum, whose terms may have any dtypes."""
+        total = f"jnp.asarray({' + '.join(map(str, terms))}, {NAMES[dtype]})"
+        return self.wrapped(total, dtype, modulus)
 
     def roomy(self, x, terms):
         """`x` in a form of which `terms` elements sum exactly."""

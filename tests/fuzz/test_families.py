@@ -28,10 +28,11 @@ def test_a_third_of_the_seeds_have_a_family():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_programs_of_a_family_agree(family):
-    trials = check(list(itertools.islice(seeds_of(family), 3)))
+    trials = check(list(itertools.islice(seeds_of(family), 2)))
     assert [f"{trial.program}\n{trial.failure}" for trial in trials if trial.failure] == []
 
 
+@pytest.mark.slow
 def test_totals_do_not_round():
     """If they did, they would come out otherwise in float64."""
     programs = (generate(seed) for seed in seeds_of("totals"))

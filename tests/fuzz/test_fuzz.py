@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from common import slow
 from fuzz.check import check
 from fuzz.programs import generate
 from jaxfuse.codegen.lowering.body import _combined
@@ -11,7 +12,7 @@ from jaxfuse.ir.ops import OPS
 from jaxfuse.planner.rules import reductions
 
 
-@pytest.mark.parametrize("start", range(0, 64, 16))
+@pytest.mark.parametrize("start", [0, 16, slow(32), slow(48)])
 def test_random_programs_agree(start):
     trials = check(range(start, start + 16))
     assert [f"{trial.program}\n{trial.failure}" for trial in trials if trial.failure] == []

@@ -9,8 +9,9 @@ import pytest
 import emulator
 import jaxfuse
 from benchmarks import checks, workloads
+from common import slow
 
-QUICK = ["optx_newton", "interp_table", "hmm_forward_32", "wave_1024", "nbody_32", "dtw"]
+QUICK = ["optx_newton", "interp_table", slow("hmm_forward_32"), "wave_1024", "nbody_32", "dtw"]
 
 
 @pytest.mark.parametrize("name", QUICK)

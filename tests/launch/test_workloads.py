@@ -9,6 +9,7 @@ import pytest
 import jaxfuse
 from benchmarks import checks
 from benchmarks.workloads import TARGETS, WORKLOADS
+from common import slow
 from jaxfuse import runtime
 from jaxfuse.codegen.headers import included
 from jaxfuse.comparison import AS_WRITTEN
@@ -38,8 +39,10 @@ def small_case(name):
         return args, jax.device_get(referee(*args))
 
 
-# The two trees differ only in their sizes.
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name != "adamw_580_leaves"])
+@pytest.mark.parametrize("backend", ["kernels", slow("numpy")], indirect=True)
+@pytest.mark.parametrize(  # The two trees differ only in their sizes.
+    "name", [slow("adamw_gpt2"), *(name for name in BY_NAME if not name.startswith("adamw"))]
+)
 def test_matches_jax(name, backend, launches):
     workload, (args, expected) = BY_NAME[name], small_case(name)
     device = jax.devices("cpu" if backend == "numpy" else None)[0]
@@ -81,7 +84,7 @@ def test_leaves_of_a_tree_share_their_code():
     assert len(update.in_place) == 3 * 148
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [slow(80), 90])
 def test_every_kernel_compiles_with_nvrtc(arch, monkeypatch):
     if problem := runtime.missing():
         pytest.skip(problem)

@@ -27,11 +27,12 @@ def loops_left(report):
     return [entry.reason for entry in report.left_to_xla if "the loop stays" in entry.reason]
 
 
-def assert_same(fused, plain, *args):
+def assert_same(fused, plain, *args, options=None):
     """The reference runs on the CPU, where small matrix products keep all their digits."""
     if (key := (plain, *map(id, args))) not in _expected:
         with jax.default_device(jax.devices("cpu")[0]):
-            _expected[key] = jax.jit(plain)(*args), args  # alive, the arguments keep their ids
+            reference = jax.jit(plain, compiler_options=options)
+            _expected[key] = reference(*args), args  # alive, the arguments keep their ids
     with jax.default_matmul_precision("highest"):  # on a GPU, XLA's products would use TF32
         expected, actual = _expected[key][0], jax.jit(fused)(*args)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
@@ -52,3 +53,20 @@ def assert_fuses(launches, function, *args, loops=1, others=0, fused=None):
     found = sum(any(plan.loops for plan in kernel.plans) for kernel in launches)
     assert found == loops, (names, loops_left(jaxfuse.explain(function, *args)))
     assert len(names) <= loops + others, names
+
+
+def assert_all_loops_fuse(launches, function, *args):
+    """For a library's function, whose number of loops is its own affair."""
+    quick = {"xla_backend_optimization_level": 0}  # halves the time to compile its many loops
+    assert_same(jaxfuse.fuse(function), function, *args, options=quick)
+    assert launches
+    assert not loops_left(jaxfuse.explain(function, *args))
+
+
+def reasons(function, *args):
+    """Why anything is left to XLA, as one text."""
+    return "\n".join(entry.reason for entry in jaxfuse.explain(function, *args).left_to_xla)
+
+
+def loop_plans(launches):
+    return [plan for kernel in launches for plan in kernel.plans if plan.loops]

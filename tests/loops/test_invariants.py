@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from loops.loop_checks import LANES, STEPS, assert_fuses, loops_left, normal
+from loops.loop_checks import LANES, STEPS, assert_fuses, normal
 
 pytestmark = pytest.mark.jax_facing
 
@@ -88,5 +88,6 @@ def test_a_callback_stays_in_the_branch_that_guards_it():
 
         return lax.scan(step, xs[0], xs)[0]
 
-    (reason,) = loops_left(jaxfuse.explain(run, W, XS))
-    assert "pure_callback" in reason
+    entries = jaxfuse.explain(run, W, XS).left_to_xla
+    assert "pure_callback" not in [entry.primitive for entry in entries]
+    assert any("a branch with a callback" in entry.reason for entry in entries)

@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from common import slow
 from loops.loop_checks import LANES, STEPS, assert_fuses, assert_same, loops_left, normal
 
 pytestmark = pytest.mark.jax_facing
@@ -17,8 +18,8 @@ def repeated(step):
     return lambda x, *rest: lax.fori_loop(0, STEPS, lambda _, x: step(x, *rest), x)
 
 
-def until_all_are_small(x):
-    return lax.while_loop(lambda x: jnp.any(x > 0.1), lambda x: x / 2, x)
+def until_the_norm_is_small(x):
+    return lax.while_loop(lambda x: jnp.sum(x * x) > 0.1, lambda x: x / 2, x)
 
 
 def watched(x):
@@ -49,23 +50,23 @@ def projected(xs, w):
 dense = repeated(lambda h, w: jnp.tanh(h @ w))
 WIDE = 2000  # values, which no thread can hold
 COUPLED = {  # a function, its arguments' shapes at some width, and why a wide one stays with XLA
-    "any_predicate": (until_all_are_small, lambda n: [(n,)], "reduce_or at .*refusals.py.*vmap"),
+    "predicate": (until_the_norm_is_small, lambda n: [(n,)], "reduce_sum at .*refusals.py.*vmap"),
     "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), lambda n: [(n,)], "mixes 2000"),
     "total_in_use": (looks_at_its_total, lambda n: [(n,)], "reduce_sum at .*mixes 2000 values"),
-    "unrelated_shapes": (two_at_once, lambda n: [(n,), (n + 1,)], "more than one kernel can hold"),
-    "carried_sweep": (repeated(sweep), lambda n: [(n,)], "mixes 2000 .*local memory"),
+    "unrelated_shapes": (two_at_once, lambda n: [(n,), (n + 1,)], "no kernel would be faster"),
 }
 REFUSED = {
     **{name: (f, shapes(WIDE), pattern) for name, (f, shapes, pattern) in COUPLED.items()},
     "large_product": (dense, [(4, LANES), (LANES, LANES)], r"dot_general at .*about [\d,]+ us"),
     "product_of_inputs": (projected, [(STEPS, 4, WIDE), (WIDE, 8)], "multiply before the loop"),
-    "long_sort": (repeated(lambda x: jnp.sort(x) / 2), [(4, 9)], "up to size 8, and not 9"),
+    "long_sort": (repeated(lambda x: jnp.sort(x) / 2), [(4, 129)], "up to size 128, and not 129"),
     "effects": (repeated(watched), [(LANES,)], "debug_callback .*effects"),
     "too_much_state": (repeated(lambda a: a - a.mT / 9), [(2, 50, 50)], "transpose at "),
 }
 FUSED = {
     **{name: (f, shapes(40)) for name, (f, shapes, _) in COUPLED.items()},
     "a_small_matrix": (repeated(lambda a: a - a.mT / 9), [(5, 12, 12)]),
+    "carried_sweep": (repeated(sweep), [(40,)]),
     "sweep_used_twice": (outer_product_of_a_sweep, [(3, 32)]),
 }
 
@@ -103,7 +104,7 @@ def test_one_thread_does_not_copy_a_huge_array_to_change_a_few_elements():
     assert "one thread would do" in reason
 
 
-@pytest.mark.parametrize(("op", "count"), [(lax.neg, 10_100), (lax.sin, 1300)])
+@pytest.mark.parametrize(("op", "count"), [slow(lax.neg, 10_100), (lax.sin, 1300)])
 def test_one_long_chain_counts_against_the_size_of_a_step(op, count):
     def step(x):
         for _ in range(count):

@@ -148,13 +148,19 @@ def excess(call, got):
 
 
 def conditioning(call, want):
-    """How many times the usual error is inherent in the two cases where digits cancel."""
+    """How many times the usual error is inherent in the cases where digits cancel."""
     x = call.operands[0]
-    if call.op.name == "lgamma":
+    if call.op.name in ("lgamma", "digamma", "polygamma"):
         # For negative x it is a difference of larger terms, which are computed in f32 or f64.
+        x = call.operands[-1].astype(F64)
         eps = float(ml_dtypes.finfo(call.dtype).eps)
         spare = call.op.tolerance * 2.0**-23 / eps if is_narrow(call.dtype) else 1
-        return np.where((x < 0) & (x > -23), np.fmax(1, 8 * spare / np.abs(want.astype(F64))), 1)
+        if call.op.name == "lgamma":
+            terms = np.where((x < 0) & (x > -23), 8, 0)
+        else:
+            is_digamma = call.op.name == "digamma" or call.operands[0] == 0
+            terms = np.where((x < 0) & is_digamma, 1 + np.log1p(-x), 0)
+        return np.fmax(1, terms * spare / np.abs(want.astype(F64)))
     if call.op.name == "pow" and kind(call.dtype) == "complex":  # computed in f64
         spare = 2.0**-52 / float(np.finfo(call.dtype).eps)
         return np.fmax(1, spare * np.abs(call.operands[1] * np.log(x.astype(dtypes.C128))))

@@ -39,7 +39,9 @@ TITLES = {
     "power.cuh": "Powers and square roots",
     "exponential.cuh": "Exponentials and logarithms",
     "trigonometric.cuh": "Trigonometric and hyperbolic functions",
-    "special.cuh": "Special functions",
+    "special.cuh": "Error functions",
+    "gamma.cuh": "Gamma and zeta functions",
+    "bessel.cuh": "Bessel functions",
 }
 GROUPS = {
     "bool": of_kind("bool"),

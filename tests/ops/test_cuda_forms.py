@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.op_calls import Batch, Call, function_calls, samples
+from common import slow
 from jaxfuse import runtime
 from jaxfuse.ir.dtypes import BF16, BOOL, C64, E4M3, E5M2, F16, F32, F64, U32, is_narrow, of_kind
 from jaxfuse.ir.numpy_exact import make_complex
@@ -64,6 +65,14 @@ def test_all_inputs_of_16_bits(dtype):
 
 def test_float32_functions_keep_their_tolerance():
     check(function_calls(F32, 1 << 16))
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_integer_orders_of_polygamma_and_zeta(dtype):
+    x = samples(F32, 1 << 14)
+    x = x[np.isfinite(x) & ((x > 0) | (dtype == F32))].astype(dtype)
+    order = np.random.default_rng(0).integers(0, 5, x.size).astype(dtype)
+    check([Call(OPS[name], dtype, (order, x)) for name in ("polygamma", "zeta")])
 
 
 @pytest.mark.parametrize("arch", [750, None])
@@ -156,12 +165,14 @@ def fast_cases():
         ((0x3F800000 - QUICK_SIZE // 2 + np.arange(QUICK_SIZE)).astype(U32).view(F32),),
         True,
     )
-    for name in "sqrt", "sin", "cos":
+    for name in "sqrt", "sin", "cos", "digamma":
         yield name, (any_bits(),), False
         yield name, pairs[:1], False
     for name in "sin", "cos":
         yield name, (with_zeros(),), True
         yield name, ((np.arange(QUICK_SIZE) * np.pi / 2).astype(F32),), True
+    yield "digamma", (np.abs(with_zeros()),), True
+    for name in "sin", "cos", "digamma":
         yield name, (samples(BF16, QUICK_SIZE),), False
         yield name, (samples(F16, QUICK_SIZE),), False
 
@@ -196,7 +207,7 @@ def test_fast_paths_give_the_same_bits():
 # ---- NVRTC ----
 
 
-@pytest.mark.parametrize("arch", [75, 80, 90])
+@pytest.mark.parametrize("arch", [75, slow(80), 90])
 def test_nvrtc_compiles(arch):
     """Every form for the newest architecture, and those that differ for the others."""
     if arch < 90:

@@ -1,5 +1,6 @@
 """The NumPy forms against their referee: each primitive alone in JAX on the CPU."""
 
+import math
 import warnings
 from fractions import Fraction
 
@@ -77,8 +78,20 @@ def flushed(x):
     return (x != 0) & (np.abs(x) <= ml_dtypes.finfo(x.dtype).smallest_normal)
 
 
+def beyond_xla(call):
+    """Its zeta overflows or underflows on the way, and sums too few terms of a negative base."""
+    if call.op.name not in ("digamma", "polygamma", "zeta"):
+        return False
+    x = call.operands[-1].astype(F64)
+    order = call.operands[0].astype(F64) if call.op.arity == 2 else np.zeros_like(x)
+    lacks_limit = np.where(order == 0, x == 0, x == np.inf) & (jax.__version_info__ < (0, 12))
+    is_regular = np.isfinite(x) & ((x > 0) | (x != np.floor(x)))
+    is_inexact = (order > 0) & is_regular & ((x < -4) | (x > 1e38))
+    return lacks_limit | is_inexact | (np.isfinite(order) & (order > 30))
+
+
 def disagreement(call, ours, theirs):
-    skipped = np.any([flushed(x) for x in (*call.operands, ours)], axis=0)
+    skipped = np.any([flushed(x) for x in (*call.operands, ours)], axis=0) | beyond_xla(call)
     is_complex = kind(call.operands[0].dtype) == "complex"
     # XLA is free to contract the products of these in its own way.
     contracted = is_complex and call.op.name in ("mul", "div", "square", "one_minus_square")
@@ -144,3 +157,13 @@ def test_subnormals_are_kept():
     np.testing.assert_allclose(product, [5e-39, 1e-30], rtol=1e-4)
     assert OPS["sign"].evaluate(F32, np.float32(-1e-45)) == -1
     assert OPS["convert_element_type"].evaluate(I32, np.float32(1e-45)) == 0
+
+
+@pytest.mark.parametrize("s", [2, 3, 6, 41])
+def test_zeta_is_the_sum_of_its_series_where_xla_is_no_referee(s):
+    q = np.array([-100.3, -20.7, -9.5, -4.25, 0.9, 7.0])
+    bases = q[:, None] + np.arange(10**5)
+    terms = np.sign(bases) ** s * np.abs(bases) ** -float(s)  # opposite terms cancel exactly
+    rest = (q + 10**5 - 0.5) ** (1 - s) / (s - 1)
+    want = [math.fsum(row) for row in terms] + rest
+    np.testing.assert_allclose(OPS["zeta"].evaluate(F64, np.float64(s), q), want, rtol=1e-12)

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from common import slow
 from jaxfuse.ir.code_size import CodeSize
 from jaxfuse.ir.gpu import H100
 from jaxfuse.planner.program import plan_program
@@ -82,7 +83,7 @@ def scatters_of_gathers(lines):
         a_sum_used_twice_in_each_line,
         short_scans_inside_each_other,
         a_stencil_of_stencils,
-        scatters_of_gathers,
+        slow(scatters_of_gathers),
     ],
 )
 def test_twice_the_lines_are_not_much_more_than_twice_the_work(make):

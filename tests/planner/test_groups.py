@@ -181,7 +181,7 @@ def _scattered(x):
         (lambda x: jnp.maximum(x @ x.T, 0), X, "max", "into the matrix product"),
         (lambda x: jnp.sort(x.T), X, "transpose", "only moves"),
         (lambda x: jnp.sort(x[0, :2] * 3 + 1), array(1, 2), "mul", "a few scalars"),
-        (lambda x: lax.digamma(x * 2 + 1), X, "mul", "into the digamma after it"),
+        (lambda x: lax.cumlogsumexp(x * 2 + 1), X, "mul", "into the cumlogsumexp after it"),
         (_convolved, array(4, 8, 32, 32), "tanh", "around a convolution"),
         (_scattered, X, "scatter-add", f"more than {limits.SCATTERED} places"),
         (lambda x: x.at[3].set(1.0), X, "scatter", "in place"),

@@ -67,7 +67,7 @@ def test_a_dying_value_is_taken_over(launches):
 def test_the_carry_of_a_loop_that_xla_runs_is_taken_over(launches):
     def f(x):
         def step(_, state):
-            return state[0] * 2 - x, jnp.sort(state[1])
+            return state[0] * 2 - x, jnp.sort(state[1], None).reshape(x.shape)
 
         return lax.fori_loop(0, 3, step, (x, x))
 

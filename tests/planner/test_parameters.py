@@ -70,7 +70,7 @@ def test_a_product_of_floats_with_an_integer_result():
 
 def test_a_product_that_widens(backend, launches):
     def function(a):
-        step = lambda c, _: (c + 1, lax.dot(a * c, a, preferred_element_type=jnp.int32))
+        step = lambda c, _: (c * 2, lax.dot(a * c, a, preferred_element_type=jnp.int32))
         return lax.scan(step, jnp.int8(1), length=3)[1]
 
     assert_as_in_jax(function, np.full(6, 40, np.int8))

@@ -14,6 +14,14 @@ _numbers = np.random.default_rng(0)
 ARGS = [_numbers.normal(size=shape).astype(np.float32) for shape in [(1024, 8), (8, 256), (256,)]]
 
 
+@pytest.fixture(autouse=True)
+def optimized():
+    """Ties break where XLA contracts and merges, so here it compiles as it does for users."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 def max_pooled(x, w, b):
     return (jnp.dot(x, w, precision="highest") / 3 + b).max(0).sum()
 

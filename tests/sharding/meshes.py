@@ -34,13 +34,16 @@ def collectives(compiled):
     return Counter(_COLLECTIVE.findall(compiled.as_text()))
 
 
-def compare(function, *args, around=lambda f: f, tolerance=1e-5, **options):
-    """Checks `around(fuse(function))` against `around(function)`, and gives it compiled."""
+def compare(function, *args, around=lambda f: f, tolerance=1e-5, added=(), **options):
+    """Checks `around(fuse(function))` against `around(function)`, and gives it compiled.
+
+    `added` are the collectives that it may have beyond those of the plain one.
+    """
     plain, fused = (
         jax.jit(around(f), **options).lower(*args).compile()
         for f in (function, jaxfuse.fuse(function))
     )
-    assert not collectives(fused) - collectives(plain)
+    assert not collectives(fused) - collectives(plain) - Counter(added)
     expected = jax.block_until_ready(plain(*args))
     for got, want in zip(*map(jax.tree.leaves, (fused(*args), expected)), strict=True):
         assert got.dtype == want.dtype

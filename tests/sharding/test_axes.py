@@ -244,3 +244,19 @@ def test_64_bit_values(kernels, mesh):
         lowered = jaxfuse.fuse(lambda x: x * 3 + jnp.arange(16)).lower(x)
         np.testing.assert_array_equal(lowered.compile()(x), np.asarray(x) * 3 + np.arange(16))
     assert shapes(kernels) == {((), (4,)): 4}
+
+
+def test_a_small_matrix_for_each_lane(kernels, mesh):
+    f = lambda a: jnp.linalg.eigvalsh(a) + lax.linalg.lu(a)[1]
+    matrices = place(mesh, normal(16, 2, 2), "x")
+    compare(f, matrices)
+    compare(f, matrices, around=jax.shard_map(in_specs=jax.P("x"), out_specs=jax.P("x")))
+    assert shapes(kernels) == {((4, 2, 2),): 8}
+
+
+def test_a_matrix_that_is_cut_falls_back(kernels):
+    mesh = make_mesh("Auto")
+    compare(
+        lambda a: jnp.linalg.cholesky(a + 9 * jnp.eye(4)), place(mesh, normal(3, 4, 4), None, "x")
+    )
+    assert not kernels.received

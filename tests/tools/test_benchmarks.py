@@ -125,6 +125,7 @@ def test_a_missing_library_fails_only_its_program(monkeypatch, capsys, untimed):
     assert "FAILED ModuleNotFoundError: No module named 'not_there'" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_jobs_feed_the_table_of_programs(tmp_path, untimed):
     names, out = ["nbody_32", "cumsum_drawdown"], tmp_path / "run.json"
     assert run.main([*names, "--small", "--jobs=2", "--seconds=0.001", f"--out={out}"]) == 0
@@ -159,6 +160,7 @@ def rows_of_one_job(names, timeout):
         return dict(jobs.rows(0, 1))
 
 
+@pytest.mark.slow
 def test_a_job_that_dies_loses_no_other_row():
     rows = rows_of_one_job(["dies measuring", "sound", "dies compiling"], timeout=600)
     assert "ended with 3, asked to compile" in rows["dies compiling"]["failure"]

@@ -7,8 +7,8 @@ namespace jf {
 constexpr float log2_e = 1.44269504f, ln_2 = 0.693147182f;
 
 // The coefficients come lowest power first.
-template <class... Rest>
-JF_INLINE float horner(float x, float lowest, Rest... rest) {
+template <class R, class... Rest>
+JF_INLINE R horner(R x, R lowest, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) return lowest;
   else return fma(horner(x, rest...), x, lowest);
 }

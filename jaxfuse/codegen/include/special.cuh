@@ -1,4 +1,4 @@
-// The error functions and the logarithm of the gamma function.
+// The error functions.
 #pragma once
 #include "exponential.cuh"
 
@@ -6,7 +6,6 @@ namespace jf {
 
 JF_LIBRARY_UNARY(erf, erf)
 JF_LIBRARY_UNARY(erfc, erfc)
-JF_LIBRARY_UNARY(lgamma, lgamma)
 
 JF_INLINE double erf_inv(double x) { return ::erfinv(x); }
 
@@ -26,6 +25,5 @@ JF_INLINE float erf_inv(float x) {
 JF_NARROW_UNARY(erf, erf)
 JF_NARROW_UNARY(erfc, erfc)
 JF_NARROW_UNARY(erf_inv, erf_inv)
-JF_NARROW_UNARY(lgamma, lgamma)
 
 }  // namespace jf

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import Guards
-from jaxfuse.codegen.lowering.branches import arms_of
+from jaxfuse.codegen.lowering.branches import LazyOperands
 from jaxfuse.codegen.lowering.builder import Builder, holds, negated
 from jaxfuse.codegen.lowering.loops import Loops
 from jaxfuse.codegen.lowering.points import Point, Share, shares_of
@@ -16,9 +16,20 @@ from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import Order, rewritten_buffers
-from jaxfuse.ir.plan import AfterLoop, Load, Monoid, Partial, Plan, Reduce, Value, innermost_step
+from jaxfuse.ir.plan import (
+    AfterLoop,
+    Load,
+    Monoid,
+    Partial,
+    Plan,
+    Reduce,
+    Value,
+    innermost_step,
+    steps_in,
+)
 from jaxfuse.ir.sweeps import sweep_numbers
 from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.scratch import block_scratch, scratch_offsets
 
 Totals = dict[tuple[Partial, Point], s.Variable]
 
@@ -36,7 +47,7 @@ class _Body:
         self.builder = Builder(INDEX_TYPES[schedule.index_bits])
         self.lanes, self.row = shares_of(schedule, self.builder, resized)
         self.thread = Thread(self.builder, Order(plan), self.lanes, self.row, self._finish)
-        self.thread.arms = arms_of(plan) if schedule.branches else {}
+        self.thread.lazy = LazyOperands(plan) if schedule.branches else None
         self.loops = Loops(plan, self.thread, schedule)
         self.sweep_of = sweep_numbers(plan)
         self.partials = [store for store in plan.stores if isinstance(store, Partial)]
@@ -44,7 +55,9 @@ class _Body:
         self.sites = 0  # how many exchanges across a cluster have been emitted
 
     def emit(self) -> None:
-        self._declare_arrays()
+        self._name_parameters()
+        self._allocate_local_arrays()
+        self._define_tables()
         if self.splits_lanes:
             self._enter_row(self.row.block)
         else:
@@ -63,7 +76,7 @@ class _Body:
             self._emit_stores(totals)
         self._store_totals(totals)
 
-    def _declare_arrays(self) -> None:
+    def _name_parameters(self) -> None:
         plan, thread, threads = self.plan, self.thread, self.row.spread.threads
         rewritten = rewritten_buffers(plan)
         # Where an array lacks the row, the row's first thread writes it and all of them read it.
@@ -74,11 +87,26 @@ class _Body:
             scope = team if buffer in shared else Scope.THREAD
             array = s.Array(buffer.dtype, buffer.size, name, buffer in rewritten, scope)
             thread.arrays[buffer, Point()] = array
+
+    def _allocate_local_arrays(self) -> None:
+        plan, schedule, thread = self.plan, self.schedule, self.thread
+        offsets, stretch = scratch_offsets(plan, schedule), block_scratch(plan, schedule)
         for buffer in plan.local_buffers:
             for owner in thread.distinct(buffer.owners, thread.points()):
-                array = s.Array(buffer.dtype, buffer.size, None, is_rewritten=True)
+                home = s.Scratch(stretch, next(offsets[buffer])) if buffer in offsets else None
+                stride = schedule.threads if home else 1
+                array = s.Array(buffer.dtype, buffer.size, None, is_rewritten=True, stride=stride)
                 thread.arrays[buffer, owner] = array
-                self.builder.add(s.Allocate(array))
+                self.builder.add(s.Allocate(array, home))
+
+    def _define_tables(self) -> None:
+        plan, thread = self.plan, self.thread
+        for table in plan.tables:
+            thread.arrays[table, Point()] = array = s.Array(table.dtype, table.size, None)
+            indexed_by = (load.axes for load in plan.loads if load.buffer is table)
+            is_uniform = all(axes == steps_in(axes) for axes in indexed_by)
+            entries = tuple(map(s.Literal.of, table.entries))
+            self.builder.add(s.Allocate(array, s.Constants(entries, is_uniform)))
 
     # ---- Walking the domain ----
 
@@ -150,7 +178,6 @@ class _Body:
             for load in loads
             if all(share.axes & load.axes for share in shares)
             and not load.operands
-            and self.thread.can_emit(load)
             and innermost_step(load.axes) is None
         ]
 

@@ -1,42 +1,41 @@
-"""Finds the work that only one piece of a concatenation needs, so that a thread can skip it."""
+"""Marks the operands that matter only under a condition. `passes.branches` skips their work."""
 
-from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from jaxfuse.codegen import statements as s
+from jaxfuse.codegen.lowering.builder import negated
+from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Apply, NonNegative, Plan, Value
+from jaxfuse.ir.plan import Apply, Plan, Value
 
-WORTH_A_BRANCH = 12  # instructions
-
-
-class Arm(NamedTuple):
-    """One side of a choice by position."""
-
-    select: Apply
-    side: int  # its place among the operands, after the condition: false, then true
+Column = Sequence[s.Operand]
+"""What one argument is at each of some points."""
 
 
-def arms_of(plan: Plan) -> dict[Value, Arm]:
-    """For each value that a costly arm alone needs, the innermost such arm."""
-    within: dict[Value, tuple[Arm, ...]] = {
-        value: () for store in plan.stores for value in store.operands
-    }
-    costs: Counter[Arm] = Counter()
-    for value in reversed(plan.values):  # each after all its users
-        for arm in within[value]:
-            costs[arm] += value.cost
-        for side, operand in enumerate(value.operands):
-            path = within[value]
-            if side and isinstance(value, Apply) and _chooses_by_position(value):
-                path += (Arm(value, side),)
-            within[operand] = _common_start(path, within.get(operand, path))
-    costly = {v: [a for a in path if costs[a] >= WORTH_A_BRANCH] for v, path in within.items()}
-    return {value: arms[-1] for value, arms in costly.items() if arms}
+class LazyOperands:
+    def __init__(self, plan: Plan) -> None:
+        self._depth: dict[Value, int] = {}
+        for value in plan.values:
+            self._depth[value] = 1 + max(map(self._depth.__getitem__, value.operands), default=0)
+
+    def marked(self, value: Apply, columns: Sequence[Column]) -> list[Column]:
+        marked = list(columns)
+        if value.op is OPS["select"]:
+            marked[1] = _only_if(columns[1], columns[0], False)
+            marked[2] = _only_if(columns[2], columns[0], True)
+        elif value.dtype == BOOL and value.op in (OPS["and"], OPS["or"]):
+            # These short-circuit, and the operand that is known sooner goes first.
+            first, second = sorted((0, 1), key=lambda side: self._depth[value.arguments[side]])
+            marked[second] = _only_if(columns[second], columns[first], value.op is OPS["and"])
+        return marked
 
 
-def _chooses_by_position(value: Apply) -> bool:
-    return value.op is OPS["select"] and isinstance(value.arguments[0], NonNegative)
-
-
-def _common_start(a: tuple[Arm, ...], b: tuple[Arm, ...]) -> tuple[Arm, ...]:
-    return a[: next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), len(b))]
+def _only_if(operands: Column, conditions: Column, outcome: bool) -> Column:
+    """A thread's points share a branch, which any of them can ask for, so that they overlap."""
+    known = {test == s.TRUE for test in conditions if isinstance(test, s.Literal)}
+    unknown = (test for test in dict.fromkeys(conditions) if not isinstance(test, s.Literal))
+    tests = tuple(test if outcome else negated(test) for test in unknown)
+    if outcome in known or not tests:
+        return operands
+    wanted = tests[0] if len(tests) == 1 else s.Logical(tests, s.Logical.Kind.ANY)
+    return [s.OnlyIf((operand, wanted)) for operand in operands]

@@ -1,12 +1,15 @@
 """Lowers a plan's loops, phases among them. One iteration of a scan may take several steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.lowering.builder import negated
 from jaxfuse.codegen.lowering.points import Point
 from jaxfuse.codegen.lowering.thread import BATCH, Thread
 from jaxfuse.ir.affine import ZERO, Affine, Step
+from jaxfuse.ir.dtypes import BOOL
+from jaxfuse.ir.ops import OPS
+from jaxfuse.ir.order import temporaries_of
 from jaxfuse.ir.plan import (
     AfterLoop,
     Carry,
@@ -25,6 +28,7 @@ from jaxfuse.launch.schedule import Schedule
 SMALL_STEP = 64  # instructions, below which the compiler is asked to unroll single steps
 SMALL_STEP_UNROLL = 4
 
+State = Mapping[tuple[Carry, Point], s.Operand]
 CarryVariables = dict[tuple[Carry, Point], s.Variable]
 
 
@@ -37,8 +41,10 @@ class Loops:
         for value in plan.values if plan.loops else ():
             if isinstance(value, AfterLoop):
                 self._ends[value.loop].append(value)
-            elif isinstance(value, Load) and not value.operands:
+            elif isinstance(value, Load) and not (value.operands or value.buffer in plan.tables):
                 self._streams.setdefault(innermost_step(value.axes), []).append(value)
+        self._temporaries = temporaries_of(plan)
+        self._varying = {innermost_step(value.axes) for value in plan.values if plan.loops}
         self._parents = {loop.step.parent for loop in plan.loops}
 
     def emit_storing(self, parent: Step | None) -> None:
@@ -51,33 +57,56 @@ class Loops:
         thread, builder, points = self.thread, self.builder, self.thread.points()
         thread.evaluate([*loop.after, *loop.inits], points)
         thread.evaluate(self.order.inputs(loop), points)
-        carries: CarryVariables = {
-            (carry, point): builder.variable(carry.dtype, thread.operand(init, point), "s")
+        state: State = {
+            (carry, point): thread.operand(init, point)
             for carry, init in zip(loop.carries, loop.inits, strict=True)
             for point in thread.distinct(carry.axes, points)
         }
-        steps = 1 if loop.step in self._parents else self.schedule.steps
-        if loop.condition:
-            self._while(loop, loop.condition, carries, steps)
-        else:
-            self._scan(loop, carries, min(steps, loop.step.extent))
+        run = self._unrolled if loop.step in self.schedule.unrolled else self._rolled
+        state = run(loop, state)
         builder.bound[loop] = s.TRUE
         for end in self._ends[loop]:
             for point in thread.distinct(end.axes, points):
                 if isinstance(end, Final):
-                    thread.bind(end, point, builder.let(end.dtype, carries[end.carry, point]))
+                    thread.bind(end, point, self._read(end.carry, state[end.carry, point], "v"))
                 else:
                     thread.bind(end, point, s.TRUE)
+
+    def _unrolled(self, loop: Loop, state: State) -> State:
+        """Each step has a constant for its number, and no variable hides the constants it makes."""
+        for t in range(loop.step.extent):
+            self.thread.steps[loop.step] = [Affine(t)]
+            with self.builder.scope():
+                self._begin(loop, state)
+                state = self._steps(loop, state, 1)
+        del self.thread.steps[loop.step]
+        return state
+
+    def _rolled(self, loop: Loop, inits: State) -> State:
+        variable = self.builder.variable
+        carries = {(c, point): variable(c.dtype, init, "s") for (c, point), init in inits.items()}
+        steps = 1 if loop.step in self._parents else self.schedule.steps
+        if loop.is_phase and loop.step not in self._varying:  # it fills, so its stores can be wide
+            steps = max(steps, BATCH)
+        if loop.condition:
+            self._while(loop, loop.condition, carries, steps)
+        else:
+            self._scan(loop, carries, min(steps, loop.step.extent))
+        return carries
 
     def _while(self, loop: Loop, condition: Value, carries: CarryVariables, steps: int) -> None:
         thread, builder = self.thread, self.builder
         with builder.nested() as body:
             for _ in range(steps):
                 with builder.scope():
-                    self._read(carries)
-                    thread.evaluate([condition], [Point()])
-                    builder.add(s.If(negated(thread.operand(condition, Point())), [s.Jump.BREAK]))
-                    self._steps(loop, carries, 1)
+                    self._begin(loop, carries)
+                    points = thread.distinct(condition.axes, thread.points())
+                    thread.evaluate([condition], points)
+                    goes_on, *others = (thread.operand(condition, point) for point in points)
+                    for other in others:
+                        goes_on = builder.let(BOOL, s.Call((goes_on, other), OPS["or"], BOOL))
+                    builder.add(s.If(negated(goes_on), [s.Jump.BREAK]))
+                    self._assign(carries, self._steps(loop, carries, 1))
         builder.add(s.Forever(body))
 
     def _scan(self, loop: Loop, carries: CarryVariables, steps: int) -> None:
@@ -92,7 +121,8 @@ class Loops:
         thread, builder = self.thread, self.builder
         is_main = loop.step not in self._parents and iterations > 1 and first == 0
         pipelined = is_main and self.schedule.loads_ahead
-        is_small = steps == 1 and self.plan.instructions < SMALL_STEP
+        copies = self.schedule.steps if loop.step in self._parents else 1
+        is_small = steps == 1 and copies * self.plan.instructions < SMALL_STEP
         with builder.loop(
             s.Symbol(builder.index_type, "t", iterations - 1),
             ZERO,
@@ -106,15 +136,19 @@ class Loops:
             thread.steps[loop.step] = [iteration * steps + first + t for t in range(steps)]
             if pipelined:
                 thread.load(self._streams.get(loop.step, ()), thread.points(range(steps)))
-            self._read(carries)
-            self._steps(loop, carries, steps)
+            self._begin(loop, carries)
+            self._assign(carries, self._steps(loop, carries, steps))
         del thread.steps[loop.step]
 
-    def _read(self, carries: CarryVariables) -> None:
-        for (carry, point), variable in carries.items():
-            self.thread.bind(carry, point, self.builder.let(carry.dtype, variable, "c"))
+    def _begin(self, loop: Loop, state: State) -> None:
+        self._discard_temporaries(loop)
+        for (carry, point), held in state.items():
+            self.thread.bind(carry, point, self._read(carry, held, "c"))
 
-    def _steps(self, loop: Loop, carries: CarryVariables, count: int) -> None:
+    def _read(self, carry: Carry, held: s.Operand, prefix: str) -> s.Operand:
+        return self.builder.let(carry.dtype, held, prefix) if isinstance(held, s.Variable) else held
+
+    def _steps(self, loop: Loop, carries: State, count: int) -> State:
         """Whole steps, one after the other. Only what no step can change is computed early."""
         thread, reads = self.thread, self.order.reads(loop)
         following = dict(zip(loop.carries, loop.nexts, strict=True))
@@ -132,8 +166,17 @@ class Loops:
                 thread.bind(carry, point._replace(step=t + 1), value)
             self.emit_storing(loop.step)
             thread.store(self.order.effects(loop.step).stores, thread.points([t]))
+        return latest
+
+    def _assign(self, carries: CarryVariables, state: State) -> None:
         for place, variable in carries.items():
-            self.builder.add(s.Assign(variable, latest[place]))
+            self.builder.add(s.Assign(variable, state[place]))
+
+    def _discard_temporaries(self, loop: Loop) -> None:
+        thread = self.thread
+        for buffer in self._temporaries.get(loop.step, ()):
+            for owner in thread.distinct(buffer.owners, thread.points()):
+                self.builder.add(s.Discard(thread.array(buffer, owner)))
 
 
 def _free_of_state(roots: Sequence[Value], step: Step) -> list[Value]:

@@ -7,12 +7,15 @@ the axes. Each access is of one element.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
+import numpy as np
+
 from jaxfuse.codegen import statements as s
-from jaxfuse.codegen.lowering.branches import Arm
-from jaxfuse.codegen.lowering.builder import Builder, holds, negated
+from jaxfuse.codegen.lowering.branches import Column, LazyOperands
+from jaxfuse.codegen.lowering.builder import Builder, holds
+from jaxfuse.codegen.lowering.folding import folded
 from jaxfuse.codegen.lowering.points import Point, Share
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
-from jaxfuse.ir.dtypes import BOOL, U32
+from jaxfuse.ir.dtypes import BOOL, U32, is_exact
 from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import (
     AfterLoop,
@@ -27,6 +30,7 @@ from jaxfuse.ir.plan import (
     Reduce,
     StepStart,
     Store,
+    Table,
     Value,
     postorder,
 )
@@ -45,8 +49,7 @@ class Thread:
         self.builder, self.order, self.lanes, self.row = builder, order, lanes, row
         self.finish = finish
         self.arrays: dict[tuple[Buffer, Point], s.Array] = {}  # a local one for each of its owners
-        self.arms: dict[Value, Arm] = {}  # the values that are emitted behind a branch
-        self._open_arms: set[Arm | None] = {None}
+        self.lazy: LazyOperands | None = None  # if the schedule has branches
         self.steps: dict[Step, list[Affine]] = {}  # of each open loop: those of this iteration
 
     def points(self, steps: Iterable[int] = (0,)) -> list[Point]:
@@ -126,10 +129,7 @@ class Thread:
         def needs_operands(value: Value) -> bool:
             return not isinstance(value, Reduce | AfterLoop) and self._is_due(value, points)
 
-        return [value for value in postorder(roots, needs_operands) if self.can_emit(value)]
-
-    def can_emit(self, value: Value) -> bool:
-        return self.arms.get(value) in self._open_arms
+        return list(postorder(roots, needs_operands))
 
     def hoist(
         self, roots: Iterable[Value], inner: frozenset[Axis], points: Sequence[Point]
@@ -143,34 +143,25 @@ class Thread:
     def _index(self, value: Index, point: Point) -> s.Operand:
         affine = self.resolve(value.affine, point)
         if isinstance(value, NonNegative):
-            return self.builder.let(BOOL, holds(self.builder.guards([affine])), "in")
+            test = holds(self.builder.guards([affine]))
+            return test if isinstance(test, s.Literal) else self.builder.let(BOOL, test, "in")
+        if affine.is_constant and is_exact(value.dtype):
+            return s.Literal.of(np.int64(affine.offset).astype(value.dtype))
         index: s.Operand = s.IndexOf((), affine)
         if affine.lo >= 0 and affine.hi < 1 << 32 and value.dtype.itemsize == 8:
             index = s.Cast((index,), U32)  # so that the compiler knows the high word
         return self.builder.let(value.dtype, index)
 
     def _apply(self, value: Apply, points: Sequence[Point]) -> None:
-        columns = [self._argument(value, side, points) for side in range(len(value.arguments))]
+        columns: list[Column] = [[self.operand(x, p) for p in points] for x in value.arguments]
+        marked = self.lazy.marked(value, columns) if self.lazy else columns
         has_fast_path = value.arguments[-1].dtype in value.op.fast_dtypes
-        for point, operands in zip(points, zip(*columns, strict=True), strict=True):
-            call = s.Call(operands, value.op, value.dtype, has_fast_path)
-            self.bind(value, point, self.builder.let(value.dtype, call))
-
-    def _argument(self, value: Apply, side: int, points: Sequence[Point]) -> list[s.Operand]:
-        """What it is at each point. An arm is computed only if one of the points chooses it."""
-        argument, arm, builder = value.arguments[side], Arm(value, side), self.builder
-        if self.arms.get(argument) != arm:
-            return [self.operand(argument, point) for point in points]
-        results = [builder.variable(argument.dtype, s.Zero(argument.dtype), "arm") for _ in points]
-        conditions = dict.fromkeys(self.operand(value.arguments[0], point) for point in points)
-        chosen = tuple(condition if side == 2 else negated(condition) for condition in conditions)
-        self._open_arms.add(arm)
-        with builder.branch(s.Logical(chosen, s.Logical.Kind.ANY)):
-            self.evaluate([argument], points)
-            for result, point in zip(results, points, strict=True):
-                builder.add(s.Assign(result, self.operand(argument, point)))
-        self._open_arms.remove(arm)
-        return list(results)
+        for n, point in enumerate(points):
+            if (result := folded(value, [column[n] for column in columns])) is None:
+                operands = tuple(column[n] for column in marked)
+                call = s.Call(operands, value.op, value.dtype, has_fast_path)
+                result = self.builder.let(value.dtype, call)
+            self.bind(value, point, result)
 
     def resolve(self, affine: Affine, point: Point) -> Affine:
         """An index at a point, in terms of the kernel's symbols."""
@@ -190,6 +181,8 @@ class Thread:
 
     def _symbol(self, atom: Computed, point: Point) -> Affine:
         value, bound = self.operand(atom.value, point), self.builder.bound
+        if isinstance(value, s.Literal):
+            return Affine(int(value.scalar))
         if (value, atom.limit) not in bound:
             symbol = self.builder.symbol(value, atom.limit, is_data=True)
             bound[value, atom.limit] = s.IndexOf((), symbol)
@@ -209,6 +202,8 @@ class Thread:
         for load, point, access in wanted:
             if access is None:
                 self.bind(load, point, s.Zero(load.dtype))
+            elif isinstance(load.buffer, Table) and _is_fixed(access):
+                self.bind(load, point, s.Literal.of(load.buffer.entries[access.start.offset]))
             else:
                 self.bind(load, point, target := s.Register(load.dtype, "m"))
                 self.builder.add(s.Load(target, access))
@@ -248,3 +243,7 @@ class Thread:
                     access = s.Access(self.array(store.buffer, point), offset, (guards,))
                     statements.append(s.Store(access, (self.operand(store.value, point),)))
         return statements
+
+
+def _is_fixed(access: s.Access) -> bool:
+    return access.start.is_constant and not any(access.guards)

@@ -1,20 +1,23 @@
 """Passes from statements to statements. One that moves an access asks `dependence` first."""
 
-import numpy as np
-
 from jaxfuse.codegen.passes.addresses import spell_addresses
 from jaxfuse.codegen.passes.barriers import insert_barriers
+from jaxfuse.codegen.passes.branches import form_branches
 from jaxfuse.codegen.passes.cse import eliminate_common_subexpressions
 from jaxfuse.codegen.passes.fast_paths import take_fast_paths
 from jaxfuse.codegen.passes.pipeline import pipeline_loads
 from jaxfuse.codegen.passes.vectorize import gather_stores, vectorize
+from jaxfuse.codegen.signature import INDEX_TYPES
 from jaxfuse.codegen.statements import Body
+from jaxfuse.launch.schedule import Schedule
 
 
-def optimize(body: Body, index_type: np.dtype) -> Body:
+def optimize(body: Body, schedule: Schedule) -> Body:
     body = eliminate_common_subexpressions(body)  # so that equal gathered indices are one symbol
     body = vectorize(gather_stores(body))
     body = pipeline_loads(body)
     body = insert_barriers(body)
-    body = eliminate_common_subexpressions(spell_addresses(body, index_type))
-    return take_fast_paths(body)
+    if schedule.branches:
+        body = form_branches(body, schedule.branches)
+    body = spell_addresses(body, INDEX_TYPES[schedule.index_bits])
+    return take_fast_paths(eliminate_common_subexpressions(body))

@@ -41,6 +41,8 @@ class _Speller:
             case s.Prefetch(access):
                 condition = self.condition(_of_all(access))
                 self.add_if(condition, s.Intrinsic("jf::ptx::prefetch", (self.address(access),)))
+            case s.Discard():
+                pass
             case s.If():
                 self.nested(replace(statement, condition=self.operand(statement.condition)))
             case s.For(start=start, stop=stop, stride=stride):
@@ -109,7 +111,7 @@ class _Speller:
     # ---- Accesses. A wide one whose elements differ in their guards falls apart at the edges. ----
 
     def place(self, access: s.Access) -> s.Dereference:
-        array, start = access.array, access.start
+        array, start = access.array, access.start * access.array.stride
         if start.is_constant:
             return s.Dereference((array,), start.offset, access.width)
         index, offset = self.varying(start), start.offset

@@ -38,6 +38,7 @@ class _Eliminator:
             case s.Let(target, value):
                 value = operand(value)
                 if not _is_pure(value):
+                    self.forget(target)
                     yield s.Let(target, value)
                 elif not isinstance(value, s.Expression) or isinstance(value, s.Member):
                     self.replace(target, value)
@@ -90,6 +91,11 @@ class _Eliminator:
         self.replaced[target] = value
         if isinstance(target, s.Symbol) and isinstance(value, s.Symbol):
             self.symbols[target] = Affine.of(value)
+
+    def forget(self, target: s.Register) -> None:
+        """What stood for it inside a branch is out of scope at its phi."""
+        if self.replaced.pop(target, None) and isinstance(target, s.Symbol):
+            self.symbols.pop(target, None)
 
     def operand(self, operand: s.Operand) -> s.Operand:
         if isinstance(operand, s.Register):

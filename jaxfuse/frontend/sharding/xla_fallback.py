@@ -30,5 +30,8 @@ def computed_by_xla(wanted: Sequence[Var], step: KernelStep, known: Arrays) -> l
         else:
             operands = [read(var, arrays) for var in node.operands]
             results = operands if node.kind == "duplicate" else compat.rebind(node.eqn, operands)
+            if isinstance(node, LoopNode):
+                arrays.update((var, results[number]) for var, number in node.written.items())
+                continue
         arrays.update(zip(node.outputs, results, strict=True))
     return [read(var, arrays) for var in wanted]

@@ -12,10 +12,11 @@ from enum import Enum, auto
 
 from jaxfuse.ir.affine import Axis, Position, along
 from jaxfuse.ir.plan import NonNegative, Value, postorder
-from jaxfuse.planner.analyse.carries import Slices
 from jaxfuse.planner.analyse.invariance import computed_from
+from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.graph.votes import is_vote
 from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.probe import Unknown, probe
 from jaxfuse.planner.rules.reductions import Reduction
@@ -103,8 +104,8 @@ class _Flow:
         for node in loop.body:
             if isinstance(node, LoopNode):
                 self.visit(node, is_inner=True)
-            elif not any(self.classes.get(var) for var in node.inputs):
-                continue
+            elif node.refusal or is_vote(node) or not any(map(self.classes.get, node.inputs)):
+                continue  # the rule of a refused scatter would visit every lane
             elif family_of(node) is Family.REDUCTION:
                 self.reduce(Reduction(node))
             else:

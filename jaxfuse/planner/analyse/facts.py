@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
-from jaxfuse.planner.analyse.carries import Slices, slices_of, totals_in
+from jaxfuse.planner.analyse.carries import totals_in
+from jaxfuse.planner.analyse.slices import Slices, slices_in
 from jaxfuse.planner.analyse.uses import Use, uses_in
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.graph.votes import is_vote
 from jaxfuse.planner.rules.reductions import Reduction
 
 
@@ -34,7 +36,7 @@ class Facts:
 
     def lanes_under(self, reduction: Reduction) -> list[int]:
         """Which dimensions of its terms would be batch if it, and those like it, left the loop."""
-        if not self.can_wait(reduction.node):
+        if is_vote(reduction.node) or not self.can_wait(reduction.node):
             return []
         is_long = reduction.length > limits.LONG_SUM
 
@@ -47,6 +49,5 @@ class Facts:
 
 
 def analyse(loop: LoopNode) -> Facts:
-    found = ((carry, slices_of(each, carry)) for each in loop.nest() for carry in each.carries)
-    slices = {carry: some for carry, some in found if some}
+    slices = slices_in(loop)
     return Facts(dimensions_in(loop, slices), uses_in(loop, totals_in(loop)), slices)

@@ -34,6 +34,8 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
         return []
     if node.kind == "select_n":  # its index only selects, also if the same array is a case
         return list(range(1, len(node.inputs)))
+    if node.kind == "scatter-add":
+        return [0, 2]
     if node.kind in _LINEAR:
         return list(range(len(node.inputs)))
     if node.kind == "mul":

@@ -69,6 +69,7 @@ class Assembly:
         if isinstance(loop := self.leader.node, MappedLoop):
             self.dims = [*loop.mapping.lanes, *loop.mapping.row]
             self.reduced = frozenset(loop.mapping.row)
+            self.evaluator.embeds_constants = True
         else:
             shape = self.leader.swept.shape
             self.dims = [Axis(n // self.pieces.get(d, 1)) for d, n in enumerate(shape)]

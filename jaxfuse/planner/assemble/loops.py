@@ -1,16 +1,19 @@
 """Builds a mapped loop into a plan, with each array where its mapping has put it."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from jaxfuse.ir.affine import ZERO, Position, Step, all_positions, along
-from jaxfuse.ir.dtypes import I32
+from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.plan import (
     NO_DATA,
     AfterLoop,
     Carry,
+    Final,
     Load,
     Loop,
     StepStart,
@@ -19,14 +22,18 @@ from jaxfuse.ir.plan import (
     axes_of,
     postorder,
 )
+from jaxfuse.planner import limits
+from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.assemble.phases import Axes, Phases
 from jaxfuse.planner.assemble.places import InMemory, InRegisters, fills
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.mapping import MappedLoop, Placement, time_of
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.evaluator import Evaluator, foreign
 from jaxfuse.planner.rules.indexing import windows
+from jaxfuse.planner.rules.values import is_false
 
 Elements = dict[Position, Value]
 Places = dict[Carried, InRegisters | InMemory]
@@ -39,7 +46,14 @@ class LoopBuilder:
         self.phases = Phases(self.mapping, evaluator)
         self._ys: dict[Var, Elements] = {}
         self._commits: set[Loop] = set()
-        self._build(loop, frozenset())
+        self._memory: dict[Var, InMemory] = {}  # of the carries that have some
+        self._returned: dict[Var, AfterLoop] = {}  # when each borrower's final value is there
+        # What follows from a vote or a trap differs between threads, even where it has no lanes.
+        self._overruns = _may_overrun(loop)
+        differs = (self.mapping.votes and not self._overruns) or loop.trapped
+        self._threads = frozenset(self.mapping.lanes if differs else ())
+        self._trapped: Value = self.values.const(False, BOOL)  # at the point that is being built
+        self._build(loop, self._threads)
 
     @property
     def loops(self) -> tuple[Loop, ...]:
@@ -54,30 +68,56 @@ class LoopBuilder:
     def results(self) -> Iterator[tuple[Var, Elements]]:
         """Each result that is not in its buffer yet, with the elements that one thread has."""
         for carry in self.outermost.carries:
-            if (placement := self.mapping.state[carry.current]).storage is not Storage.GLOBAL:
+            placement = self.mapping.state[carry.current]
+            if carry.is_used and placement.storage is not Storage.GLOBAL:
                 positions, _ = self.phases.over(placement, frozenset())
                 yield carry.final, {at: self.evaluator.value(carry.final, at) for at in positions}
         yield from self._ys.items()
+        if self.outermost.trapped:
+            yield self.outermost.trapped, {tuple(map(along, self.mapping.lanes)): self._trapped}
 
     def _build(self, loop: LoopNode, outside: Axes) -> None:
         evaluator, step = self.evaluator, self.mapping.step_of(loop)
-        around = outside | step.axes  # inside a map these hold its steps, which are lanes
+        # Inside a map these hold its steps, which are lanes. A plan has no lane of extent 1.
+        around = outside | {axis for axis in step.axes if isinstance(axis, Step) or axis.extent > 1}
         count = self.values.index(along(step), I32)
         evaluator.held[loop.control.count] = lambda _: count
         places: Places = {carry: self._place(carry, around) for carry in loop.carries}
+        trapped_before, flag = self._trapped, None
+        if isinstance(step, Step) and loop.has_traps:
+            self._trapped = flag = Carry(BOOL, around)
         for node in loop.body:
             if isinstance(node, LoopNode):
                 self._build(node, around)
                 continue
+            if node.kind == kinds.TRAP:
+                is_taken = evaluator.value(node.inputs[1], ())
+                self._trapped = self.values.apply("or", self._trapped, is_taken)
             if family_of(node) is Family.REDUCTION:
                 evaluator.rules[node] = partial(self.phases.reduce, around)
             for var in filter(self.mapping.phases.__contains__, node.outputs):
                 self.phases.compute(var, around)
         stacked = {y.whole: memory for y in loop.ys if (memory := self._stack(loop, y, around))}
         if isinstance(step, Step):
-            built = self._close(loop, step, places, outside)
+            built = self._note_traps(self._close(loop, step, places, outside), flag, trapped_before)
+            self.phases.loops.append(built)
             results = stacked | {carry.final: place for carry, place in places.items()}
             evaluator.held |= {var: x.after_loop(built, outside) for var, x in results.items()}
+            for carry, place in places.items():
+                if isinstance(place, InMemory) and place.placement.lender:
+                    self._returned[carry.final] = place.after(built, outside)
+                    evaluator.held[carry.final] = place.reader(self._returned[carry.final])
+
+    def _note_traps(self, loop: Loop, flag: Carry | None, before: Value) -> Loop:
+        """After a trap no value counts, so no while loop goes on: it might never end."""
+        if loop.condition and not is_false(so_far := flag or before):
+            goes_on = self.values.all([loop.condition, self.values.apply("not", so_far)])
+            loop = replace(loop, condition=goes_on)
+        if flag:
+            carries, nexts = (*loop.carries, flag), (*loop.nexts, self._trapped)
+            loop = replace(loop, carries=carries, inits=(*loop.inits, before), nexts=nexts)
+            self._trapped = Final(BOOL, flag.axes - {loop.step}, loop, flag)
+        return loop
 
     def _place(self, carry: Carried, around: Axes) -> InRegisters | InMemory:
         """Make a place for a carry, from which the step reads it."""
@@ -87,10 +127,13 @@ class LoopBuilder:
             scalars = {at: Carry(current.dtype, axes_of(at) | around) for at in positions}
             self.evaluator.held[current] = registers = InRegisters(self.values, placement, scalars)
             return registers
-        if placement.storage is Storage.GLOBAL:
+        if placement.lender:
+            memory = replace(self._memory[placement.lender], placement=placement)
+        elif placement.storage is Storage.GLOBAL:
             memory = InMemory(self.values, placement, carry.final.buffer)
         else:
             memory = InMemory.local(self.values, placement, current.dtype, around)
+        self._memory[current] = memory
         self.evaluator.held[current] = memory.reader(StepStart(NO_DATA, memory.owners | around))
         return memory
 
@@ -124,14 +167,14 @@ class LoopBuilder:
             else:
                 commits[carry] = place, self._commit(loop, carry, place, outside | step.axes)
         condition = self._condition(loop)
-        after = tuple(
-            self._initialize(carry, memory, outside)
-            for carry, (memory, stores) in commits.items()
-            if condition or not fills(stores, step) or self._is_read(memory, nexts)
-        )
-        built = Loop(step, tuple(carries), tuple(inits), tuple(nexts), condition, after)
-        self.phases.loops.append(built)
-        return built
+        after = [self._returned[carry.init] for carry in commits if carry.init in self._returned]
+        for carry, (memory, stores) in commits.items():
+            if not memory.placement.lender and (
+                condition or not fills(stores, step) or self._is_read(memory, nexts)
+            ):
+                after.append(self._initialize(carry, memory, outside))
+        built = Loop(step, tuple(carries), tuple(inits), tuple(nexts), condition, tuple(after))
+        return replace(built, may_overrun=self._overruns)
 
     # ---- While loops ----
 
@@ -157,10 +200,15 @@ class LoopBuilder:
     # ---- Carries in memory ----
 
     def _initialize(self, carry: Carried, memory: InMemory, outside: Axes) -> AfterLoop:
-        (point,), loop = self.phases.rolled(memory.placement.extents, outside)
-        at = memory.placement.at(point)
-        self.phases.stores += memory.stores({at: self.evaluator.value(carry.init, at)}, outside)
+        """In a phase, whose stores come before the loop's. It has one point if it is unrolled."""
+        placement = memory.placement
+        is_short = placement.storage is Storage.LOCAL and placement.held <= limits.UNROLLED_STORES
+        is_unrolled = is_short and self.mapping.is_unrolled(placement.extents)
+        points, loop = self.phases.rolled(() if is_unrolled else placement.extents, outside)
         assert loop is not None
+        positions = map(placement.at, all_positions(placement.extents) if is_unrolled else points)
+        elements = {at: self.evaluator.value(carry.init, at) for at in positions}
+        self.phases.stores += memory.stores(elements, outside | loop.step.axes)
         return memory.after(loop, outside)
 
     def _is_read(self, memory: InMemory, nexts: Sequence[Value]) -> bool:
@@ -195,11 +243,20 @@ class LoopBuilder:
     def _windows(self, placement: Placement) -> list[tuple[Position, tuple[int, ...]]]:
         """The corner and the extents of each box that a step writes of a thread's part."""
         origin = (ZERO,) * len(placement.extents)
-        boxes = [] if placement.updates else [(origin, placement.extents)]
-        for update in placement.updates:
+        boxes = [(origin, placement.extents)] if placement.updates is None else []
+        for update in placement.updates or ():
             found = self.evaluator.run(windows(self.values, update, placement.at(origin)))
             boxes += ((placement.own(w.corner), placement.own(w.sizes)) for w, _ in found)
         return list(dict.fromkeys(boxes))
+
+
+def _may_overrun(loop: MappedLoop) -> bool:
+    """Whether a thread could take more lanes into its vote, and so share work among them."""
+    poll, mapping = poll_of(loop), loop.mapping
+    is_flat = len(mapping.steps) == 1 and mapping.longest_unrolled == math.inf
+    in_registers = all(x.storage is Storage.REGISTERS for x in mapping.state.values())
+    is_only_vote = poll is not None and set(mapping.votes) == {poll.reduction.output}
+    return is_only_vote and is_flat and in_registers and not loop.trapped
 
 
 def _moved(placement: Placement, corner: Position, point: Position) -> Position:

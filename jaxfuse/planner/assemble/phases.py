@@ -64,11 +64,8 @@ class Phases:
     ) -> Asking[Value]:
         """The rule of a reduction in a loop. The team may share one dimension of its terms."""
         reduction, row = Reduction(node), self.mapping.row
-        shared = self.mapping.team.reductions.get(out)
-        extents = [n for d, n in enumerate(reduction.extents) if d != shared]
-
-        def term_at(own: Position) -> Position:
-            return own if shared is None else (*own[:shared], *map(along, row), *own[shared:])
+        shared, terms = self.mapping.team.reductions.get(out), self.mapping.of_terms(reduction)
+        extents, term_at = terms.extents, terms.at
 
         def in_a_loop(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
             outside = around | axes_of(at)

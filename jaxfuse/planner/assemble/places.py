@@ -110,7 +110,7 @@ def fills(stores: Sequence[Store], step: Step) -> bool:
     """Whether the steps write every element of a result: no two the same, and as many as it has."""
     # Distinct positions that differ only in their constants never meet.
     patterns = {tuple(ZERO if c.is_constant else c for c in store.position) for store in stores}
-    if len(patterns) > 1 or isinstance(stores[0].buffer, LocalBuffer):
+    if len(patterns) != 1 or isinstance(stores[0].buffer, LocalBuffer):
         return False
     forward, backward = along(step), step.extent - 1 - along(step)
     varying = [forward if c == backward else c for c in patterns.pop() if c != ZERO]

@@ -16,7 +16,10 @@ MARKERS = frozenset(["name", "stop_gradient", "copy", "stage"])  # they only ret
 DONATED = "jaxfuse_donated"  # the name that marks a donated input
 
 FOREIGN = "foreign"  # stands for the name of a library's primitive, which could be one of JAX's
-RECHECK = "recheck"  # a `cond` of the planner's own, whose branches XLA runs as they are
+HIGH_LEVEL = "call_hi_primitive"  # which JAX itself replaces by a function before it lowers
+RECHECK = "recheck"  # control flow of the planner's own, whose bodies XLA runs as they are
+TRAP = "trap"  # hands on its first input, but only XLA knows the result where its second holds
+HOST_CALL = "pure_callback"
 
 LOOPS = frozenset(["scan", "while"])
 MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var, producers
 
 
@@ -17,6 +18,8 @@ class Carried:
     current: Var
     next: Var
     final: Var
+    written: int | None = None  # which result of the loop's equation it is, if any
+    is_used: bool = True  # whether anything reads `final`
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class Stacked:
 
     element: Var  # what a step puts there
     whole: Var
+    written: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +61,24 @@ class LoopNode(Node):
     carries: tuple[Carried, ...]
     ys: tuple[Stacked, ...]
     body: tuple[Node, ...]  # each after its inputs
-    is_as_written: bool = True  # its outputs are those of `eqn`
+    library_calls: tuple[Node, ...] = ()  # of XLA's step, which the body has decomposed
+
+    @property
+    def written(self) -> dict[Var, int]:
+        """The outputs that `eqn` has too, each with its number there."""
+        numbers = [carry.written for carry in self.carries] + [y.written for y in self.ys]
+        return {var: n for var, n in zip(self.outputs, numbers) if n is not None}
+
+    @property
+    def used(self) -> list[Var]:
+        """The outputs that anything reads."""
+        unused = {carry.final for carry in self.carries if not carry.is_used}
+        return [var for var in self.outputs if var not in unused]
+
+    @property
+    def is_as_written(self) -> bool:
+        """Whether `eqn` can stand in for it."""
+        return self.written.keys() >= set(self.used)
 
     @cached_property
     def results(self) -> list[Var]:
@@ -73,6 +94,10 @@ class LoopNode(Node):
     def is_map(self) -> bool:
         """Whether the steps are independent."""
         return not self.carries and self.control.length is not None
+
+    @property
+    def has_traps(self) -> bool:
+        return any(node.kind == kinds.TRAP for node in self.operations())
 
     def nest(self) -> Iterator[LoopNode]:
         """This loop and all inside it, each before those inside it."""
@@ -98,7 +123,7 @@ def make_loop(
     ys: Sequence[Stacked],
     nodes: Sequence[Node],
     operands: tuple[Var, ...] | None = None,
-    is_as_written: bool = True,
+    library_calls: Sequence[Node] = (),
 ) -> LoopNode:
     """A loop in the place of `written`, less the nodes that nothing needs."""
     results, inside = _results(control, carries, ys), set(nodes)
@@ -115,11 +140,12 @@ def make_loop(
         written.params,
         written.eqn,
         operands=written.operands if operands is None else operands,
+        is_decomposed=written.is_decomposed,
         control=control,
         carries=tuple(carries),
         ys=tuple(ys),
         body=body,
-        is_as_written=is_as_written,
+        library_calls=tuple(library_calls),
     )
 
 

@@ -29,6 +29,7 @@ class Var:
     constant: np.generic | None = None  # the value of every element
     partials_of: Var | None = None  # the result of the reduction whose partial results it holds
     is_closed_over: bool = False  # by the jaxpr, so that `Graph.constants` has its value
+    contents: np.ndarray | None = None  # that value, if it is known and on the host
     is_named: bool = False  # by the program, which so asks for it to be rounded
 
     def like(self) -> Var:
@@ -63,6 +64,7 @@ class Node:
     eqn: Any = None
     refusal: Refusal | None = None  # why no kernel can compute it
     operands: tuple[Var, ...] = _THE_INPUTS
+    is_decomposed: bool = False  # it is part of what XLA has one call for
 
     def __post_init__(self) -> None:
         if self.operands is _THE_INPUTS:

@@ -10,10 +10,11 @@ from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension, Role
-from jaxfuse.planner.analyse.carries import Slices
 from jaxfuse.planner.analyse.facts import Facts
+from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.graph.votes import is_vote
 from jaxfuse.planner.mapping.mapping import Coordinates, Mapping, Placement, Team, time_of
 from jaxfuse.planner.rules.indexing import batch_dims, scattered_places, window_sizes
 from jaxfuse.planner.rules.reductions import Reduction
@@ -30,7 +31,9 @@ def candidates(loop: LoopNode, facts: Facts, gpu: Gpu) -> Iterator[Mapping]:
             team = _team(layout, facts, spread, gpu)
             for longest_unrolled in (math.inf, limits.SHORT_DOMAIN):
                 state = layout.placements(longest_unrolled)
-                yield Mapping(team, layout.lanes, layout.steps, state, longest_unrolled)
+                yield Mapping(
+                    team, layout.lanes, layout.steps, state, longest_unrolled, layout.votes
+                )
 
 
 def _layouts(loop: LoopNode, facts: Facts, spread: Dimension | None) -> Iterator["_Layout"]:
@@ -85,7 +88,7 @@ class _Layout:
         self.of_state = {d for var in self.dimensions for d in facts.dimensions[var].values()}
         self.coordinate: dict[Dimension, Affine] = {}
         step = self.steps[loop.control.count]
-        for y in loop.ys:
+        for y in loop.ys if step.extent > 1 else ():
             self.coordinate[self.dimensions[y.whole][0]] = time_of(loop, step)
         for found in self.of_state:
             if scan := found.time_of:
@@ -93,7 +96,9 @@ class _Layout:
         self.row = Axis(spread.extent) if spread else None
         if spread and self.row:
             self.coordinate[spread] = along(self.row)
+        self.flags = {vote.output: vote.inputs[0] for vote in loop.operations() if is_vote(vote)}
         self.lanes = (*([step] if loop.is_map else []), *self._choose_lanes(may_repeat))
+        self.votes = {vote: self._own_terms(flags) for vote, flags in self.flags.items()}
 
     def _number_steps(self, loop: LoopNode, step: Axis) -> None:
         self.steps[loop.control.count] = step
@@ -113,8 +118,11 @@ class _Layout:
         widest = [d for d in widest if may_repeat or not self._only_repeats(d, widest)]
         axes = tuple(Axis(found.extent) for found in widest)
         self.coordinate |= zip(widest, map(along, axes), strict=True)
+        # Two dimensions of one array on one lane would leave the threads only its diagonal.
+        voted = (self.facts.dimensions.get(flags, {}) for flags in self.flags.values())
+        arrays = [*self.dimensions.values(), *voted]
         for found in dict.fromkeys(d for var in self.dimensions for d in self._free(var)):
-            holders = (dims.values() for dims in self.dimensions.values() if found in dims.values())
+            holders = (dims.values() for dims in arrays if found in dims.values())
             beside = {self.coordinate.get(other) for dims in holders for other in dims}
             matches = (along(axis) for axis in axes if axis.extent == found.extent)
             if match := next((match for match in matches if match not in beside), None):
@@ -133,12 +141,41 @@ class _Layout:
         others = (set(self.dimensions[carry.current].values()) for carry in self.loop.carries)
         return any(found not in dims and not dims.isdisjoint(lanes) for dims in others)
 
+    def _own_terms(self, flags: Var) -> Coordinates:
+        """A thread's part of the flags in a vote."""
+        lanes, coordinates = [*map(along, self.lanes[self.loop.is_map :])], list[Affine | None]()
+        for d, extent in enumerate(flags.shape):
+            if found := self.facts.dimensions.get(flags, {}).get(d):
+                coordinate = self.coordinate.get(found)
+            else:  # no state flows along it, as in `i < lengths`
+                coordinate = self._common_to(extent) if flags.shape.count(extent) == 1 else None
+            coordinates.append(coordinate if coordinate in lanes else None)
+        return tuple(coordinates)
+
+    def _common_to(self, extent: int) -> Affine | None:
+        """The coordinate of all carried dimensions of an extent, if they have the same."""
+        carries = (carry for loop in self.loop.nest() for carry in loop.carries)
+        alike = (
+            d for c in carries for d in self.dimensions[c.current].values() if d.extent == extent
+        )
+        coordinates = set(map(self.coordinate.get, alike))
+        return coordinates.pop() if len(coordinates) == 1 else None
+
     # ---- Storage classes ----
 
     def placements(self, longest_unrolled: float) -> dict[Var, Placement]:
         placed = {y.whole: self._placed(y.whole, Storage.GLOBAL) for y in self.loop.ys}
         for loop in self.loop.nest():
-            placed |= {c.current: self._of_carry(loop, c, longest_unrolled) for c in loop.carries}
+            for carry in (carry for carry in loop.carries if carry.current not in placed):
+                placed |= self._with_borrowers(carry, self._of_carry(loop, carry, longest_unrolled))
+        return placed
+
+    def _with_borrowers(self, carry: Carried, placement: Placement) -> dict[Var, Placement]:
+        placed = {carry.current: placement}
+        if placement.updates is not None:
+            for inner, slices in self.facts.slices[carry].borrowers.items():
+                lent = replace(placement, updates=slices.updates, lender=carry.current)
+                placed |= self._with_borrowers(inner, lent)
         return placed
 
     def carried_values(self) -> int:
@@ -154,13 +191,14 @@ class _Layout:
 
     def _of_carry(self, loop: LoopNode, carry: Carried, longest_unrolled: float) -> Placement:
         whole, slices = self._placed(carry.current, Storage.REGISTERS), self.facts.slices.get(carry)
-        if not slices or not _pays_in_place(whole, slices):
+        if not slices or not _pays_in_place(whole, slices) or not _can_lend(loop, whole, slices):
             return (
                 whole if whole.held <= longest_unrolled else replace(whole, storage=Storage.LOCAL)
             )
         # Lanes that share an array cannot wait for each other, so to read it each needs a copy.
         is_private = all(along(axis) in whole.coordinates for axis in self.lanes)
-        in_result = loop is self.loop and (is_private or not slices.is_read_back)
+        may_share = not slices.is_read_back and not slices.borrowers and not self.votes
+        in_result = loop is self.loop and carry.is_used and (is_private or may_share)
         return replace(
             whole, storage=Storage.GLOBAL if in_result else Storage.LOCAL, updates=slices.updates
         )
@@ -168,10 +206,17 @@ class _Layout:
 
 def _pays_in_place(whole: Placement, slices: Slices) -> bool:
     """Whether a step writes a small part of a large array, at one place for all its lanes."""
-    updates = slices.updates
+    updates = slices.all_updates
     written = sum(scattered_places(u) * math.prod(whole.own(window_sizes(u))) for u in updates)
     is_batched = any(whole.coordinates[d] is None for u in updates for d in batch_dims(u))
     return whole.held > max(FEW, 2 * written) and not is_batched
+
+
+def _can_lend(loop: LoopNode, whole: Placement, slices: Slices) -> bool:
+    """Not if a thread runs a step for some of its lanes only: a borrower would write to all."""
+    predicates = filter(None, (each.control.predicate for each in loop.nest()))
+    rank = max((len(predicate.shape) for predicate in predicates), default=0)
+    return not slices.borrowers or None not in whole.coordinates[:rank]
 
 
 def _extent(dimensions: Iterable[Dimension]) -> int:

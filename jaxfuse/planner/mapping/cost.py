@@ -10,18 +10,22 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from jaxfuse.ir.gpu import WARP, WORD, Gpu
-from jaxfuse.ir.plan import WHILE_STEPS, extent_of
+from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
+from jaxfuse.ir.hierarchy import Storage
+from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.phases import Phased
-from jaxfuse.planner.mapping.work import ThreadWork
+from jaxfuse.planner.mapping.work import ThreadWork, expected_steps
+from jaxfuse.planner.read.decompositions import FACTORIZATIONS
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.reductions import terms_of
+
+_DIRECT_PASSES, _ITERATIVE_PASSES = 10, 100
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,15 @@ class Estimate:
     bound: Bound
 
 
-def kernel_time(phased: Phased, gpu: Gpu) -> Estimate:
+def kernel_time(loop: LoopNode, phased: Phased, gpu: Gpu) -> Estimate:
     work, mapping = phased.work, phased.mapping
     if phased.obstacle:
         return Estimate(math.inf, phased.obstacle)
-    if work.code_size > gpu.tuning.loop_code_budget:
+    if work.code_size > _code_budget(loop, gpu):
         return Estimate(math.inf, Bound.CODE_SIZE)
-    if work.local_bytes > limits.LOCAL_BYTES:
-        return Estimate(math.inf, Bound.LOCAL_MEMORY)
     threads = extent_of(mapping.lanes) * mapping.team.threads
+    if work.local_bytes > LOCAL_BYTES and threads * work.local_bytes > _most_scratch(phased):
+        return Estimate(math.inf, Bound.LOCAL_MEMORY)
     times = {
         Bound.LATENCY: _latency(work, gpu),
         Bound.THROUGHPUT: _throughput(work, threads, gpu),
@@ -48,29 +52,49 @@ def kernel_time(phased: Phased, gpu: Gpu) -> Estimate:
     return Estimate(us, max(times, key=times.__getitem__))
 
 
+def _code_budget(loop: LoopNode, gpu: Gpu) -> int:
+    """XLA too takes long over a large nest, and NVRTC is quicker where loops cut up the code."""
+    tuning, loops = gpu.tuning, sum(1 for _ in loop.nest())
+    earned = tuning.code_per_node * sum(1 for _ in loop.operations())
+    return max(tuning.loop_code_budget, min(earned, tuning.loop_code_budget * min(loops, 3)))
+
+
+def _most_scratch(phased: Phased) -> float:
+    """XLA too holds the carries and what inner scans stack, but it fuses other phases away."""
+    mapping = phased.mapping
+    stacked = {var: x for var, x in mapping.phases.items() if isinstance(var.node, LoopNode)}
+    held = (var for var, x in {**mapping.state, **stacked}.items() if x.storage is Storage.LOCAL)
+    rewritten = (var for var, x in mapping.state.items() if x.updates is None)  # are there twice
+    return 1.1 * _bytes(held) + _bytes(rewritten) + limits.SPARE_SCRATCH
+
+
 def _latency(work: ThreadWork, gpu: Gpu) -> float:
     """The time of one thread, were it alone."""
     each = gpu.instruction_us + gpu.fetch_us * (work.code_size > gpu.cached_instructions)
-    return (work.instructions + work.accesses) * each + work.exchanges * gpu.shuffle_us
+    access = gpu.spill_us[1] if work.local_bytes > LOCAL_BYTES else each  # scratch: the L2 cache
+    return work.instructions * each + work.accesses * access + work.exchanges * gpu.shuffle_us
 
 
 def _throughput(work: ThreadWork, threads: int, gpu: Gpu) -> float:
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
     slots = gpu.warp_schedulers * (work.accesses + work.exchanges + WARP * work.scattered)
-    misses = 0 if _stays_cached(work.local_bytes, threads, gpu) else work.local_traffic
+    is_cached = work.local_bytes <= LOCAL_BYTES and _stays_cached(work.local_bytes, threads, gpu)
+    misses = 0 if is_cached else work.local_traffic
     return gpu.compute_us(threads * (work.instructions + slots)) + gpu.memory_us(threads * misses)
 
 
 def _spills(work: ThreadWork, threads: int, gpu: Gpu) -> float:
     """What it costs that registers hold neither all the state nor the loads of the next step."""
-    state = work.register_bytes / WORD
+    state = work.registers.total()
     spilled = max(state - gpu.tuning.state_registers, 0)
     from_l1, from_l2 = gpu.spill_us
-    if spilled <= work.invariant_bytes / WORD:  # nothing is stored, so no reload waits for a store
+    if spilled <= work.invariant_words:  # nothing is stored, so no reload waits for a store
         from_l1 = gpu.instruction_us
     reload = from_l1 if _stays_cached(spilled * WORD, threads, gpu) else from_l2
     each = max(reload, gpu.memory_us(threads * WORD))
-    us = spilled * work.steps * each
+    us, left = 0.0, spilled
+    for steps, words in sorted(work.registers.items()):  # what outer loops keep goes first
+        us, left = us + min(words, left) * steps * each, max(left - words, 0)
     if not gpu.can_load_ahead(work.streamed / work.steps, state):
         us += work.streamed * max(from_l2, gpu.tuning.spills_per_load * each if spilled else 0)
     return us
@@ -86,21 +110,50 @@ def sunk_time(nodes: Sequence[Node], gpu: Gpu) -> float:
     """Each reduction that has left a loop takes a launch, and its terms a way through memory."""
     reductions = (node for node in nodes if terms_of(node))
     us = sum(gpu.launch_us + gpu.memory_us(2 * _bytes(node.inputs)) for node in reductions)
+    us += sum(_scatter_time(node, gpu) for node in nodes if node.kind == "scatter-add")
     # For a recheck the host reads a predicate, as it does for a step of a while loop.
-    return us + gpu.xla_step_us * sum(node.kind == kinds.RECHECK for node in nodes)
+    return us + gpu.readback_us * sum(node.kind == kinds.RECHECK for node in nodes)
 
 
-def xla_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
+def xla_time(nest: LoopNode, facts: Facts, gpu: Gpu) -> float:
+    times: dict[Node, float] = {}
+    for loop, steps in reversed(list(expected_steps(nest))):
+        inner = sum(times.get(node, 0) for node in loop.body if not node.is_decomposed)
+        times[loop] = steps * (_xla_step_time(loop, facts, gpu) + inner)
+    return times[nest]
+
+
+def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
+    """Less that of its inner loops."""
     rewritten = [carry.current for carry in loop.carries if carry not in facts.slices]
     step = gpu.xla_step_us + gpu.memory_us(2 * _bytes(rewritten))
-    for node in loop.body:
-        if isinstance(node, LoopNode):
-            step += xla_time(node, facts, gpu)
-        elif terms_of(node):  # which is a kernel of its own
+    if loop.kind == "while":  # whose carries are masked one by one
+        step += gpu.readback_us + gpu.launch_us * len(loop.carries)
+    step += sum(_library_time(call, gpu) for call in loop.library_calls)
+    for node in (n for n in loop.body if not (n.is_decomposed or isinstance(n, LoopNode))):
+        if terms_of(node):  # which is a kernel of its own
             step += gpu.launch_us + gpu.memory_us(_bytes((*node.inputs, node.output)))
+        elif node.refusal and node.kind == "scatter-add":
+            step += _scatter_time(node, gpu)
         else:
             step += gpu.compute_us(node.output.size * RULES[node.kind].cost(node))
-    return (loop.control.length or WHILE_STEPS) * step
+    return step
+
+
+def _library_time(call: Node, gpu: Gpu) -> float:
+    """A direct factorization takes several launches and passes over its arrays, with transposes."""
+    one_pass = gpu.launch_us + gpu.memory_us(_bytes((*call.inputs, *call.outputs)))
+    if not (found := FACTORIZATIONS.get(call.kind)):
+        return 2 * one_pass
+    return one_pass * (_ITERATIVE_PASSES if found.is_iterative else _DIRECT_PASSES)
+
+
+def _scatter_time(scatter: Node, gpu: Gpu) -> float:
+    """XLA adds with atomics, and those that meet in one cache line take turns."""
+    _, indices, terms = scatter.inputs
+    lines = min(math.ceil(scatter.output.nbytes / gpu.line_bytes), gpu.atomic_lines)
+    atomics = terms.size * gpu.atomic_us / lines
+    return gpu.launch_us + atomics + gpu.memory_us(2 * _bytes([indices, terms]))
 
 
 def _bytes(arrays: Iterable[Var]) -> int:

@@ -16,6 +16,7 @@ from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.plan import axes_of, extent_of
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.rules.reductions import Reduction
 
 T = TypeVar("T")
 
@@ -39,7 +40,8 @@ class Placement:
     storage: Storage
     shape: tuple[int, ...]
     coordinates: Coordinates
-    updates: tuple[Node, ...] = ()  # of a carry that is changed in place: those with its windows
+    updates: tuple[Node, ...] | None = None  # of a carry that is changed in place: its windows
+    lender: Var | None = None  # the carry of the loop around it, whose memory it changes
 
     @property
     def held(self) -> int:
@@ -81,6 +83,7 @@ class Mapping:
     steps: Table[Var, Axis]  # of each loop, by its count. Those of a map are lanes
     state: Table[Var, Placement]  # of the carries, by their current values, and of the outer `ys`
     longest_unrolled: float  # points of a domain, or terms of a reduction
+    votes: Table[Var, Coordinates] = field(default_factory=dict)  # of their terms, by their results
     phases: Table[Var, Placement] = field(default_factory=dict)  # by their results
 
     @property
@@ -100,6 +103,13 @@ class Mapping:
         coordinates = self.state[loop.carries[0].current].coordinates if shape else ()
         return Placement(Storage.REGISTERS, shape, coordinates[: len(shape)])
 
+    def of_terms(self, reduction: Reduction) -> Placement:
+        """Those that one thread takes: its share of the team's, or its own lanes in a vote."""
+        result, extents = reduction.node.output, reduction.extents
+        shared = {self.team.reductions.get(result): along(axis) for axis in self.row}
+        coordinates = self.votes.get(result) or tuple(map(shared.get, range(len(extents))))
+        return Placement(Storage.REGISTERS, extents, coordinates)
+
     def is_unrolled(self, extents: Sequence[int]) -> bool:
         return math.prod(extents) <= self.longest_unrolled
 
@@ -116,6 +126,11 @@ class OperandUse:
 class MappedLoop(LoopNode):
     mapping: Mapping
     operand_uses: Table[Var, OperandUse]
+
+    @property
+    def trapped(self) -> Var | None:
+        """With traps it has one more output, which says for each lane whether it came to one."""
+        return self.outputs[-1] if len(self.outputs) > len(self.carries) + len(self.ys) else None
 
 
 def time_of(loop: LoopNode, step: Axis) -> Affine:

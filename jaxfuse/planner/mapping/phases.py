@@ -108,13 +108,8 @@ class _Walk:
 
     def carry(self, loop: LoopNode, carry: Carried, step: frozenset[Axis]) -> None:
         placement = self.mapping.state[carry.current]
-        first = self.sweep(placement, self.around.get(carry.final, frozenset()))
-        self.initial.add(first)
-        self.ask(carry.init, first)
-        self.tally.holds(placement, carry.current, is_carried=True)
-        self.tally.accesses(placement, first, self.around.get(carry.final, frozenset()))
-        if loop is self.outermost and placement.storage is not Storage.GLOBAL:
-            self.tally.accesses(replace(placement, storage=Storage.GLOBAL), first, frozenset())
+        if placement.lender is None:
+            self.begin(carry, placement, is_result=loop is self.outermost and carry.is_used)
         for position in self.written(placement, step):
             self.ask(carry.next, position)
             if (predicate := loop.control.predicate) and self.mapping.of_predicate(loop).held > 1:
@@ -124,12 +119,22 @@ class _Walk:
             if any(isinstance(axis, Step) for axis in axes_of(position) - step):
                 self.tally.buffers(carry.current, position, step)
 
+    def begin(self, carry: Carried, placement: Placement, is_result: bool) -> None:
+        outside = self.around.get(carry.final, frozenset())
+        first = self.sweep(placement, outside)
+        self.initial.add(first)
+        self.ask(carry.init, first)
+        self.tally.holds(placement, carry.current, across=self.around[carry.current])
+        self.tally.accesses(placement, first, outside)
+        if is_result and placement.storage is not Storage.GLOBAL:
+            self.tally.accesses(replace(placement, storage=Storage.GLOBAL), first, frozenset())
+
     def written(self, placement: Placement, step: frozenset[Axis]) -> Iterable[Position]:
         """Any element of each part of a carry that a step writes."""
-        if not placement.updates:
+        if placement.updates is None:
             yield self.sweep(placement, step)
         own = placement.at([ZERO] * len(placement.shape))
-        for update in placement.updates:
+        for update in placement.updates or ():
             for window, _ in probe(windows(self.values, update, own), self.ask):
                 offsets = self.generic(placement.own(window.sizes), step)
                 corner = placement.own(window.corner)
@@ -206,15 +211,13 @@ class _Walk:
             self.obstacle = Bound.CROSSES_LANES
 
         def sweep(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            term = list(
-                self.generic([n for d, n in enumerate(reduction.extents) if d != shared], around)
-            )
-            if shared is not None and team.axis:
-                term.insert(shared, along(team.axis))
+            terms = self.mapping.of_terms(reduction)
+            term = terms.at(self.generic(terms.extents, around))
+            if shared is not None:
                 self.tally.exchanges(around)
-            elements = yield from ask_all(reduction.elements(position, tuple(term)))
+            elements = yield from ask_all(reduction.elements(position, term))
             total = Unknown(monoid.identity.dtype, around | axes_of(term))
-            self.tally.computes(accumulate(total, elements, tuple(term)))
+            self.tally.computes(accumulate(total, elements, term))
             return Unknown(total.dtype, around)
 
         return reduction.result(self.values, sweep)

@@ -3,18 +3,25 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
+import jax
+
+from jaxfuse.ir.affine import along
+from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.analyse.axes import Role
+from jaxfuse.planner.analyse.carries import computed_from_state
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.analyse.uses import Use
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
-from jaxfuse.planner.graph.nodes import Node
+from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.candidates import FEW, candidates
 from jaxfuse.planner.mapping.cost import Estimate, kernel_time, sunk_time
-from jaxfuse.planner.mapping.mapping import MappedLoop, faults_in
+from jaxfuse.planner.mapping.mapping import MappedLoop, Mapping, faults_in
 from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
+from jaxfuse.planner.read import support
 from jaxfuse.planner.refusal import Cause, Miss, Refusal
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules.reductions import terms_of
@@ -27,12 +34,28 @@ class Option:
     phased: Phased
     estimate: Estimate
 
-    def nodes(self) -> list[Node]:
-        """Those of its version, with the mapping attached to the loop."""
+    def mapped(self) -> Version:
+        """Its version, with the mapping attached to the loop."""
         loop, phased = self.version.loop, self.phased
         parts = {field.name: getattr(loop, field.name) for field in fields(loop)}
+        if loop.has_traps:
+            parts["outputs"] += (_flag_for_each_lane(phased.mapping),)
         mapped = MappedLoop(**parts, mapping=phased.mapping, operand_uses=phased.work.operands)
-        return [mapped if node is loop else node for node in self.version.nodes]
+        nodes = tuple(mapped if node is loop else node for node in self.version.nodes)
+        return replace(self.version, nodes=nodes, loop=mapped)
+
+
+def _flag_for_each_lane(mapping: Mapping) -> Var:
+    """It is sharded as the state is, or else every device would have to run all lanes."""
+
+    def spec_of(var: Var) -> list[Any]:
+        axes = dict(zip(mapping.state[var].coordinates, var.aval.sharding.spec))
+        return [axes.get(along(lane)) for lane in mapping.lanes]
+
+    like = min(mapping.state, key=lambda var: spec_of(var).count(None))
+    shape = tuple(lane.extent for lane in mapping.lanes)
+    sharding = like.aval.sharding.update(spec=jax.P(*spec_of(like)))
+    return support.var_of(jax.core.ShapedArray(shape, BOOL, sharding=sharding))
 
 
 def options(version: Version, facts: Facts, gpu: Gpu) -> Iterator[Option]:
@@ -41,7 +64,7 @@ def options(version: Version, facts: Facts, gpu: Gpu) -> Iterator[Option]:
     for mapping in candidates(loop, facts, gpu):
         phased = cut_into_phases(loop, facts, mapping)
         verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
-        estimate = kernel_time(phased, gpu)
+        estimate = kernel_time(loop, phased, gpu)
         yield Option(version, facts, phased, replace(estimate, us=estimate.us + around))
 
 
@@ -63,11 +86,8 @@ def _obstacle(loop: LoopNode, facts: Facts) -> Refusal | None:
     ordered = [found for some in facts.dimensions.values() for found in some.values()]
     coupled = [d for d in ordered if d.role in (Role.EXCHANGED, Role.REDUCED) and d.extent > FEW]
     widest = max(coupled, key=lambda found: found.extent, default=None)
-    of_inputs = [
-        node
-        for node in loop.operations()
-        if node.kind == "dot_general" and not any(facts.dimensions.get(var) for var in node.inputs)
-    ]
+    state = computed_from_state(loop)
+    of_inputs = [n for n in loop.operations() if n.kind == "dot_general" and n.output not in state]
     product = max(of_inputs, key=lambda node: node.output.size * terms_of(node), default=None)
     if product and terms_of(product) > (widest.extent if widest else FEW):
         return Refusal(Cause.PRODUCT_OF_INPUTS, eqn=product.eqn)

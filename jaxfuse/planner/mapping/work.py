@@ -1,7 +1,8 @@
 """What a mapping makes one thread do, counted from generic positions."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -16,6 +17,7 @@ from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement
 from jaxfuse.planner.rules import RULES, family_of
 
+INNER_WHILE_STEPS = 4
 _PICK = 2  # instructions for each register that a computed index could mean
 _LITERAL_NODES = 8
 
@@ -31,8 +33,9 @@ class ThreadWork:
     streamed: float = 0  # loads of operands, outside inner loops, that change with the step
     local_traffic: float = 0  # bytes
     exchanges: float = 0  # reductions across the team
-    register_bytes: int = 0  # that are kept from step to step
-    invariant_bytes: int = 0  # those of them that no step changes
+    # The words that are kept in registers from step to step, by how many steps they last.
+    registers: Counter[int] = field(default_factory=Counter)
+    invariant_words: int = 0  # those of them that no step changes
     local_bytes: int = 0
     steps: int = 0  # of the loop that runs the most
     operands: dict[Var, OperandUse] = field(default_factory=dict)
@@ -42,14 +45,14 @@ class Tally:
     def __init__(self, loop: LoopNode, mapping: Mapping) -> None:
         self._lanes, self._team = frozenset(mapping.lanes), mapping.team
         self._steps = frozenset(mapping.steps.values())
-        self._whiles = {mapping.step_of(each) for each in loop.nest() if each.control.predicate}
+        self._expected = {mapping.step_of(each): steps for each, steps in expected_steps(loop)}
         self._computed: list[Value] = []
         self._work = ThreadWork(steps=max(self.points(step.axes) for step in self._steps))
 
     def points(self, axes: Iterable[Axis]) -> int:
         """How many a thread goes through, of those that are not its team's."""
         own = (axis for axis in axes if axis not in self._lanes and axis is not self._team.axis)
-        return math.prod(WHILE_STEPS if axis in self._whiles else axis.extent for axis in own)
+        return math.prod(self._expected.get(axis, axis.extent) for axis in own)
 
     def _runs(self, axes: frozenset[Axis]) -> int:
         shared = self._team.axis
@@ -84,12 +87,13 @@ class Tally:
         self._add(around, 2 * rounds, 2 * rounds)
         self._work.exchanges += rounds * self._runs(around)
 
-    def holds(self, placement: Placement, var: Var, is_carried: bool = False) -> None:
+    def holds(self, placement: Placement, var: Var, across: frozenset[Axis] | None = None) -> None:
+        """A carry is held `across` the steps of its loop."""
         count = self.elements(placement)
         if placement.storage is Storage.LOCAL:
             self._work.local_bytes += count * var.dtype.itemsize
-        elif placement.storage is Storage.REGISTERS and is_carried:
-            self._work.register_bytes += count * max(var.dtype.itemsize, WORD)
+        elif placement.storage is Storage.REGISTERS and across is not None:
+            self._work.registers[self.points(across)] += count * _words(var)
             self._work.code_size += count
 
     def buffers(self, carried: Var, position: Position, step: frozenset[Axis]) -> None:
@@ -105,8 +109,10 @@ class Tally:
 
     def reads(self, placement: Placement, position: Position, around: frozenset[Axis]) -> None:
         self.accesses(placement, position, around)
-        if placement.storage is Storage.REGISTERS and not self._is_static(placement.own(position)):
-            self._add(axes_of(position) | around, *[_PICK * placement.held] * 2)
+        indices = zip(placement.own(position), placement.extents, strict=True)
+        choices = [extent for index, extent in indices if not self._is_static([index])]
+        if placement.storage is Storage.REGISTERS and choices:
+            self._add(axes_of(position) | around, *[_PICK * math.prod(choices)] * 2)
 
     def operand(
         self, var: Var, held: int, positions: Iterable[Position], initial: Collection[Position]
@@ -130,9 +136,8 @@ class Tally:
             self._work.code_size += fixed
             return
         self._add(frozenset(), ACCESS_SIZE * fixed, fixed)
-        kept_bytes = kept * max(var.dtype.itemsize, WORD)
-        self._work.register_bytes += kept_bytes
-        self._work.invariant_bytes += kept_bytes
+        self._work.registers[self._work.steps] += kept * _words(var)
+        self._work.invariant_words += kept * _words(var)
         self._work.operands[var] = OperandUse(copies + fixed, reads)
 
     def _access(self, storage: Storage, axes: frozenset[Axis]) -> None:
@@ -165,6 +170,18 @@ class Tally:
             elif isinstance(value, Index):
                 self._add(value.axes, value_size(value) + 1, value_size(value) + 1)
         return self._work
+
+
+def expected_steps(loop: LoopNode, is_in_while: bool = False) -> Iterator[tuple[LoopNode, int]]:
+    """For each loop of a nest. A while loop in another mostly refines a step, and is short."""
+    is_short = is_in_while or loop.is_decomposed
+    yield loop, loop.control.length or (INNER_WHILE_STEPS if is_short else WHILE_STEPS)
+    for inner in (node for node in loop.body if isinstance(node, LoopNode)):
+        yield from expected_steps(inner, is_in_while or not loop.control.length)
+
+
+def _words(var: Var) -> int:
+    return max(var.dtype.itemsize // WORD, 1)
 
 
 def _is_literal(var: Var) -> bool:

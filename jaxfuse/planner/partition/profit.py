@@ -23,9 +23,8 @@ EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: s
 # What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
 _XLA_MERGES = frozenset({
     "reduce", "reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min",
-    "select_and_scatter_add", "digamma", "polygamma", "igamma", "igammac", "igamma_grad_a", "zeta",
-    "regularized_incomplete_beta", "bessel_i0e", "bessel_i1e", "cumsum", "cumprod", "cummax",
-    "cummin", "cumlogsumexp",
+    "select_and_scatter_add", "igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta",
+    "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp",
 })  # fmt: skip
 
 

@@ -10,26 +10,29 @@ from jaxfuse import compat
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.read import support
+from jaxfuse.planner.read.batched_indices import with_batching_dims
+from jaxfuse.planner.read.folding import value_of
 from jaxfuse.planner.read.inline import Inliner, Notes, judged
 from jaxfuse.planner.read.loops import add_loop
 from jaxfuse.planner.read.rolls import as_roll
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.rules.parameters import understands
 
 _CONTROL_FLOW = {"cond": Cause.BRANCH, kinds.CHECKPOINT: Cause.CHECKPOINT}
 
 
-def read_function(closed_jaxpr: Any) -> Graph:
+def read_function(closed_jaxpr: Any, platform: str) -> Graph:
     jaxpr = compat.dce(closed_jaxpr)
     inputs = [support.var_of(aval) for aval in jaxpr.in_avals]
-    top = _TopLevel()
+    top = _TopLevel(platform)
     outputs = top.inline(jaxpr, inputs)
     return Graph(inputs, outputs, top.nodes, top.notes.constants, top.notes.donated)
 
 
 class _TopLevel(Inliner):
-    def __init__(self) -> None:
-        super().__init__(Notes())
+    def __init__(self, platform: str) -> None:
+        super().__init__(Notes(platform=platform))
         self._reductions: dict[Hashable, Node] = {}
 
     def looks_into(self, eqn: Any) -> bool:
@@ -41,10 +44,15 @@ class _TopLevel(Inliner):
     def add(self, node: Node) -> Sequence[Var]:
         if node.kind in kinds.LOOPS:
             return add_loop(self, node)
+        if node.kind == "cond" and (which := value_of(node.inputs[0])) is not None:
+            branches = node.params["branches"]
+            taken = branches[min(max(int(which), 0), len(branches) - 1)]
+            if not support.form_objection(node, understands("branches")):
+                return self.inline(taken, node.inputs[1:], node.eqn)
         if node.kind in _CONTROL_FLOW:
             node = replace(node, refusal=refusal(_CONTROL_FLOW[node.kind]))
         else:
-            node = as_roll(support.outside_loops(judged(node)))
+            node = as_roll(support.outside_loops(with_batching_dims(judged(node))))
         if family_of(node) is Family.REDUCTION:
             # A variance finds the mean again. Each would be split, and have a launch of its own.
             key = node.kind, node.inputs, tuple(node.params["axes"]), node.output.aval

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal
 
 from jaxfuse import compat
@@ -12,6 +13,8 @@ from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var, constant
 from jaxfuse.planner.read import support
+from jaxfuse.planner.read.batched_indices import with_batching_dims
+from jaxfuse.planner.read.expansions import expansion_of
 from jaxfuse.planner.rules.parameters import not_understood, understands
 
 # What a call's parameters say beyond its body is for JAX's transformations, or for XLA's scheduler.
@@ -29,7 +32,9 @@ _TRANSPARENT = {
     kinds.CHECKPOINT: understands("jaxpr prevent_cse differentiated policy"),
     **dict.fromkeys(kinds.MARKERS, understands()),
     "name": understands("name"),
+    "custom_linear_solve": understands("const_lengths jaxprs"),
 }
+BRANCHES = understands("branches branches_platforms")
 
 
 @dataclass
@@ -38,6 +43,7 @@ class Notes:
 
     constants: dict[Var, Any] = field(default_factory=dict)
     donated: set[Var] = field(default_factory=set)
+    platform: str = "cuda"
 
 
 class Inliner:
@@ -51,15 +57,15 @@ class Inliner:
         jaxpr, consts = compat.open_jaxpr(closed_jaxpr)
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
-            env[var] = self._closed_over(var.aval, value)
+            env[var] = self._constant(var.aval, value)
 
         def read(atom: Any) -> Var:
-            return self._literal(atom) if isinstance(atom, Literal) else env[atom]
+            return self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
 
+        vmaps = 0 if caller is None else compat.vmaps_around(caller)
         for eqn in jaxpr.eqns:
-            if caller is not None and not compat.user_line(eqn):  # inside one of jax.numpy's jits
-                source = eqn.source_info.replace(traceback=caller.source_info.traceback)
-                eqn = eqn.replace(source_info=source)
+            eqn = compat.under_vmaps(eqn, vmaps)
+            eqn = eqn if caller is None else compat.called_from(eqn, caller)
             results = self._equation(eqn, [read(atom) for atom in eqn.invars])
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
@@ -72,8 +78,11 @@ class Inliner:
 
     def add(self, node: Node) -> Sequence[Var]:
         """Take an equation's node. Returns the arrays that stand for its results."""
-        self.nodes.append(judged(node))
+        self.nodes.append(with_batching_dims(judged(node)))
         return node.outputs
+
+    def expand(self, eqn: Any, expansion: Any, args: list[Var]) -> list[Var]:
+        return self.inline(expansion, args, eqn)
 
     def looks_into(self, eqn: Any) -> bool:
         return compat.primitive_name(eqn) != "jit" or compat.is_plain_jit(eqn)
@@ -84,11 +93,20 @@ class Inliner:
             if kind in kinds.MARKERS:
                 return self._marked(eqn, args)
             if not compat.is_offloaded(eqn) and self.looks_into(eqn):
-                return self.inline(eqn.params[kinds.CALLS[kind]], args, eqn)
+                return self.inline(*_callee(kind, eqn.params, args), eqn)
+        if kind == "cond" and (branch := _branch_for(self.notes.platform, eqn)) is not None:
+            return self.inline(branch, args[1:], eqn)
+        if expansion := expansion_of(eqn, kind, self.notes.platform):
+            return self.expand(eqn, expansion, args)
         outputs = tuple(support.var_of(var.aval) for var in eqn.outvars)
         # A roll by zero slices off nothing and joins it on again, which must not cut a chain.
         if kind == "slice" and outputs[0].size == 0 and eqn.outvars[0].aval.dtype in C_TYPES:
             return outputs
+        if kind == "pad" and not args[0].size and outputs[0].size:  # as in the gradient of `lu`
+            shape, sharding = outputs[0].shape, outputs[0].aval.sharding
+            return self.call(
+                eqn, lambda x: [lax.broadcast(x, shape, out_sharding=sharding)], args[1:]
+            )
         if kind == "concatenate" and (pieces := [n for n, arg in enumerate(args) if arg.size]):
             eqn, args = (
                 eqn.replace(invars=[eqn.invars[n] for n in pieces]),
@@ -103,18 +121,34 @@ class Inliner:
             args[0].is_named = True
         return args
 
-    def _literal(self, literal: Any) -> Var:
-        var = support.var_of(literal.aval)
-        if var.shape or var.dtype != getattr(literal.aval, "dtype", None) or var.dtype.hasobject:
-            return self._closed_over(literal.aval, literal.val)
-        scalar = constant(np.asarray(literal.val, var.dtype), var.dtype)
-        scalar.aval = literal.aval
-        return scalar
-
-    def _closed_over(self, aval: Any, value: Any) -> Var:
-        var = replace(support.var_of(aval), is_closed_over=True)
-        self.notes.constants[var] = value
+    def _constant(self, aval: Any, value: Any) -> Var:
+        var = support.var_of(aval)
+        is_number = var.dtype == getattr(aval, "dtype", None) and not var.dtype.hasobject
+        if is_number and not var.shape and not isinstance(value, compat.Tracer):
+            return replace(constant(np.asarray(value, var.dtype), var.dtype), aval=aval)
+        var.is_closed_over, self.notes.constants[var] = True, value
+        if isinstance(value, np.ndarray) and value.dtype == var.dtype and var.size:
+            var.contents = np.asarray(value)
         return var
+
+
+def _callee(kind: str, params: Any, args: list[Var]) -> tuple[Any, list[Var]]:
+    """The jaxpr that a call runs, and its arguments."""
+    if kind != "custom_linear_solve":
+        return params[kinds.CALLS[kind]], args
+    # Its operands are the constants of four functions, then the right-hand side.
+    counts = params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    return params["jaxprs"].solve, [*args[first : first + counts.solve], *args[sum(counts) :]]
+
+
+def _branch_for(platform: str, cond: Any) -> Any:
+    """The jaxpr that a `platform_dependent` runs, as in `jnp.diag`. None for any other `cond`."""
+    if compat.is_offloaded(cond) or not_understood(cond.params, BRANCHES):
+        return None
+    named = dict(zip(cond.params.get("branches_platforms") or (), cond.params["branches"]))
+    own = (branch for names, branch in named.items() if platform in (names or ()))
+    return next(own, named.get(None))
 
 
 def judged(node: Node) -> Node:

@@ -1,35 +1,48 @@
 """Reads each loop once, into a `LoopNode`. Branches become selects, and inner loops stay loops.
 
-Nothing is decided here. An operation that no kernel can compute is kept with its refusal, since it
-may yet leave the loop.
+A branch that calls the host is how libraries raise errors. It becomes a trap.
+
+Nothing else is decided here. An operation that no kernel can compute is kept with its refusal,
+since it may yet leave the loop.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import jax
 from jax import Array, lax
 
 from jaxfuse import compat
-from jaxfuse.ir.dtypes import I32
+from jaxfuse.compat import Jaxpr
+from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, Control, Stacked, make_loop
-from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.graph.votes import as_vote
 from jaxfuse.planner.read import support
-from jaxfuse.planner.read.decompositions import Decomposition, decomposition_of, zeros
-from jaxfuse.planner.read.inline import Inliner
+from jaxfuse.planner.read.decompositions import (
+    DECOMPOSED,
+    Decomposition,
+    decomposition_of,
+    is_lengthy,
+    zeros,
+)
+from jaxfuse.planner.read.expansions import kinds_in, voted_rank
+from jaxfuse.planner.read.inline import BRANCHES, Inliner
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.parameters import not_understood, understands
 
 _MOST_STEPS = 1 << 30
 _PARAMETERS = {
     "scan": understands("jaxpr length reverse unroll num_consts num_carry ft_in ft_out"),
     "while": understands("cond_jaxpr cond_nconsts body_jaxpr body_nconsts"),
-    "cond": understands("branches branches_platforms"),
-    "custom_linear_solve": understands("const_lengths jaxprs"),
+    "cond": BRANCHES,
 }
 
 
@@ -43,11 +56,25 @@ def add_loop(scope: Inliner, written: Node) -> Sequence[Var]:
     ):
         return _without_loop(scope, written)
     body = _Body(scope)
+    body.operands.update(written.inputs)
     if found := _objection(written, body.depth):
         scope.nodes.append(replace(written, refusal=found))
-    else:
-        scope.nodes.append(body.scan(written) if written.kind == "scan" else body.while_(written))
-    return written.outputs
+        return written.outputs
+    scope.nodes.append(body.scan(written) if written.kind == "scan" else body.while_(written))
+    return [var if var.size else var.like() for var in written.outputs]
+
+
+def as_loop(scope: Inliner, scan: Node) -> Node:
+    """A scan as a `LoopNode`, even if it has only one step."""
+    body = _Body(scope)
+    body.state.update(scan.inputs)  # nothing is hoisted out of it
+    return body.scan(scan)
+
+
+def is_harmless(node: Node) -> bool:
+    """Whether it is sure to end and to do no harm where the loop would not have run it."""
+    has_form = node.kind in RULES or node.kind in DECOMPOSED
+    return has_form and not node.has_effects and node.kind != kinds.TRAP
 
 
 def _objection(written: Node, depth: int) -> Refusal | None:
@@ -56,7 +83,9 @@ def _objection(written: Node, depth: int) -> Refusal | None:
     length = written.params.get("length", 2)
     if not isinstance(length, int) or not 1 < length < _MOST_STEPS:
         return refusal(Cause.TRIP_COUNT, length=length)
-    return support.form_objection(written, _PARAMETERS[written.kind])
+    found = support.form_objection(written, _PARAMETERS[written.kind])
+    has_results = any(var.size for var in written.outputs)  # empty ones beside them are dropped
+    return None if found and found.cause is Cause.EMPTY_ARRAY and has_results else found
 
 
 def _without_loop(scope: Inliner, scan: Node) -> list[Var]:
@@ -80,22 +109,53 @@ class _Body(Inliner):
         self.depth: int = around.depth + 1 if around else 1
         self.enabled: Var | None = enabled or (around.enabled if around else None)
         self.outermost: _Body = around.outermost if around else self
+        self.may_trap: bool = around.may_trap if around else True
+        self.carried: Sequence[Var] = around.carried if around else ()  # by the innermost loop
+        self.state: set[Var] = set()  # the carries and counts of the whole nest
+        self.operands: set[Var] = set()  # of the outermost loop
+        self.library_calls: list[Node] = []
         self.decomposed = 0  # nodes that decompositions have added, to the whole nest
 
     def add(self, node: Node) -> Sequence[Var]:
+        if not node.has_effects and not any(var.size for var in node.outputs):
+            return [var.like() for var in node.outputs]
         if node.kind in kinds.LOOPS:
             return add_loop(self, node)
         if node.kind in _PARAMETERS:
             if found := not_understood(node.params, _PARAMETERS[node.kind]):
                 return self._refused(node, found)
-            return self._branch(node) if node.kind == "cond" else self._linear_solve(node)
+            return self._branch(node)
         match decomposition_of(node):
             case None:
                 return super().add(node)
             case Refusal() as too_large:
                 return self._refused(node, too_large)
+            case _ if is_lengthy(node) and self._will_be_hoisted(node):
+                return super().add(node)
             case decomposition:
                 return self._decomposed(node, decomposition)
+
+    def _will_be_hoisted(self, node: Node) -> bool:
+        """Whether it depends on no state of the nest, nor on anything else that stays in it."""
+        state, operands = self.outermost.state, self.outermost.operands
+        makers = producers(node.inputs, lambda n: n.inputs, lambda v: v in state or v in operands)
+        needed = chain([node], makers)
+        return all(is_harmless(each) and state.isdisjoint(each.inputs) for each in needed)
+
+    def expand(self, eqn: Any, expansion: Jaxpr, args: list[Var]) -> list[Var]:
+        results = super().expand(eqn, expansion, args)
+        node = results[0].node if len(args) == len(results) == 1 else None
+        if not node or node not in self.nodes[-1:] or not (rank := voted_rank(eqn, node, args[0])):
+            return results
+        if rank < len(args[0].shape):  # the other dimensions belong to each problem
+            # `vmap` moves the lanes to the front of a carry, but not of what a loop closes over.
+            if all(var.shape[:rank] != args[0].shape[:rank] for var in self.carried):
+                return results
+            reduce = getattr(lax, node.kind)
+            in_two = lambda x: [reduce(reduce(x, range(rank, x.ndim)), range(rank))]
+            results = self.call(eqn, in_two, args)
+        self.nodes.append(as_vote(self.nodes.pop()))
+        return results
 
     def scan(self, scan: Node) -> Node:
         consts, inits, xs = _scan_operands(scan)
@@ -103,32 +163,48 @@ class _Body(Inliner):
         count, currents = _counter(), [var.like() for var in scan.outputs[: len(inits)]]
         slices = [support.var_of(aval) for aval in jaxpr.in_avals[len(consts) + len(inits) :]]
         for x, element in zip(xs, slices, strict=True):
-            self.nodes.append(Node("step", (x, count), (element,), {"reverse": reverse}))
-        results = self.inline(jaxpr, [*consts, *currents, *slices])
-        carries = [*map(Carried, inits, currents, results, scan.outputs)]
-        ys = [*map(Stacked, results[len(inits) :], scan.outputs[len(inits) :])]
+            if element.size:
+                self.nodes.append(Node("step", (x, count), (element,), {"reverse": reverse}))
+        self.carried = currents
+        self.outermost.state |= {count, *currents}
+        results = self.inline(jaxpr, [*consts, *currents, *slices], scan.eqn)
+        numbers = range(len(results))
+        carries = [*map(Carried, inits, currents, results, scan.outputs, numbers)]
+        ys = [*map(Stacked, results, scan.outputs, numbers)][len(inits) :]
         control = Control(count, scan.params["length"], reverse)
-        return make_loop(scan, control, carries, ys, self.nodes)
+        return self._loop(scan, control, carries, ys)
 
     def while_(self, loop: Node) -> Node:
         first, second = loop.params["cond_nconsts"], loop.params["body_nconsts"]
         inits, currents = loop.inputs[first + second :], [var.like() for var in loop.outputs]
-        (predicate,) = self.inline(loop.params["cond_jaxpr"], [*loop.inputs[:first], *currents])
-        consts = loop.inputs[first : first + second]
-        nexts = self.inline(loop.params["body_jaxpr"], [*consts, *currents])
-        carries = [*map(Carried, inits, currents, nexts, loop.outputs)]
+        self.carried = currents
+        self.outermost.state.update(currents)
+        # A trap is noted by the step that it is in, and no step follows the last test.
+        may_trap, self.may_trap = self.may_trap, False
+        tested = [*loop.inputs[:first], *currents]
+        (predicate,) = self.inline(loop.params["cond_jaxpr"], tested, loop.eqn)
+        self.may_trap, consts = may_trap, loop.inputs[first : first + second]
+        nexts = self.inline(loop.params["body_jaxpr"], [*consts, *currents], loop.eqn)
+        carries = [*map(Carried, inits, currents, nexts, loop.outputs, range(len(nexts)))]
         control = Control(_counter(), predicate=predicate, enabled=self.enabled)
-        return make_loop(loop, control, carries, (), self.nodes)
+        return self._loop(loop, control, carries, [])
+
+    def _loop(
+        self, written: Node, control: Control, carries: list[Carried], ys: list[Stacked]
+    ) -> Node:
+        carries, ys = [c for c in carries if c.final.size], [y for y in ys if y.whole.size]
+        return make_loop(
+            written, control, carries, ys, self.nodes, library_calls=self.library_calls
+        )
 
     def _branch(self, cond: Node) -> Sequence[Var]:
         """Every branch is computed, and one is selected."""
         which, *operands = cond.inputs
         jaxprs = cond.params["branches"]
-        if (platforms := cond.params.get("branches_platforms")) is not None:
-            named = {name for names in platforms for name in names or ()}
-            if None not in platforms or named & {"cpu", "cuda", "gpu"}:
-                return self._refused(cond, refusal(Cause.DEPENDS_ON_PLATFORM))
-            return self.inline(jaxprs[platforms.index(None)], operands)  # as in `jnp.diag`
+        if cond.params.get("branches_platforms") is not None:  # and none of them is this one
+            return self._refused(cond, refusal(Cause.DEPENDS_ON_PLATFORM))
+        if self.may_trap and sorted(calls := [*map(_calls_the_host, jaxprs)]) == [False, True]:
+            return self._trap(cond, calls.index(True))
         if self.depth == limits.LOOP_DEPTH:
             return self._refused(cond, refusal(Cause.NESTED_TOO_DEEP, limit=limits.LOOP_DEPTH))
 
@@ -140,32 +216,69 @@ class _Body(Inliner):
         branches = []
         for jaxpr, taken in zip(jaxprs, tests, strict=True):
             branch = _Body(self, taken)
-            branches.append(branch.inline(jaxpr, operands))
+            branches.append(branch.inline(jaxpr, operands, cond.eqn))
             self.nodes += branch.nodes
+            self.library_calls += branch.library_calls
         select = lambda *operands: [lax.select_n(*operands)]
         return [
             self.call(cond.eqn, select, [which, *cases])[0] if len(set(cases)) > 1 else cases[0]
             for cases in zip(*branches, strict=True)
         ]
 
-    def _linear_solve(self, node: Node) -> list[Var]:
-        """Its operands are the constants of four functions, then the right-hand side."""
-        counts = node.params["const_lengths"]
-        first = counts.matvec + counts.vecmat
-        operands = [*node.inputs[first : first + counts.solve], *node.inputs[sum(counts) :]]
-        return self.inline(node.params["jaxprs"].solve, operands, node.eqn)
+    def _trap(self, cond: Node, trapped: int) -> Sequence[Var]:
+        """The results of the other branch, which stand unless some thread would take this one."""
+        which, *operands = cond.inputs
+        if trapped and (test := _any_behind(which)):
+            # Some thread finds one among its own lanes just if there is one among all.
+            self.nodes.append(as_vote(replace(test, outputs=(test.output.like(),))))
+            taken = self.nodes[-1].output
+        else:
+            (taken,) = self.call(cond.eqn, lambda x: [lax.eq(x, x.dtype.type(trapped))], [which])
+        if self.enabled:
+            (taken,) = self.call(cond.eqn, lambda a, b: [a & b], [taken, self.enabled])
+
+        def guarded(var: Var) -> Var:
+            result = var.like()
+            if var.size:
+                self.nodes.append(Node(kinds.TRAP, (var, taken), (result,), eqn=cond.eqn))
+            return result
+
+        branch = cond.params["branches"][1 - trapped]
+        if "while" in kinds_in(branch):  # it might never end where the trap is taken
+            operands = [*map(guarded, operands)]
+        return [*map(guarded, self.inline(branch, operands, cond.eqn))]
 
     def _decomposed(self, node: Node, decomposition: Decomposition) -> Sequence[Var]:
         if self.outermost.decomposed > limits.DECOMPOSED_NODES:
             return self._refused(node, refusal(Cause.STEP_TOO_LARGE))
+        self.library_calls += [node] if node.inputs else []
         before = len(self.nodes)
         results = self.call(node.eqn, decomposition, node.inputs)
+        self.nodes[before:] = (replace(part, is_decomposed=True) for part in self.nodes[before:])
         self.outermost.decomposed += len(self.nodes) - before
         return results
 
     def _refused(self, node: Node, found: Refusal) -> Sequence[Var]:
         self.nodes.append(replace(node, refusal=found))
         return node.outputs
+
+
+def _calls_the_host(jaxpr: Jaxpr) -> bool:
+    """Whether it always does, and has no effects that a kernel would skip."""
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns if not jaxpr.effects else ():
+        kind = compat.primitive_name(eqn)
+        body = eqn.params[kinds.CALLS[kind]] if kind in kinds.CALLS else None
+        if kind == kinds.HOST_CALL or (body is not None and _calls_the_host(body)):
+            return True
+    return False
+
+
+def _any_behind(which: Var) -> Node | None:
+    """The reduction in `cond(jnp.any(x), ...)`."""
+    while which.node and which.node.kind in ("convert_element_type", "identity"):
+        which = which.node.inputs[0]
+    is_any = which.node and which.node.kind == "reduce_or" and not which.node.refusal
+    return which.node if is_any and which.dtype == BOOL and not which.shape else None
 
 
 def _counter() -> Var:

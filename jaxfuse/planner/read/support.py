@@ -39,7 +39,11 @@ def form_objection(node: Node, understood: Understood) -> Refusal | None:
             if not all(isinstance(n, int) for n in getattr(var.aval, "shape", ())):
                 return refusal(Cause.SYMBOLIC_SHAPE)
             return refusal(Cause.UNSUPPORTED_TYPE, type=var.aval)
-    if any(var.size == 0 for var in (*node.inputs, *node.outputs)):
+    is_indexing = node.kind == "gather" or node.kind.startswith("scatter")
+    indices = node.inputs[1] if is_indexing else None  # `x.at[...]` has an index of no numbers
+    if any(
+        0 in var.shape[: -1 if var is indices else None] for var in (*node.inputs, *node.outputs)
+    ):
         return refusal(Cause.EMPTY_ARRAY)
     return None
 

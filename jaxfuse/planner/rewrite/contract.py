@@ -12,6 +12,8 @@ from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 
+PRODUCTS = frozenset(["mul", "square", "integer_pow"])  # the kinds that may contract
+
 
 def finished(graph: Graph) -> Graph:
     nodes, outputs, seen = list(graph.nodes), list(graph.outputs), set()

@@ -9,10 +9,9 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.invariance import computed_from, varying
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
-from jaxfuse.planner.read.decompositions import DECOMPOSED
+from jaxfuse.planner.read.loops import is_harmless
 from jaxfuse.planner.read.support import objection_outside_loops
 from jaxfuse.planner.rewrite.rewriter import Rewriter
-from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.reductions import terms_of
 
 
@@ -24,18 +23,13 @@ def hoist(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
         else:
             body.keep(node)
     draft = scope.inner().add_loop(loop, body.nodes)
-    changing = varying(draft, pinned=(node for node in draft.body if not _is_harmless(node)))
+    changing = varying(draft, pinned=(node for node in draft.body if not is_harmless(node)))
     moved = [node for node in draft.body if node.outputs and changing.isdisjoint(node.outputs)]
     if not is_inner:
         moved = _worth_moving(draft, moved)
     scope.nodes += moved
     gone = set(moved)
     scope.add_loop(draft, [node for node in draft.body if node not in gone])
-
-
-def _is_harmless(node: Node) -> bool:
-    """Whether it is sure to end and to do no harm where the loop would not have run it."""
-    return (node.kind in RULES or node.kind in DECOMPOSED) and not node.has_effects
 
 
 def _worth_moving(loop: LoopNode, invariant: list[Node]) -> list[Node]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked, make_loop
+from jaxfuse.planner.graph.loops import Carried, Control, LoopNode, Stacked, make_loop
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read.inline import Inliner, Notes
 
@@ -33,6 +33,10 @@ class Rewriter(Inliner):
             body = self.inner()
             body.keep_all(node.body)
             return self.add_loop(node, body.nodes)
+        return self.copy(node)
+
+    def copy(self, node: Node) -> Node:
+        """Adds a node that is no loop, with new results."""
         inputs, operands = (tuple(map(self.now, v)) for v in (node.inputs, node.operands))
         outputs = tuple(map(self._fresh, node.outputs))
         self.nodes.append(replace(node, inputs=inputs, operands=operands, outputs=outputs))
@@ -48,9 +52,10 @@ class Rewriter(Inliner):
         body: Sequence[Node],
         carries: Sequence[Carried] | None = None,
         ys: Sequence[Stacked] | None = None,
+        control: Control | None = None,
     ) -> LoopNode:
-        """Adds a loop in the place of `old`, with this body and by default its carries and `ys`."""
-        now, control = self.now, old.control
+        """Adds a loop in the place of `old`, with this body and by default its other parts."""
+        now, control = self.now, control or old.control
         loop = make_loop(
             old,
             replace(
@@ -59,13 +64,16 @@ class Rewriter(Inliner):
                 enabled=control.enabled and now(control.enabled),
             ),
             [
-                Carried(now(carry.init), carry.current, now(carry.next), self._fresh(carry.final))
-                for carry in (old.carries if carries is None else carries)
+                replace(c, init=now(c.init), next=now(c.next), final=self._fresh(c.final))
+                for c in (old.carries if carries is None else carries)
             ],
-            [Stacked(now(y.element), self._fresh(y.whole)) for y in (old.ys if ys is None else ys)],
+            [
+                replace(y, element=now(y.element), whole=self._fresh(y.whole))
+                for y in (old.ys if ys is None else ys)
+            ],
             body,
             operands=tuple(map(now, old.operands)),
-            is_as_written=old.is_as_written and carries is None and ys is None,
+            library_calls=old.library_calls,
         )
         self.nodes.append(loop)
         return loop
@@ -77,19 +85,23 @@ class Rewriter(Inliner):
 
 @dataclass(frozen=True)
 class Version:
-    """One way to compute a loop's results: a loop, and nodes before and after it."""
+    """One way to compute a loop's results: a loop, and nodes before and after it.
+
+    Among those before it may be lesser loops, such as one that counts its steps.
+    """
 
     nodes: tuple[Node, ...]
     loop: LoopNode
     results: tuple[Var, ...]
+    needs_recheck: bool = False  # a total that has left the loop is only right if it is finite
 
     def rewritten(self, notes: Notes, rewrite: Callable[[Rewriter, LoopNode], object]) -> "Version":
-        """`rewrite` adds to a scope what replaces the loop."""
-        scope = Rewriter(notes)
+        """`rewrite` adds to a scope what replaces the loop, and returns True for a recheck."""
+        scope, needs_recheck = Rewriter(notes), self.needs_recheck
         for node in self.nodes:
             if node is self.loop:
-                rewrite(scope, self.loop)
+                needs_recheck |= rewrite(scope, self.loop) is True
             else:
                 scope.keep(node)
-        (loop,) = (node for node in scope.nodes if isinstance(node, LoopNode))
-        return Version(tuple(scope.nodes), loop, tuple(map(scope.now, self.results)))
+        *_, loop = (node for node in scope.nodes if isinstance(node, LoopNode))
+        return Version(tuple(scope.nodes), loop, tuple(map(scope.now, self.results)), needs_recheck)

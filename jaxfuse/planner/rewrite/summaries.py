@@ -5,7 +5,7 @@ it, so the loop can stack the terms instead. The sum, and all that follows from 
 for all steps at once, after the loop. Terms that no carry has a part in need not even be stacked.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 import jax
@@ -24,7 +24,42 @@ from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 def sink_summaries(extent: int, scope: Rewriter, loop: LoopNode) -> None:
     """Those along a dimension of at least this extent, if their terms are not too many to stack."""
-    summaries = _Summaries(loop, extent)
+    sums = (node for node in _spare(loop) if terms_of(node))
+    _sink([n.output for n in sums if max(Reduction(n).extents) >= extent], scope, loop)
+
+
+def recompute_ys(elements: Iterable[Var], scope: Rewriter, loop: LoopNode) -> None:
+    """Those of these `ys` that no carry has a part in are computed after the loop instead."""
+    carried = _carried(loop)
+    _sink([var for var in elements if var not in carried], scope, loop)
+
+
+def stacked(element: Var, loop: LoopNode) -> Stacked:
+    """A new one of a scan's `ys`."""
+    whole = compat.trace_like(loop.eqn, partial(_repeated, loop), [element.aval]).out_avals[0]
+    return Stacked(element, support.var_of(whole))
+
+
+def _spare(loop: LoopNode) -> list[Node]:
+    """The nodes that no later step needs."""
+    needed = set(loop.makers([*(carry.next for carry in loop.carries), *_pinned(loop)]))
+    return [] if loop.is_map else [n for n in loop.body if n.kind != "step" and n not in needed]
+
+
+def _carried(loop: LoopNode) -> set[Var]:
+    """The arrays that only the loop itself can compute."""
+    state = [loop.control.count, *(carry.current for carry in loop.carries), *_pinned(loop)]
+    return computed_from((node for node in loop.body if node.kind != "step"), state)
+
+
+def _pinned(loop: LoopNode) -> list[Var]:
+    """The results of the nodes that cannot leave, whatever they depend on."""
+    nodes = (node for node in loop.body if isinstance(node, LoopNode) or node.kind == kinds.TRAP)
+    return [var for node in nodes for var in node.outputs]
+
+
+def _sink(first: Iterable[Var], scope: Rewriter, loop: LoopNode) -> None:
+    summaries = _Summaries(loop, first)
     if summaries.lost and summaries.fit_memory():
         summaries.sink(scope)
     else:
@@ -32,19 +67,11 @@ def sink_summaries(extent: int, scope: Rewriter, loop: LoopNode) -> None:
 
 
 class _Summaries:
-    def __init__(self, loop: LoopNode, extent: int) -> None:
+    def __init__(self, loop: LoopNode, first: Iterable[Var]) -> None:
+        """The `first` arrays leave the loop, and so do the `ys` that follow from them."""
         self.loop = loop
         self.xs = {node.output: node.inputs[0] for node in loop.body if node.kind == "step"}
-        nodes = [node for node in loop.body if node.kind != "step"]
-        loops = [node for node in nodes if isinstance(node, LoopNode)]
-        needed = set(
-            loop.makers([*(c.next for c in loop.carries), *(v for n in loops for v in n.inputs)])
-        )
-        spare = [] if loop.is_map else [node for node in nodes if node not in needed]
-        long = (n.output for n in spare if terms_of(n) and max(Reduction(n).extents) >= extent)
-        self.late = computed_from(spare, long)
-        state = [loop.control.count, *(carry.current for carry in loop.carries)]
-        self.carried = computed_from(nodes, [*state, *(v for node in loops for v in node.outputs)])
+        self.late, self.carried = computed_from(_spare(loop), first), _carried(loop)
         self.lost = [y for y in loop.ys if y.element in self.late]
         self.kept = [y for y in loop.ys if y.element not in self.late]
         self.at_hand = self.xs | {y.element: y.whole for y in self.kept}
@@ -80,26 +107,30 @@ class _Summaries:
         return not is_huge and needed <= sum(var.nbytes for var in stored)
 
     def sink(self, scope: Rewriter) -> None:
-        loop, length = self.loop, self.loop.control.length
-        added = [Stacked(var, self._with_time(var)) for var in self.terms]
+        loop = self.loop
+        added = [stacked(var, loop) for var in self.terms]
         scope.add_loop(loop, loop.body, ys=[*self.kept, *added])
-        stacked = {var: scope.now(whole) for var, whole in self.at_hand.items()}
-        stacked |= {y.element: scope.now(y.whole) for y in added}
+        wholes = {var: scope.now(whole) for var, whole in self.at_hand.items()}
+        wholes |= {y.element: scope.now(y.whole) for y in added}
         same: dict[Var, Var] = {}  # on all steps
         for node in self.moved:
-            axes = tuple(0 if var in stacked else None for var in node.inputs)
+            axes = tuple(0 if var in wholes else None for var in node.inputs)
             function: Callable[..., list[Array]] = partial(_compute, node)
-            if maps := 0 in axes or not self.late.isdisjoint(node.outputs):
-                function = jax.vmap(function, axes, axis_size=length)
-            inputs = [stacked.get(var) or same.get(var, var) for var in node.inputs]
+            if maps := 0 in axes:
+                function = jax.vmap(function, axes)
+            inputs = [wholes.get(var) or same.get(var, var) for var in node.inputs]
             for var, copy in zip(node.outputs, scope.call(node.eqn, function, inputs), strict=True):
                 copy.is_named |= var.is_named
-                (stacked if maps else same)[var] = copy
-        scope.replaced |= {y.whole: stacked[y.element] for y in self.lost}
+                (wholes if maps else same)[var] = copy
+        for y in self.lost:
+            if y.element not in wholes:
+                element = same.get(y.element, y.element)
+                (wholes[y.element],) = scope.call(loop.eqn, partial(_repeated, loop), [element])
+            scope.replaced[y.whole] = wholes[y.element]
 
-    def _with_time(self, var: Var) -> Var:
-        stack = lambda x: [lax.broadcast(x, (self.loop.control.length or 0,))]
-        return support.var_of(compat.trace_like(self.loop.eqn, stack, [var.aval]).out_avals[0])
+
+def _repeated(loop: LoopNode, element: Array) -> list[Array]:
+    return [lax.broadcast(element, (loop.control.length or 0,))]
 
 
 def _only_grows(var: Var) -> bool:

@@ -20,7 +20,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core.primitives import add_jaxvals_p
 
+from jaxfuse import compat
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import C128, F64
 from jaxfuse.planner.analyse.carries import totals_in
@@ -28,7 +30,8 @@ from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.uses import linear_in
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant, constant_in
-from jaxfuse.planner.rewrite.recheck import can_recheck, recheck
+from jaxfuse.planner.read import decompositions, support
+from jaxfuse.planner.rewrite.recheck import can_recheck
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 from jaxfuse.planner.rules.reductions import Reduction
 
@@ -40,11 +43,11 @@ Shares = dict[Lanes, Array]
 """An array as the sum over some leading dimensions of others, by the extents of those."""
 
 
-def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> None:
+def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> bool:
+    """Tells whether the totals need a recheck."""
     sinker = _Sinker(can_recheck(loop))
     sinker.sink(sunk, scope, loop)
-    if sinker.needs_recheck:
-        recheck(scope, loop)
+    return sinker.needs_recheck
 
 
 @dataclass
@@ -67,7 +70,8 @@ class _Sinker:
         for carry in (carry for carry in draft.carries if carry in candidates):
             if increments := self._increments(body, draft, carry, sunk_now):
                 accumulators[carry] = {
-                    lanes: _accumulator(body, loop, x) for lanes, x in increments.items()
+                    lanes: accumulator(body, loop, x.shape, x.dtype, _add_increment, [x])
+                    for lanes, x in increments.items()
                 }
                 carries.remove(carry)
                 carries += accumulators[carry].values()
@@ -155,19 +159,19 @@ def _shares(
 ) -> Shares:
     """Those of a node's result, from the shares of its linear inputs and its other inputs whole."""
     if node.kind == "dot_general":
-        return _of_product(Reduction(node), lanes, *(_wide(whole[var]) for var in node.inputs))
+        return _of_product(Reduction(node), lanes, *(wide(whole[var]) for var in node.inputs))
 
     def shares_of(var: Var) -> Shares:
         if var in shares:
             return shares[var]
-        return {} if constant_in(var) == 0 else {(): _wide(whole[var])}
+        return {} if constant_in(var) == 0 else {(): wide(whole[var])}
 
     inputs = {n: shares_of(node.inputs[n]) for n in linear}
     if node.kind == "reduce_sum":
         return _of_sum(Reduction(node), lanes, inputs[0])
     others = {n: whole[var] for n, var in enumerate(node.inputs) if n not in linear}
     if node.kind in ("mul", "div"):
-        (factor,) = map(_wide, others.values())
+        (factor,) = map(wide, others.values())
         by = factor if node.kind == "mul" else lax.div(jnp.ones_like(factor), factor)
         return {k: _on_each_lane(k, partial(lax.mul, by), x) for k, x in inputs[linear[0]].items()}
     result = Shares()
@@ -188,9 +192,14 @@ def _apply(node: Node, others: Mapping[int, Array], shares: Mapping[int, Array])
         return share
     given = {**others, **shares}
     operands = [
-        given[n] if n in given else jnp.zeros_like(var.aval, _wide_dtype(var.dtype))
+        given[n]
+        if n in given
+        else decompositions.zeros(var.aval.update(dtype=wide_dtype(var.dtype), weak_type=False))
         for n, var in enumerate(node.inputs)
     ]
+    if node.kind == "scatter-add":  # whose parameters hold an addition of the narrow type
+        dims, mode = node.params["dimension_numbers"], node.params["mode"]
+        return lax.scatter_add(operands[0], operands[1], operands[2], dims, mode=mode)
     params = node.eqn.primitive.get_bind_params(node.eqn.params)
     result: Array = node.eqn.primitive.bind(*operands, **params)
     return result
@@ -220,7 +229,7 @@ def _of_product(product: Reduction, lanes: Sequence[int], left: Array, right: Ar
     batch = product.node.params["dimension_numbers"][1]
     summed = [[d for n, d in enumerate(dims) if n not in lanes] for dims in product.reduced]
     kept = [[*(dims[n] for n in lanes), *shared] for dims, shared in zip(product.reduced, batch)]
-    dtype = _wide_dtype(product.node.output.dtype)
+    dtype = wide_dtype(product.node.output.dtype)
     share = lax.dot_general(
         left, right, ((summed[0], summed[1]), (kept[0], kept[1])), preferred_element_type=dtype
     )
@@ -231,25 +240,57 @@ def _on_each_lane(key: Lanes, function: Callable[..., Array], shares: object) ->
     return reduce(lambda f, _: jax.vmap(f), key, function)(shares)
 
 
-def _accumulator(body: Rewriter, loop: LoopNode, increment: Var) -> Carried:
-    current = increment.like()
-    (following,) = body.call(loop.eqn, lambda x, y: [lax.add(x, y)], [current, increment])
-    zero = constant(0, increment.dtype, increment.shape)
-    zero.aval = increment.aval
-    return Carried(zero, current, following, increment.like())
+def applied_to_sums(
+    nodes: Mapping[Node, Sequence[int]],
+    total: Carried,
+    sums: Mapping[Var, Array],
+    whole: Mapping[Var, Array],
+) -> Array:
+    """What linear nodes add to a total, given the sums over all steps of their linear inputs."""
+    shares: dict[Var, Shares] = {total.current: {}, **{var: {(): x} for var, x in sums.items()}}
+    for node, linear in nodes.items():
+        shares[node.output] = _shares(node, linear, (), shares, whole)
+    return shares[total.next][()]
+
+
+def accumulator(
+    body: Rewriter,
+    loop: LoopNode,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    add: Callable[..., list[Array]],
+    added: Sequence[Var],
+) -> Carried:
+    """A wide carry that starts at zero, and that each step takes to `add(carry, *added)`."""
+
+    def zeros(like: Array) -> list[Array]:
+        with jax.enable_x64():
+            fits = like.shape == shape  # then it keeps the sharding too
+            return [jnp.zeros_like(like, wide_dtype(dtype), None if fits else shape)]
+
+    current = support.var_of(compat.trace_like(loop.eqn, zeros, [added[0].aval]).out_avals[0])
+    (following,) = body.call(loop.eqn, add, [current, *added])
+    zero = constant(0, current.dtype, shape)
+    zero.aval = current.aval
+    return Carried(zero, current, following, following.like())
+
+
+def _add_increment(share: Array, increment: Array) -> list[Array]:
+    """As a cotangent is added, so that a share is changed in place if the increment is sparse."""
+    return [add_jaxvals_p.bind(share, increment)]
 
 
 def _finish(keys: Sequence[Lanes], init: Array, *finals: Array) -> list[Array]:
     with jax.enable_x64():
         pairs = zip(keys, finals, strict=True)
         total = reduce(lax.add, (lax.reduce_sum(x, range(len(key))) for key, x in pairs))
-        return [lax.convert_element_type(lax.add(_wide(init), total), init.dtype)]
+        return [lax.convert_element_type(lax.add(wide(init), total), init.dtype)]
 
 
-def _wide(x: Array) -> Array:
-    return lax.convert_element_type(x, _wide_dtype(x.dtype))
+def wide(x: Array) -> Array:
+    return lax.convert_element_type(x, wide_dtype(x.dtype))
 
 
-def _wide_dtype(dtype: np.dtype) -> np.dtype:
+def wide_dtype(dtype: np.dtype) -> np.dtype:
     """Integers wrap around alike in any order, and stay as they are."""
     return {"float": F64, "complex": C128}.get(dtypes.kind(dtype), dtype)

@@ -1,16 +1,28 @@
 """The passes in order, and the versions of a loop that they give."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
-from jaxfuse.planner.analyse.facts import Facts
+import numpy as np
+
+from jaxfuse.planner import limits
+from jaxfuse.planner.analyse.facts import Facts, analyse
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.rewrite.counters import count_by_step
+from jaxfuse.planner.rewrite.early_exit import exit_early
+from jaxfuse.planner.rewrite.fission import split_off_shared
 from jaxfuse.planner.rewrite.hoist import hoist
+from jaxfuse.planner.rewrite.prune import drop_dead, drop_invariants
+from jaxfuse.planner.rewrite.recheck import rechecked
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.summaries import sink_summaries
+from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
 from jaxfuse.planner.rewrite.totals import sink_totals
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
@@ -18,14 +30,41 @@ SHORTEST_SUNK = 8  # terms of a reduction, below which a thread might as well do
 MOST_SUNK_VERSIONS = 4
 
 
-def simplified(loop: LoopNode, notes: Notes) -> Version:
-    """The loop after the passes that always pay."""
-    version = Version((loop,), loop, loop.outputs)
+def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
+    """The loop after the passes that always pay, for those of its outputs that are used."""
+    version = Version((loop,), loop, tuple(used))
+    version = _applied(version, notes, "drop_invariants", drop_invariants)
     version = _applied(version, notes, "count_by_step", count_by_step)
+    version = _applied(version, notes, "drop_dead", partial(drop_dead, version.results))
     return _applied(version, notes, "hoist", hoist)
 
 
-def sunk_versions(version: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
+def with_lanes_apart(version: Version, notes: Notes) -> Version:
+    """It comes last, as a total that lanes share would keep them in lockstep until it is sunk."""
+    version = _applied(version, notes, "exit_early", exit_early)
+    return _applied(version, notes, "split_off_shared", split_off_shared)
+
+
+def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
+    """The versions in which lanes no longer meet in some sums and scatters. None has a refusal."""
+    tables = [
+        [each, *_without_sums(each, analyse(each.loop), notes)]
+        for each in _without_tables(plain, notes)
+    ]
+    versions = [] if _has_refusal(plain) else list(_without_sums(plain, facts, notes))
+    for version in _within_memory(versions, tables, plain.loop) if tables else versions:
+        yield rechecked(version, plain, notes) if version.needs_recheck else version
+
+
+def _without_tables(plain: Version, notes: Notes) -> list[Version]:
+    if not any(map(tables_in, plain.loop.nest())):
+        return []
+    ways = Way if any(loop.control.length for loop in plain.loop.nest()) else [Way.SHARE]
+    versions = (_applied(plain, notes, "sink_tables", partial(sink_tables, way)) for way in ways)
+    return [each for each in versions if _state(each) != _state(plain) and not _has_refusal(each)]
+
+
+def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
     """Versions with ever more dimensions freed of their reductions, the longest first.
 
     Which is best is left to the ranking. In the gradient of a selective scan, the sum over 1,536
@@ -40,14 +79,53 @@ def sunk_versions(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
         totals = partial(sink_totals, {r.node.output: long[r] for r in sums})
         sunk = _applied(version, notes, "sink_totals", totals)
         sunk = _applied(sunk, notes, "sink_summaries", partial(sink_summaries, extent))
-        if not all(loop.is_as_written for loop in sunk.loop.nest()):
+        if _state(sunk) != _state(version):
             yield sunk
+
+
+def _within_memory(
+    others: list[Version], tables: list[list[Version]], loop: LoopNode
+) -> list[Version]:
+    """Those that fit the tightest bound that some way with the tables fits.
+
+    A way is judged by its last version, from which all that can leave has left.
+    """
+    xs = {node.inputs[0] for node in loop.body if node.kind == "step"}
+    kept = sum(var.nbytes for var in (*xs, *loop.outputs))
+
+    def added(version: Version) -> int:
+        """An array of the type of one of the `xs` can take its place, if that is a residual."""
+        new = _types(version.loop.outputs) - _types(loop.outputs) - _types(xs)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in new.elements())
+
+    least = min(added(way[-1]) for way in tables)
+    bounds = (share * kept for share in limits.ADDED_MEMORY)
+    room = next((bound for bound in bounds if least <= bound), limits.SPARE_BYTES)
+    return [each for each in chain(others, *tables) if added(each) <= room]
+
+
+def _types(arrays: Iterable[Var]) -> Counter[tuple[tuple[int, ...], np.dtype]]:
+    return Counter((var.shape, var.dtype) for var in arrays)
+
+
+def _has_refusal(version: Version) -> bool:
+    return any(node.refusal for node in version.loop.operations())
+
+
+def _state(version: Version) -> set[Var]:
+    """What a pass changes if it sinks anything."""
+    carried = {carry.current for loop in version.loop.nest() for carry in loop.carries}
+    return carried.union(y.element for y in version.loop.ys)
 
 
 def _applied(
     version: Version, notes: Notes, name: str, rewrite: Callable[[Rewriter, LoopNode], object]
 ) -> Version:
     result = version.rewritten(notes, rewrite)
-    given = (var for node in version.nodes for var in node.inputs if var.node not in version.nodes)
+    read = [
+        *version.results,
+        *(v for node in version.nodes for v in (*node.inputs, *node.operands)),
+    ]
+    given = (var for var in read if var.node not in version.nodes)
     verifier.check(name, verifier.faults_in(result.nodes, result.results, given))
     return result

@@ -3,13 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxfuse.ir.affine import Position
-from jaxfuse.ir.plan import Value
+import numpy as np
+
+from jaxfuse.ir.affine import Position, bounds_checks
+from jaxfuse.ir.dtypes import F32, F64, is_exact
+from jaxfuse.ir.plan import Buffer, Table, Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.table import RULES, Asking, Element, ElementRule, T
 from jaxfuse.planner.rules.values import Values
+
+TABLE_ENTRIES = 256  # of a constant that becomes part of the code
+MOST_TABLES = 24  # of a plan, so that they fit the 64 KiB of constant memory
 
 
 class Misfit(Exception):
@@ -25,6 +31,9 @@ class Evaluator:
         self.rules: dict[Node, ElementRule] = {}  # in place of those of the table
         self.joins: list[tuple[Node, Position]] = []  # concatenations, as they were asked for
         self.limit = limit  # on `effort`
+        # Worth it for a loop, though other values then take another kernel.
+        self.embeds_constants = False
+        self._tables: dict[Var, Table] = {}
         self._in_memory = in_memory
 
     @property
@@ -65,7 +74,23 @@ class Evaluator:
             return known
         if var in self.held:
             return self.held[var](position)
+        if self.embeds_constants and var.contents is not None and var.size <= TABLE_ENTRIES:
+            return self._entry(var, var.contents, position)
         return self.values.load(var.buffer, position) if self._in_memory(var) else None
+
+    def _entry(self, var: Var, contents: np.ndarray, position: Position) -> Value:
+        if not all(coordinate.is_constant for coordinate in position):
+            return self.values.load(self._table(var, contents), position)
+        is_outside = bounds_checks(position, var.shape)
+        entry = 0 if is_outside else contents[tuple(c.offset for c in position)]
+        return self.values.const(entry, var.dtype)
+
+    def _table(self, var: Var, contents: np.ndarray) -> Buffer:
+        """Or else the operand, as where C++ has no constant expression for an entry."""
+        is_plain = is_exact(var.dtype) or (var.dtype in (F32, F64) and np.isfinite(contents).all())
+        if is_plain and var not in self._tables and len(self._tables) < MOST_TABLES:
+            self._tables[var] = Table(var.shape, var.dtype, contents.tobytes())
+        return self._tables.get(var, var.buffer)
 
     def _ask(self, var: Var, position: Position) -> Asking[Value]:
         node = var.node

@@ -153,12 +153,12 @@ def scattered_places(node: Node) -> int:
 
 def _scatter_objection(node: Node) -> Refusal | None:
     combine, function = _SCATTER_OPS[node.kind], node.params["update_jaxpr"]
-    if scattered_places(node) > limits.SCATTERED:
-        return refusal(Cause.TOO_MANY_PLACES, limit=limits.SCATTERED)
     if combine and node.output.dtype not in OPS[combine].dtypes:
         return refusal(Cause.NO_FORM_FOR_DTYPE, dtype=node.output.dtype)
     if not _is_just(combine, function):  # as in `x.at[i].apply(f)`
         return refusal(Cause.UNKNOWN_PARAMETER, name="update_jaxpr", value=function)
+    if scattered_places(node) > limits.SCATTERED:  # last, since a rewrite can lift this one
+        return refusal(Cause.TOO_MANY_PLACES, limit=limits.SCATTERED)
     return None
 
 

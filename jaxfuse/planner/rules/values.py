@@ -1,5 +1,6 @@
 """Makes the values of one plan, each only once, and keeps index arithmetic symbolic."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import reduce
 from typing import Any
@@ -138,6 +139,8 @@ class Values:
             source = arguments[0].scalar
             if source == 0 or dtypes.kind(source.dtype) != "float":  # no subnormal to lose
                 return self.const(op.evaluate(dtype, np.asarray(source)), dtype)
+        if op.name == "div" and (factor := _exact_reciprocal(arguments[1])) is not None:
+            return self.apply("mul", arguments[0], self.const(factor, dtype))
         if not all(isinstance(argument, Const | Index) for argument in arguments):
             return None
         affines = [affine for a in arguments if (affine := affine_of(a)) is not None]
@@ -172,6 +175,14 @@ def affine_of(value: Value) -> Affine | None:
 
 def is_false(value: Value) -> bool:
     return isinstance(value, Const) and not value.scalar
+
+
+def _exact_reciprocal(divisor: Value) -> float | None:
+    """That of a power of two, if neither is near the ends of its range."""
+    if not isinstance(divisor, Const) or divisor.dtype not in (dtypes.F32, dtypes.F64):
+        return None
+    mantissa, exponent = math.frexp(divisor.scalar.item())
+    return 1 / divisor.scalar.item() if abs(mantissa) == 0.5 and abs(exponent) < 64 else None
 
 
 def _index_arithmetic(name: str, a: Affine, *others: Affine) -> Affine | None:

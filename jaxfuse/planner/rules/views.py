@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jaxfuse.ir.affine import ZERO, Affine, Position, Remainder, bounds_checks, reshaped
 from jaxfuse.ir.plan import Value
 from jaxfuse.planner import limits
+from jaxfuse.planner.graph.kinds import TRAP
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import is_none, understands
@@ -43,6 +44,12 @@ _CONSTRAINT = understands("sharding context_mesh unconstrained_dims", layout=is_
 def _reshape(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     source = node.inputs[0]
     return (yield source, reshaped(position, out.shape, source.shape))
+
+
+@rule(TRAP, Family.VIEW, None)
+def _trap(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    yield node.inputs[1], ()  # the loop notes it
+    return (yield node.inputs[0], position)
 
 
 @rule("broadcast_in_dim", Family.VIEW, understands("shape broadcast_dimensions sharding"))

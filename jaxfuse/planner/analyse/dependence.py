@@ -1,0 +1,44 @@
+"""What depends on what in a whole nest, across its steps too: liveness, and divergence."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.graph.nodes import Var
+
+
+def live_in(loop: LoopNode, used: Iterable[Var]) -> set[Var]:
+    """All that some of a loop's outputs need."""
+    return _reached(used, dict(_sources(loop)))
+
+
+def diverging_in(loop: LoopNode, votes: Iterable[Var], in_lockstep: bool) -> set[Var]:
+    """All that the results of some votes have a say in. In lockstep that is not when it ends."""
+    users: dict[Var, list[Var]] = {}
+    for var, sources in _sources(loop):
+        is_trap = var.node is not None and var.node.kind == kinds.TRAP  # whose test changes nothing
+        for source in sources[:1] if is_trap else sources:
+            users.setdefault(source, []).append(var)
+    for test in loop.control.tests if in_lockstep else ():
+        users.pop(test, None)
+    return _reached(votes, users)
+
+
+def _sources(nest: LoopNode) -> Iterator[tuple[Var, Sequence[Var]]]:
+    for node in nest.operations():
+        yield from ((var, node.inputs) for var in node.outputs)
+    for loop in nest.nest():
+        for carry in loop.carries:
+            yield carry.current, (carry.init, carry.next)
+            yield carry.final, (carry.current, *loop.control.tests)
+        yield from ((y.whole, (y.element,)) for y in loop.ys)
+
+
+def _reached(starts: Iterable[Var], edges: Mapping[Var, Sequence[Var]]) -> set[Var]:
+    found = set(starts)
+    stack = list(found)
+    while stack:
+        fresh = set(edges.get(stack.pop(), ())) - found
+        found |= fresh
+        stack += fresh
+    return found

@@ -1,0 +1,91 @@
+"""Loops in Equinox's style, which run while any lane of their vmaps is active, and mask others."""
+
+from fuzz.nests import Loop, While, per_lane, vmapped
+from fuzz.scope import NAMES
+from jaxfuse.ir.dtypes import F32, I32
+
+MODULUS = 13  # of all state
+STEPS = 6
+
+
+def write(scope):
+    counts = [scope.rng.choice([2, 5, 5, 33]), scope.rng.choice([3, 5])]
+    return _under_vmaps(scope, counts[: scope.rng.choice([0, 1, 1, 1, 2])])
+
+
+def _under_vmaps(scope, counts):
+    if counts:
+        return vmapped(scope, counts[0], lambda lanes: _under_vmaps(lanes, counts[1:]))
+    rng = scope.rng
+    x = per_lane(scope, rng.choice([(), (), (3,), (5,)]), rng.choice([F32, I32]), (-9, 9))
+    if scope.chance(0.75):
+        return _solve(scope, x, rng.choice([0, 0, 1]))
+    loop = Loop(scope, 2)
+    state = loop.carry(x, MODULUS)
+    loop.update(state, _solve(loop, state, 0)[0])
+    return list(loop.close().values())
+
+
+def _solve(scope, x, depth):
+    """The first result is like `x`."""
+    return scope.rng.choice([_by_equinox, _by_equinox, _by_hand, _of_one_problem])(scope, x, depth)
+
+
+def _by_equinox(scope, x, depth):
+    rng, has_buffer = scope.rng, scope.chance(0.5)
+    kind = rng.choice(["lax", "checkpointed"])
+    most = rng.choice([3, 20] + [None] * (kind == "lax"))
+    options = f"kind={kind!r}, max_steps={most}" + ", buffers=lambda s: s[1][1]" * has_buffer
+    loop = While(scope, STEPS, f"library.while_loop({{}}, {{}}, {{}}, {options})")
+    state = loop.carry(x, MODULUS)
+    loop.update(state, new := _step(loop, state, depth))
+    if has_buffer:
+        shape = (rng.choice([STEPS, 40]), *x.shape)
+        saved = loop.carry(scope.let(f"jnp.zeros({shape}, {NAMES[x.dtype]})"), MODULUS)
+        loop.lines.append(f"{saved} = {saved}.at[{loop.counter}].set({new})")
+    steps = loop.carry(scope.let("i32(0)"), STEPS)
+    loop.update(steps, loop.let(f"{steps} + 1"))
+    loop.test = _active(loop, state)
+    first, *others = loop.close().values()
+    return [first, *(y for y in others if scope.chance(0.7))]
+
+
+def _by_hand(scope, x, depth):
+    """Its count of steps is shared, so that of the slowest lane."""
+    loop = While(scope, STEPS)
+    state, steps = loop.carry(x, MODULUS), loop.carry(scope.let("i32(0)"), STEPS)
+    active = _active(loop, state)
+    loop.update(state, loop.let(f"jnp.where({active}, {_step(loop, state, depth)}, {state})"))
+    loop.update(steps, loop.let(f"{steps} + 1"))
+    loop.test = f"library.unvmap_any({active})"
+    return list(loop.close().values())[: 1 + scope.chance(0.3)]
+
+
+def _of_one_problem(scope, x, depth):
+    """All elements of a lane's own vector count, and none of them is masked."""
+    loop = While(scope, STEPS)
+    state, bounds = loop.carry(x, MODULUS), per_lane(scope, x.shape, I32, (0, STEPS))
+    active = f"{loop.counter} < {bounds}"
+    new = _step(loop, state, depth)
+    loop.update(state, loop.let(f"jnp.where(jnp.any({active}), {new}, {state})"))
+    loop.test = f"library.unvmap_any({active})"
+    return list(loop.close().values())
+
+
+def _active(loop, state):
+    """A lane that is done stays so."""
+    in_time = f"({loop.counter} < {per_lane(loop.outer, (), I32, (0, STEPS))})"
+    return loop.rng.choice([in_time, f"{in_time} & (jnp.ravel({state})[0] % 5 != 0)"])
+
+
+def _step(loop, x, depth):
+    x = _solve(loop, x, depth - 1)[0] if depth else x
+    terms = [loop.counter, 2, f"jnp.max({x})", f"jnp.flip({x})"]
+    new = loop.summed([x, 1, loop.rng.choice(terms)], x.dtype, MODULUS)
+    if loop.chance(0.6):
+        return new
+    needed = loop.let(f"jnp.ravel({x})[0] > {loop.rng.randrange(MODULUS)}")
+    masked = f"lambda x: jnp.where({needed}, -x, x)"
+    return loop.let(
+        f"lax.cond(library.unvmap_any({needed}), {masked}, lambda x: x, {new})", MODULUS
+    )
