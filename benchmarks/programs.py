@@ -25,8 +25,12 @@ def count_kernels(text):
 
 
 def count_loops(text):
-    """The loops in the compiled `text` that XLA runs."""
-    return len(re.findall(r" while\(", text))
+    """The loops in the compiled `text` that XLA runs, less those that it would after an error."""
+    return sum("jaxfuse_recheck" not in line for line in re.findall(r" while\(.*", text))
+
+
+def has_callbacks(text):
+    return bool(re.search(r'custom_call_target="xla_\w*python\w*callback', text))
 
 
 def large_xla_kernels(text):

@@ -1,7 +1,7 @@
 """Draws the charts and fills in the tables of the docs from the results in benchmarks/results.
 
-A table goes between the lines `<!-- table: NAME -->` and `<!-- end table -->` of
-docs/performance.md. Where several files hold the same figure, the latest run counts.
+A table goes between the lines `<!-- table: NAME -->` and `<!-- end table -->` of a page in
+docs. Where several files hold the same figure, the latest run counts.
 """
 
 import argparse
@@ -49,7 +49,10 @@ def tables(runs):
             members = {name: row for name, row in rows.items() if row["family"] == family}
             found[family] = (_models if family == "model" else _workloads)(members)
         found["variety"] = _variety({n: r for n, r in rows.items() if r["family"] == "variety"})
-        found["programs"] = _programs({n: r for n, r in rows.items() if r["family"] == "programs"})
+        programs = {name: row for name, row in rows.items() if row["family"] == "programs"}
+        small = {name: row for name, row in programs.items() if row.get("fits_a_thread")}
+        found["libraries"] = _programs(small)
+        found["programs"] = _programs({n: r for n, r in programs.items() if n not in small})
     if run := runs.get("overheads"):
         lines = [
             (name, _us(row, "jit"), _us(row, "jaxfuse"), f"{1 / results.speedup(row):.2f}")
@@ -92,15 +95,16 @@ def _workloads(rows):
 
 def _programs(rows):
     def cells(row):
-        seconds = row.get("build_seconds")
+        seconds, memory = row.get("build_seconds"), row["peak_bytes"]
         return (
             *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
             *(_target(row), row["kernels"], row["xla_loops"]),
             f"{seconds['jit']:.1f} / {seconds['jaxfuse']:.1f}" if seconds else "",
+            f"{memory['jaxfuse'] / memory['jit']:.2f}x",
         )
 
     heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "kernels", "loops left to XLA"
-    return _by_workload((*heading, "compile s, `jax.jit` / jaxfuse"), rows, cells)
+    return _by_workload((*heading, "compile s, `jax.jit` / jaxfuse", "peak memory"), rows, cells)
 
 
 def _models(rows):
@@ -188,8 +192,8 @@ def main(argv=None):
     if "sweeps" in runs:
         charts.sweeps(runs["sweeps"], ("lanes", "steps"), images / "loop_sweeps.png")
         charts.sweeps(runs["sweeps"], ("length", "rows"), images / "row_sweeps.png")
-    page = options.docs / "performance.md"
-    page.write_text(fill(page.read_text(), tables(runs)))
+    for page in options.docs.glob("*.md"):
+        page.write_text(fill(page.read_text(), tables(runs)))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ class Trial:
             # that is compiled after the baseline gets the same ones.
             after = self.compiled.get("jit") if workload.family == "model" else None
             self.compiled[name] = pool.submit(self._compile, name, variant, after)
+        self.jitted = pool.submit(self._jitted_with_callbacks)
 
     def measure(self, seconds, bandwidth, profile=False):
         """Checks and times each variant. A rival that fails is only noted."""
@@ -120,6 +121,17 @@ class Trial:
                 checks.comparator(result.shape, result.dtype, self.workload.flips)
         return compiled
 
+    def _jitted_with_callbacks(self):
+        """JAX calls such a program through Python if it was compiled ahead, which users do not."""
+        if not programs.has_callbacks(self.compiled["jit"].result().as_text()):
+            return {}
+        variants = main_variants(self.workload)
+        jitted = {name: self.workload.jit(variant.fn) for name, variant in variants.items()}
+        with _TRACING:
+            for function in jitted.values():
+                jax.block_until_ready(function(*self._own(self.make_args.result()())))
+        return jitted
+
     def _check(self, name, args, expected):
         results = self._call(name, args)
         check = checks.compare(self.workload, results, expected)
@@ -145,7 +157,8 @@ class Trial:
         ]
 
     def _batch(self, name, args):
-        program, args, donated = self.compiled[name].result(), self._own(args), self.workload.donate
+        program = self.jitted.result().get(name) or self.compiled[name].result()
+        args, donated = self._own(args), self.workload.donate
         if not donated:
             return timing.back_to_back(program, *args)
 

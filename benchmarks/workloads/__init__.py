@@ -27,9 +27,14 @@ TARGETS = {
     row["workload"]: {"max_kernels": int(row["max_kernels"]), "target_us": int(row["target_us"])}
     for row in _read("targets.csv")
 }
-# The family that a program is most like, and the microseconds a call to reach on an H100.
+# The family that a program is most like, the microseconds a call to reach on an H100, and whether
+# its problems are independent and small.
 PROGRAM_TARGETS = {
-    row["workload"]: {"kind": row["kind"], "target_us": int(row["target_us"])}
+    row["workload"]: {
+        "kind": row["kind"],
+        "target_us": int(row["target_us"]),
+        "fits_a_thread": row["fits_a_thread"] == "yes",
+    }
     for row in _read("program_targets.csv")
 }
 
