@@ -85,7 +85,6 @@ class Tuning:
     sharing_occupancy: int = 256  # the least that it leaves
 
     # ---- While loops that lanes leave at different times ----
-    divergent_instructions: int = 128  # of a plan, past which the next three hold
+    divergent_instructions: int = 128  # of a plan, past which the next two hold
     divergent_warps: int = 4  # for each multiprocessor, before a warp is given more lanes
     divergent_block: int = 64  # threads, where the lanes keep the GPU busy
-    divergent_occupancy: int = 0  # that registers must leave room for, up to 1,024; 0: any

@@ -58,21 +58,16 @@ def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: G
         return Schedule(lanes, steps=steps)
     width = min(_width(plan, runs[-1], gpu), widest) if runs and not row.runs else 1
     occupancy = extent_of(plan.lanes) // width * row.threads / gpu.multiprocessors
-    if is_divergent:
-        block = _divergent_block(plan, occupancy, gpu)
-        resident = _resident_blocks(block, occupancy, gpu)
-    else:
-        block, resident = _block(occupancy, row, gpu), 0
+    block = _divergent_block(plan, occupancy, gpu) if is_divergent else _block(occupancy, row, gpu)
     lanes = Spread(runs, width, threads=block // row.threads)
     if all(loop.condition for loop in plan.loops):
         steps = power_below(tuning.while_instructions / max(plan.instructions * width, 1))
-        return Schedule(lanes, steps=min(steps, tuning.unroll), resident_blocks=resident)
+        return Schedule(lanes, steps=min(steps, tuning.unroll))
     return Schedule(
         lanes,
         row,
         steps=_unrolled_steps(plan, lanes, row, gpu, occupancy, gpu.bytes_in_flight),
         prefetch_iterations=tuning.prefetch_iterations if occupancy <= tuning.low_occupancy else 0,
-        resident_blocks=resident,
     )
 
 
@@ -104,12 +99,6 @@ def _divergent_block(plan: Plan, occupancy: float, gpu: Gpu) -> int:
     warp_bytes = WARP * min(sum(buffer.nbytes for buffer in plan.local_buffers), LOCAL_BYTES)
     warps = min(tuning.divergent_warps, max(gpu.l1_bytes // max(warp_bytes, 1), 1))
     return min(power_above(occupancy / warps), WARP)
-
-
-def _resident_blocks(block: int, occupancy: float, gpu: Gpu) -> int:
-    """Those that the compiler must leave registers for, if there are that many to run."""
-    threads = gpu.tuning.divergent_occupancy
-    return threads // block if block >= WARP and occupancy >= threads else 0
 
 
 def _width(plan: Plan, run: Run, gpu: Gpu) -> int:

@@ -22,7 +22,7 @@ from jaxfuse.planner.setting import Target
 def map_loops(graph: Graph, target: Target) -> Graph:
     """The graph with each loop mapped, or left to XLA as it was written."""
     scope = Rewriter(Notes(dict(graph.constants), graph.donated, target.platform))
-    read = {*graph.outputs, *(v for node in graph.nodes for v in (*node.inputs, *node.operands))}
+    read = {*graph.outputs, *(v for node in graph.nodes for v in node.sources)}
     for node in graph.nodes:
         loop = scope.keep(node)
         if not isinstance(loop, LoopNode):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from jaxfuse import compat
-from jaxfuse.planner.analyse.carries import computed_from_state, totals_in
+from jaxfuse.planner.analyse.carries import products_of_inputs, totals_in
 from jaxfuse.planner.analyse.uses import Use, uses_in
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
@@ -40,11 +40,6 @@ def _callbacks(loop: LoopNode) -> list[Node]:
     ]
 
 
-def _products_of_inputs(loop: LoopNode) -> list[Node]:
-    state = computed_from_state(loop)
-    return [n for n in loop.operations() if n.kind == "dot_general" and n.output not in state]
-
-
 def _predicates(loop: LoopNode) -> list[Node]:
     uses = uses_in(loop, totals_in(loop))
     return [n for n in loop.operations() if terms_of(n) > FEW and Use.PREDICATE in uses[n.output]]
@@ -60,7 +55,7 @@ _ADVICE = {
         "return the values from the loop, and print them or pass them on after it", _callbacks, True
     ),
     Cause.PRODUCT_OF_INPUTS: _Advice(
-        "multiply before the loop, for all steps at once", _products_of_inputs
+        "multiply before the loop, for all steps at once", products_of_inputs
     ),
     Cause.PREDICATE_OVER_LANES: _Advice(
         "vmap a loop over one lane, so that each lane stops by itself", _predicates

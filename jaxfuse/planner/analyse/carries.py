@@ -6,7 +6,6 @@ from jaxfuse.ir import dtypes
 from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
-from jaxfuse.planner.refusal import Cause
 
 NUMBERS = dtypes.of_kind("signed", "unsigned", "float", "complex")
 
@@ -24,12 +23,13 @@ def counter_stride(carry: Carried) -> Var | None:
     return stride if first is counter and stride.constant is not None else None
 
 
-def computed_from_state(nest: LoopNode) -> set[Var]:
-    """The arrays that only the loop can give: not those made of `xs`, counters and constants."""
+def products_of_inputs(nest: LoopNode) -> list[Node]:
+    """The matrix products that need no loop, as they are made of `xs`, counters and constants."""
     counters = [carry for carry in nest.carries if counter_stride(carry)]
     found = {c.current for loop in nest.nest() for c in loop.carries if c not in counters}
     found.update(var for loop in nest.nest() for var in loop.outputs)
-    return computed_from(nest.operations(), found)
+    state = computed_from(nest.operations(), found)
+    return [n for n in nest.operations() if n.kind == "dot_general" and n.output not in state]
 
 
 def totals_in(loop: LoopNode) -> set[Carried]:
@@ -79,8 +79,7 @@ def _holds_once(node: Node, holders: set[Var]) -> bool:
 
 
 def _keeps_adding(node: Node, total: Var, carry: Carried) -> bool:
-    is_refused = node.refusal and node.refusal.cause is not Cause.TOO_MANY_PLACES
-    if is_refused or node.output.shape != total.shape:
+    if not node.is_understood or node.output.shape != total.shape:
         return False
     if node.kind == "scatter-add":
         return node.inputs[0] is total

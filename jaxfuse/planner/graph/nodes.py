@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxfuse import compat
 from jaxfuse.ir.plan import Buffer
-from jaxfuse.planner.refusal import Refusal
+from jaxfuse.planner.refusal import Cause, Refusal
 
 _THE_INPUTS: Any = object()
 
@@ -75,6 +75,16 @@ class Node:
     @property
     def output(self) -> Var:
         return self.outputs[0]
+
+    @property
+    def sources(self) -> tuple[Var, ...]:
+        """What it is computed from, by a kernel or by XLA."""
+        return (*self.inputs, *self.operands)
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether passes may reason about it. A scatter to too many places may yet be rewritten."""
+        return self.refusal is None or self.refusal.cause is Cause.TOO_MANY_PLACES
 
     @cached_property
     def number_of(self) -> dict[Var, int]:

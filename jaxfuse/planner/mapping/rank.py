@@ -11,7 +11,7 @@ from jaxfuse.ir.affine import along
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.analyse.axes import Role
-from jaxfuse.planner.analyse.carries import computed_from_state
+from jaxfuse.planner.analyse.carries import products_of_inputs
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.analyse.uses import Use
 from jaxfuse.planner.graph import verifier
@@ -86,8 +86,7 @@ def _obstacle(loop: LoopNode, facts: Facts) -> Refusal | None:
     ordered = [found for some in facts.dimensions.values() for found in some.values()]
     coupled = [d for d in ordered if d.role in (Role.EXCHANGED, Role.REDUCED) and d.extent > FEW]
     widest = max(coupled, key=lambda found: found.extent, default=None)
-    state = computed_from_state(loop)
-    of_inputs = [n for n in loop.operations() if n.kind == "dot_general" and n.output not in state]
+    of_inputs = products_of_inputs(loop)
     product = max(of_inputs, key=lambda node: node.output.size * terms_of(node), default=None)
     if product and terms_of(product) > (widest.extent if widest else FEW):
         return Refusal(Cause.PRODUCT_OF_INPUTS, eqn=product.eqn)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from jaxfuse.ir.affine import Axis, along
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read import support
-from jaxfuse.planner.refusal import Cause
 from jaxfuse.planner.rules import family_of
 from jaxfuse.planner.rules.evaluator import Evaluator, Misfit
 from jaxfuse.planner.rules.values import affine_of
@@ -51,8 +50,7 @@ def with_batching_dims(node: Node) -> Node:
 
 def _index_pieces(node: Node) -> tuple[Var, ...]:
     """The arrays that were joined into the indices of a gather or scatter, one for each index."""
-    is_known = node.refusal is None or node.refusal.cause is Cause.TOO_MANY_PLACES
-    if not is_known or not node.kind.startswith(("gather", "scatter")):
+    if not node.is_understood or not node.kind.startswith(("gather", "scatter")):
         return ()
     if any(any(var.aval.sharding.spec) for var in node.inputs):  # JAX could reject the new types
         return ()

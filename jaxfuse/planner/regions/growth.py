@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from jaxfuse.planner import limits
@@ -76,18 +76,12 @@ def dependents(members: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
     late: set[Node] = set()
     has_late_effect = False
     for node in nodes:
-        makers = [var.node for var in sources(node)]
+        makers = [var.node for var in node.sources]
         leaves = node not in members and any(maker in members for maker in makers)
         if leaves or not late.isdisjoint(makers) or (has_late_effect and node.has_effects):
             late.add(node)
             has_late_effect |= node.has_effects
     return late
-
-
-def sources(node: Node) -> Iterator[Var]:
-    """What it is computed from, by a kernel or by XLA."""
-    yield from node.inputs
-    yield from node.operands
 
 
 def _arrays(node: Node) -> list[Var]:
@@ -139,7 +133,7 @@ def _convex(members: set[Node], seed: Node, nodes: Sequence[Node]) -> list[Node]
         if is_early or node in needed:
             is_early = is_early or node not in members
             has_early_effect |= node.has_effects
-            (early if is_early else needed).update(v.node for v in sources(node) if v.node)
+            (early if is_early else needed).update(v.node for v in node.sources if v.node)
     members = members - early
     members -= dependents(members, nodes)
     return [node for node in nodes if node in members]
@@ -150,10 +144,10 @@ def _trimmed(members: list[Node]) -> list[Node]:
     kept: dict[Node | None, None] = {}
     for node in members:
         is_view = family_of(node) in (Family.RESHAPE, Family.VIEW) and len(node.inputs) == 1
-        if not is_view or any(var.node in kept for var in sources(node)):
+        if not is_view or any(var.node in kept for var in node.sources):
             kept[node] = None
     used: set[Node | None] = set()
     for node in reversed(members):
         if node in kept and (node in used or node.kind != "broadcast_in_dim"):
-            used |= {node, *(var.node for var in sources(node))}
+            used |= {node, *(var.node for var in node.sources)}
     return [node for node in members if node in kept and node in used]

@@ -21,7 +21,7 @@ from jaxfuse.planner.read.decompositions import FACTORIZATIONS, decomposition_of
 from jaxfuse.planner.read.inline import Inliner, Notes
 from jaxfuse.planner.read.loops import as_loop
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
-from jaxfuse.planner.regions.growth import Region, alone, dependents, grown, sources
+from jaxfuse.planner.regions.growth import Region, alone, dependents, grown
 from jaxfuse.planner.regions.lanes import lanes_through
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.setting import Target
@@ -68,13 +68,13 @@ def _with_map(
 ) -> list[Node] | None:
     """The nodes with a map in the place of the region's, unless XLA would be faster."""
     inside = set(region.members)
-    needs = lambda node: node.operands if node in inside else sources(node)
+    needs = lambda node: node.operands if node in inside else node.sources
     effectful = [node for node in nodes if node.has_effects]
-    roots = [*outputs, *(var for node in effectful for var in sources(node))]
+    roots = [*outputs, *(var for node in effectful for var in node.sources)]
     live = {*effectful, *producers(roots, needs, lambda _: False)}
     members = [node for node in region.members if node in live]
     others = [node for node in nodes if node in live and node not in inside]
-    wanted = dict.fromkeys([*outputs, *(var for node in others for var in sources(node))])
+    wanted = dict.fromkeys([*outputs, *(var for node in others for var in node.sources)])
     results = [var for var in wanted if var.node in inside]
     if not results:
         return None

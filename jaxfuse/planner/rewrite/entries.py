@@ -20,7 +20,6 @@ from jaxfuse.planner.analyse.uses import linear_in
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
-from jaxfuse.planner.refusal import Cause
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 
 NOWHERE = np.iinfo(I32).max  # the place of a term that is dropped, past the end of any table
@@ -39,7 +38,7 @@ class Entry:
 
 def moved_inputs(node: Node) -> list[int]:
     """The inputs whose elements a node only moves, drops or adds up, each to at most one place."""
-    if node.refusal and node.refusal.cause is not Cause.TOO_MANY_PLACES:
+    if not node.is_understood:
         return []
     match node.kind:
         case "scatter-add":

@@ -26,7 +26,7 @@ class Rewriter(Inliner):
 
     def keep(self, node: Node) -> Node:
         """Adds a node as it is, or a copy if something that it uses has been replaced."""
-        if self.replaced.keys().isdisjoint((*node.inputs, *node.operands)):
+        if self.replaced.keys().isdisjoint(node.sources):
             self.nodes.append(node)
             return node
         if isinstance(node, LoopNode):

@@ -122,10 +122,7 @@ def _applied(
     version: Version, notes: Notes, name: str, rewrite: Callable[[Rewriter, LoopNode], object]
 ) -> Version:
     result = version.rewritten(notes, rewrite)
-    read = [
-        *version.results,
-        *(v for node in version.nodes for v in (*node.inputs, *node.operands)),
-    ]
+    read = [*version.results, *(var for node in version.nodes for var in node.sources)]
     given = (var for var in read if var.node not in version.nodes)
     verifier.check(name, verifier.faults_in(result.nodes, result.results, given))
     return result

@@ -121,8 +121,7 @@ def is_lengthy(node: Node) -> bool:
         return (
             found.is_iterative or max(node.inputs[0].shape[-found.rank :]) > found.longest_inlined
         )
-    length = node.inputs[0].shape[node.params["dimension" if node.kind == "sort" else "axis"]]
-    return length > limits.SHORT_SEQUENCE
+    return node.inputs[0].shape[_sequence_axis(node)] > limits.SHORT_SEQUENCE
 
 
 def batch_dims(node: Node) -> list[int]:
@@ -130,14 +129,17 @@ def batch_dims(node: Node) -> list[int]:
     rank = len(node.inputs[0].shape)
     if node.kind in FACTORIZATIONS:
         return list(range(rank - FACTORIZATIONS[node.kind].rank))
-    along = node.params.get("dimension" if node.kind == "sort" else "axis")
-    return [d for d in range(rank) if d != along]
+    return [d for d in range(rank) if d != _sequence_axis(node)]
 
 
 def zeros(aval: jax.core.ShapedArray) -> Array:
     """`jnp.zeros_like` takes no type that varies inside `shard_map`."""
     with jax.enable_x64():  # there is no operand to say whether it is on
         return cast(Array, compat.instantiate_zeros(compat.Zero(aval)))
+
+
+def _sequence_axis(node: Node) -> int:
+    return int(node.params["dimension" if node.kind == "sort" else "axis"])
 
 
 def _factorization(node: Node) -> Decomposition | Refusal | None:
