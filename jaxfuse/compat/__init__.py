@@ -1,0 +1,71 @@
+"""Every private JAX import and every difference between JAX versions, behind stable names."""
+
+# ruff: noqa: F401
+from jaxfuse.compat.building import (
+    dce,
+    eval_jaxpr,
+    linearize,
+    new_eqn,
+    new_jaxpr,
+    rebind,
+    rewire,
+    separate_consts,
+    trace_flat,
+    trace_in_place_of,
+    trace_like,
+    typed_constant,
+)
+from jaxfuse.compat.configuration import (
+    Config,
+    configured,
+    current_config,
+    flag,
+    jit_disabled,
+    own_config,
+    stage_constants,
+)
+from jaxfuse.compat.dispatch import (
+    Tracer,
+    call_for_shortcut,
+    dispatcher,
+    is_of_current_trace,
+    jit_static_arguments,
+    offer_lowering,
+    outside_any_trace,
+)
+from jaxfuse.compat.foreign_rules import ignores_vmap, is_elementwise, lowered_function
+from jaxfuse.compat.origins import (
+    all_under_vmaps,
+    called_from,
+    is_users_loop,
+    library_line,
+    under_vmaps,
+    user_line,
+    vmaps_around,
+)
+from jaxfuse.compat.own_rules import (
+    Zero,
+    define_call_rules,
+    define_linearization,
+    define_lowering,
+    define_taylor_rule,
+    donated_operands,
+    emit_python_callback,
+    instantiate_zeros,
+)
+from jaxfuse.compat.reading import (
+    SCAN_HOISTS_RESIDUALS,
+    DropVar,
+    Jaxpr,
+    abstractify,
+    cache_while_alive,
+    is_foreign,
+    is_offloaded,
+    is_plain_jit,
+    key_impl_name,
+    name_p,
+    open_jaxpr,
+    primitive_name,
+    scan_counts,
+)
+from jaxfuse.compat.sharding import for_custom_partitioning, tiles_of, with_tiles

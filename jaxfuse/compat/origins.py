@@ -1,0 +1,81 @@
+"""Where an equation comes from: the line that wrote it, and the `vmap`s around it."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jax._src import source_info_util
+
+from jaxfuse.compat.reading import Jaxpr, cache_while_alive, open_jaxpr
+
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")  # what is under it is a library
+_CONTROL_FLOW = os.path.join("jax", "_src", "lax", "control_flow", "")
+_VMAP = source_info_util.Transform("vmap")
+
+# So that an equation's line is the user's, and never one of ours.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+def user_line(eqn: Any) -> str:
+    """Where the user wrote an equation, as `file.py:12 (function)`, or "" if that is unknown.
+
+    For one of a library's, it is the line that called the library, and failing that the library's.
+    """
+    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    own = next((frame for frame in frames if not _INSTALLED.match(frame.file_name)), None)
+    return _line(own, os.path.basename(own.file_name)) if own else library_line(eqn)
+
+
+def library_line(eqn: Any) -> str:
+    """Where an installed package other than JAX wrote an equation, or "" if none did."""
+    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    root = frame and _INSTALLED.match(frame.file_name)
+    return _line(frame, frame.file_name[root.end() :]) if frame and root else ""
+
+
+def _line(frame: Any, file_name: str) -> str:
+    return f"{file_name}:{frame.start_line} ({frame.function_name})"
+
+
+def is_users_loop(eqn: Any) -> bool:
+    """Whether the user's own code called `scan` or its like, and not a function that holds one."""
+    called = ""
+    for file_name in _files(eqn):
+        if source_info_util.is_user_filename(file_name):
+            return _CONTROL_FLOW in called and not _INSTALLED.match(file_name)
+        called = called if file_name.endswith("traceback_util.py") else file_name
+    return False
+
+
+def called_from(eqn: Any, caller: Any) -> Any:
+    """JAX ends a traceback where a jaxpr begins. If that is before the user's code, it goes on."""
+    own, outer = eqn.source_info.traceback, caller.source_info.traceback
+    users = filter(source_info_util.is_user_filename, _files(eqn))
+    if outer is None or not all(map(_INSTALLED.match, users)):
+        return eqn
+    return eqn.replace(source_info=eqn.source_info.replace(traceback=own + outer if own else outer))
+
+
+def _files(eqn: Any) -> Iterator[str]:
+    """Of an equation's traceback, from the innermost frame."""
+    traceback = eqn.source_info.traceback
+    return (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+
+
+def vmaps_around(eqn: Any) -> int:
+    """How many `vmap`s made an equation, within its own jaxpr."""
+    return int(eqn.source_info.name_stack.stack.count(_VMAP))
+
+
+def under_vmaps(eqn: Any, count: int) -> Any:
+    """The equation, as made by so many more."""
+    names = source_info_util.NameStack((_VMAP,) * count) + eqn.source_info.name_stack
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names)) if count else eqn
+
+
+@cache_while_alive  # the caches of JAX go by a jaxpr's identity
+def all_under_vmaps(jaxpr: Jaxpr, count: int) -> Jaxpr:
+    body, _ = open_jaxpr(jaxpr)
+    marked = body.replace(eqns=[under_vmaps(eqn, count) for eqn in body.eqns])
+    return marked if body is jaxpr else jaxpr.replace(jaxpr=marked)
