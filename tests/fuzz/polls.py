@@ -69,14 +69,22 @@ def _poll(scope, arrays, lanes, inside):
         (mask,) = rng.choices(masks, [12, 2, 1, 3])
         spread = f"lax.broadcast_in_dim({mask}, {x.shape}, {place})"
         loop.update(state, loop.let(f"jnp.where({spread}, {new}, {state})") if mask else new)
+    log = _log(loop) if not scope.depth and scope.chance(0.15) else None
     after = loop.close()
     results = [after[state] for state in states]
     if scope.depth:
         if scope.chance(0.15):
             results[0] = scope.summed([results[0], after[steps]], states[0].dtype, MODULUS)
         return results
-    rest = [y for x, y in after.items() if x not in states and scope.chance(0.2)]
+    rest = [y for x, y in after.items() if x is log or (x not in states and scope.chance(0.2))]
     return [y for y in results if scope.chance(0.85)] + rest or results
+
+
+def _log(loop):
+    """A large array that lanes share, and that each step reads and writes."""
+    log, at = loop.carry(loop.outer.let("jnp.zeros(600, i32)"), 4 * STEPS), loop.counter
+    loop.update(log, loop.let(f"jnp.asarray({log}).at[{at}].set({log}[{at} - 1] + 1)"))
+    return log
 
 
 def _noise(loop):
@@ -116,8 +124,16 @@ def _ragged(loop, lanes, _):
 def _countdown(loop, lanes, _):
     fuel = loop.carry(_bounds(loop, lanes, loop.rng.choice([I32, F32])), 4 * STEPS)
     forms = ["jnp.where({0} > 0, {0} - 1, {0})", "{0} - ({0} > 0)", "{0} + -1", "{0} - 1"]
-    loop.update(fuel, loop.let(loop.rng.choice(forms).format(fuel)))
+    left = loop.let(loop.rng.choice(forms).format(fuel), fuel.bound)
+    loop.update(fuel, _spent_by_the_host(loop, left) if loop.chance(0.15) else left)
     return f"{fuel} > 0"
+
+
+def _spent_by_the_host(loop, fuel):
+    """A trap that only the predicate feels."""
+    taken = f"jnp.any({fuel} == {loop.rng.randrange(STEPS)})"
+    spent = "lambda x: jnp.minimum(library.on_host(x), x)"
+    return loop.let(f"lax.cond({taken}, {spent}, lambda x: x, {fuel})")
 
 
 def _flagged(loop, lanes, first):

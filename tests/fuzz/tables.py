@@ -103,6 +103,9 @@ def _increment(scope, shape, state, depth=0):
         lambda: f"lax.split({of((first + 3, *rest))}, (2, {first}, 1))[1]",
         lambda: f"lax.sub(*jnp.unstack({of((*shape, 2))}, axis=-1))",
     ]
+    if dtype == F32:
+        turned = lambda: _scattered(scope, scope.let(f"jnp.zeros({shape}, jnp.complex64)"), state)
+        operations += [lambda: f"lax.convert_element_type({turned()}, f32)"]
     if first > 1:
         operations += [lambda: f"jnp.concatenate([{of((1, *rest))}, {of((first - 1, *rest))}])"]
     if first == 2 and rest:

@@ -65,6 +65,8 @@ def _of_one_problem(scope, x, depth):
     """All elements of a lane's own vector count, and none of them is masked."""
     loop = While(scope, STEPS)
     state, bounds = loop.carry(x, MODULUS), per_lane(scope, x.shape, I32, (0, STEPS))
+    if scope.lanes and scope.chance(0.3):
+        bounds = scope.input((scope.lanes.count,), I32, (0, STEPS))
     active = f"{loop.counter} < {bounds}"
     new = _step(loop, state, depth)
     loop.update(state, loop.let(f"jnp.where(jnp.any({active}), {new}, {state})"))
@@ -82,6 +84,10 @@ def _step(loop, x, depth):
     x = _solve(loop, x, depth - 1)[0] if depth else x
     terms = [loop.counter, 2, f"jnp.max({x})", f"jnp.flip({x})"]
     new = loop.summed([x, 1, loop.rng.choice(terms)], x.dtype, MODULUS)
+    if loop.lanes and loop.chance(0.15):  # a vote over weights that are as many as the lanes
+        weights = loop.input((loop.lanes.count,), I32, (0, 9))
+        vote = f"library.unvmap_any({weights} == {loop.counter})"
+        return loop.let(f"lax.cond({vote}, lambda x: -x, lambda x: x, {new})", MODULUS)
     if loop.chance(0.6):
         return new
     needed = loop.let(f"jnp.ravel({x})[0] > {loop.rng.randrange(MODULUS)}")

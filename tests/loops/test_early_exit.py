@@ -1,5 +1,6 @@
 """Loops that run while any lane is active: when a thread may leave alone, and when it may not."""
 
+import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -134,6 +135,25 @@ def one_problem(x):
 def test_a_vote_over_the_vector_of_one_problem_counts_all_elements(launches, around):
     x = SQUARE[:3] * np.float32(2.0 ** -np.arange(40))
     assert_same(around(jaxfuse.fuse), around(lambda f: f), x)
+    assert loop_plans(launches)
+
+
+def spoiled_by_a_check(x, weights):
+    checked = lambda w: eqx.error_if(w, w < 1, "a small weight", on_error="nan")
+    return lax.scan(lambda x, w: (x + checked(w).sum(), None), x, weights)[0]
+
+
+def polled_by_limits(x, weights):
+    is_active = lambda i, _: i < weights[0]
+    step = lambda i, x: jnp.where(jnp.any(is_active(i, x)), x + 1, x)
+    return counted(is_active, step, x, eqxi.unvmap_any)[1]
+
+
+@pytest.mark.parametrize("solve", [spoiled_by_a_check, polled_by_limits])
+def test_a_vote_over_as_many_shared_weights_as_lanes_counts_them_all(backend, launches, solve):
+    function, weights = jax.vmap(solve, (0, None)), SQUARE[:20].copy()
+    weights[3, 5] = 0
+    assert_same(jaxfuse.fuse(function), function, X[:40], weights)
     assert loop_plans(launches)
 
 

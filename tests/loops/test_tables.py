@@ -15,7 +15,15 @@ from jaxfuse import compat
 from jaxfuse.planner import limits
 from jaxfuse.planner.rewrite import versions
 from jaxfuse.planner.rewrite.tables import Way
-from loops.loop_checks import assert_all_loops_fuse, assert_fuses, integers, loops_left, normal
+from loops.loop_checks import (
+    assert_all_loops_fuse,
+    assert_fuses,
+    assert_same,
+    integers,
+    loop_plans,
+    loops_left,
+    normal,
+)
 
 LANES = 1100  # no thread could hold them
 STEPS = 5
@@ -83,6 +91,12 @@ FUNCTIONS = {
 def test_a_function_of_the_table_is_differentiated_once(name, backend, launches):
     function, tables = FUNCTIONS[name]
     assert_fuses(launches, function, tables, H, INDICES, loops=2, others=4)
+
+
+def test_a_real_table_that_is_looked_up_as_a_complex_one(backend, launches):
+    function = gradient_of(lambda t, i: jnp.abs(t.astype(jnp.complex64)[i] * (1 + 2j) + 1j))
+    assert_same(jaxfuse.fuse(function), function, [TABLE], H, INDICES)
+    assert loop_plans(launches)
 
 
 def histogram(h, steps):

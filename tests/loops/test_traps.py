@@ -56,12 +56,41 @@ def in_a_lane_that_is_done(x):
     return lax.while_loop(lambda s: jnp.any(s[0] < trips), body, (0, x))[1]
 
 
+def on_the_path_of_an_inner_scan(x):
+    def body(x):
+        x, path = lax.scan(lambda x, _: (x + 1, x), x, length=12)
+        return trap(path < 0, x)
+
+    return repeated(body)(x)
+
+
+def on_the_row_that_is_replaced(x):
+    """Nothing else reads what the array starts as."""
+    body = lambda i, rows: rows.at[i].set(trap(rows[i] < 0, x * i))
+    return lax.fori_loop(0, 40, body, x + jnp.arange(40)[:, None])
+
+
+def beside_a_large_shared_array(x):
+    """Only the predicate feels it."""
+
+    def body(state):
+        i, left, x, log = state
+        left = jnp.where(left > 0, left - 1 - trap(x < 0, x) // 50, left)
+        return i + 1, left, x + 1, log.at[i].set(log[i - 1] + 1)
+
+    start = 0, SAFE, x, jnp.zeros(600)
+    return lax.while_loop(lambda state: jnp.any(state[1] > 0), body, start)[2:]
+
+
 PLACES = {  # a function, and its kernels with loops
     "inner_loop": (repeated(repeated(step, 3)), 1),
     "branch": (in_a_branch, 1),
     "while": (in_a_while, 1),
     "predicate": (only_in_the_predicate, 2),
     "done_lane": (in_a_lane_that_is_done, 2),
+    "inner_ys": (on_the_path_of_an_inner_scan, 1),
+    "replaced_row": (on_the_row_that_is_replaced, 1),
+    "shared_array": (beside_a_large_shared_array, 2),
 }
 
 
@@ -132,20 +161,57 @@ def in_the_other_branch(x):
     return lax.cond(jnp.any(x < 0), on_host, jax.vmap(until_zero), x)
 
 
-ERRORS = {
-    "before_an_endless_loop": jax.vmap(repeated(lambda x: until_zero(checked(x)))),
-    "in_an_endless_loop": jax.vmap(checked_on_each_step),
-    "beside_an_endless_loop": repeated(in_the_other_branch),
+def in_a_count_of_steps(x):
+    """The predicate does not need the count, but nothing else would end the loop."""
+
+    def body(state):
+        left, count = state
+        count = eqx.error_if(count + 1, count > 20, "a negative number")
+        return jnp.where(left > 0, left - jnp.sign(x), left), count
+
+    return lax.while_loop(lambda state: jnp.any(state[0] > 0), body, (jnp.abs(x), 0))
+
+
+def beside_a_log_of_times(x):
+    """With a negative number, time stands still and every lane fails."""
+    dt, x = jnp.where(jnp.any(x < 0), 0, 0.125), x + x.min()
+
+    def body(state):
+        t, i, x, log = state
+        return t + dt, i + 1, checked(x) + 1, log.at[i].set(log[i - 1] + dt)
+
+    return lax.while_loop(lambda state: state[0] < 1, body, (0.0, 0, x, jnp.zeros(600)))[2:]
+
+
+ERRORS = {  # a function, and its kernels with loops
+    "before_an_endless_loop": (jax.vmap(repeated(lambda x: until_zero(checked(x)))), 1),
+    "in_an_endless_loop": (jax.vmap(checked_on_each_step), 1),
+    "beside_an_endless_loop": (repeated(in_the_other_branch), 1),
+    "in_a_count_of_steps": (in_a_count_of_steps, 2),
+    "beside_a_log_of_times": (beside_a_log_of_times, 1),
 }
 
 
 @pytest.mark.parametrize("name", ERRORS)
 def test_an_error_is_raised(backend, launches, name):
-    fused = jax.jit(jaxfuse.fuse(ERRORS[name]))
-    assert_same(fused, ERRORS[name], SAFE)
-    assert len(loop_plans(launches)) == 1
+    function, loops = ERRORS[name]
+    fused = jax.jit(jaxfuse.fuse(function))
+    assert_same(fused, function, SAFE)
+    assert len(loop_plans(launches)) == loops
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
         jax.block_until_ready(fused(ONE_BAD))
+
+
+def test_a_lane_that_takes_no_step_hides_no_error_in_as_many_weights(backend, launches):
+    def one(steps, weights):
+        return lax.fori_loop(0, steps, lambda i, total: total + checked(weights)[i], 0)
+
+    function, steps = jax.vmap(one, (0, None)), np.arange(32, dtype=np.int32)
+    fused = jax.jit(jaxfuse.fuse(function))
+    assert_same(fused, function, steps, steps)
+    assert loop_plans(launches)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
+        jax.block_until_ready(fused(steps, steps - 1))
 
 
 def test_xla_does_not_finish_a_loop_that_has_trapped():

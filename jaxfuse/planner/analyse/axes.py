@@ -184,6 +184,7 @@ class _Flow:
         """For the loops in the innermost of `nest`. `streams` says whether that one does."""
         around = {var for loop in nest for node in loop.body for var in node.outputs}
         around |= {y.whole for loop in nest for y in loop.ys}
+        around -= {node.inputs[0] for node in nest[0].operations() if is_vote(node)}  # read whole
         for inner in (node for node in nest[-1].body if isinstance(node, LoopNode)):
             time = self.times[inner].root if inner in self.times else None
             if time:

@@ -1,11 +1,12 @@
 """All that is known of one loop nest, for the stages that rewrite and map it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
 from jaxfuse.planner.analyse.carries import totals_in
+from jaxfuse.planner.analyse.dependence import divisible_votes
 from jaxfuse.planner.analyse.slices import Slices, slices_in
 from jaxfuse.planner.analyse.uses import Use, uses_in
 from jaxfuse.planner.graph.loops import Carried, LoopNode
@@ -19,6 +20,7 @@ class Facts:
     dimensions: Dimensions
     uses: Mapping[Var, Use]
     slices: Mapping[Carried, Slices]
+    divisible_votes: Set[Var]
 
     def swept_by(self, reduction: Reduction) -> list[Dimension | None]:
         """The class of each dimension that a reduction's terms run along, if state flows there."""
@@ -49,5 +51,5 @@ class Facts:
 
 
 def analyse(loop: LoopNode) -> Facts:
-    slices = slices_in(loop)
-    return Facts(dimensions_in(loop, slices), uses_in(loop, totals_in(loop)), slices)
+    slices, uses = slices_in(loop), uses_in(loop, totals_in(loop))
+    return Facts(dimensions_in(loop, slices), uses, slices, divisible_votes(loop))

@@ -45,8 +45,12 @@ def is_masked(loop: LoopNode, poll: Poll, dimensions: Dimensions) -> bool:
         return False
 
 
-def looks_masked(loop: LoopNode, poll: Poll, exempt: Container[Carried]) -> bool:
-    """Less is asked where the poll is a vote: only that a step may keep each number of a lane."""
+def looks_masked(
+    loop: LoopNode, poll: Poll, dimensions: Dimensions, exempt: Container[Carried]
+) -> bool:
+    """Less is asked of a vote: that its flags come from the state, which a step may keep."""
+    if len(dimensions.get(poll.flags, ())) < sum(extent > 1 for extent in poll.flags.shape):
+        return False
     lanes = set(poll.flags.shape)
     own = (c for c in loop.carries if c.is_used and lanes.issubset(c.current.shape))
     return all(

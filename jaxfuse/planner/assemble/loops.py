@@ -213,7 +213,8 @@ class LoopBuilder:
 
     def _is_read(self, memory: InMemory, nexts: Sequence[Value]) -> bool:
         """Whether any value that has been built loads from it."""
-        roots = [*nexts, *(value for store in self.stores for value in store.operands)]
+        roots = [*nexts, self._trapped]
+        roots += (value for store in self.stores for value in store.operands)
         roots += (value for elements in self._ys.values() for value in elements.values())
         roots += (value for loop in self.phases.loops for value in (*loop.inits, *loop.body))
         return any(isinstance(v, Load) and v.buffer is memory.buffer for v in postorder(roots))

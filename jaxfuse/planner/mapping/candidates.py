@@ -98,7 +98,7 @@ class _Layout:
             self.coordinate[spread] = along(self.row)
         self.flags = {vote.output: vote.inputs[0] for vote in loop.operations() if is_vote(vote)}
         self.lanes = (*([step] if loop.is_map else []), *self._choose_lanes(may_repeat))
-        self.votes = {vote: self._own_terms(flags) for vote, flags in self.flags.items()}
+        self.votes = {vote: self._own_terms(vote) for vote in self.flags}
 
     def _number_steps(self, loop: LoopNode, step: Axis) -> None:
         self.steps[loop.control.count] = step
@@ -141,14 +141,16 @@ class _Layout:
         others = (set(self.dimensions[carry.current].values()) for carry in self.loop.carries)
         return any(found not in dims and not dims.isdisjoint(lanes) for dims in others)
 
-    def _own_terms(self, flags: Var) -> Coordinates:
+    def _own_terms(self, vote: Var) -> Coordinates:
         """A thread's part of the flags in a vote."""
+        flags = self.flags[vote]
         lanes, coordinates = [*map(along, self.lanes[self.loop.is_map :])], list[Affine | None]()
         for d, extent in enumerate(flags.shape):
             if found := self.facts.dimensions.get(flags, {}).get(d):
                 coordinate = self.coordinate.get(found)
             else:  # no state flows along it, as in `i < lengths`
-                coordinate = self._common_to(extent) if flags.shape.count(extent) == 1 else None
+                may_match = vote in self.facts.divisible_votes and flags.shape.count(extent) == 1
+                coordinate = self._common_to(extent) if may_match else None
             coordinates.append(coordinate if coordinate in lanes else None)
         return tuple(coordinates)
 

@@ -26,13 +26,13 @@ def exit_early(scope: Rewriter, loop: LoopNode) -> None:
     if not polls and not votes:
         scope.keep(loop)
         return
-    plain = {each: poll for each, poll in polls.items() if poll.reduction not in votes}
     slices = slices_in(loop)
-    dimensions = dimensions_in(loop, slices) if plain else {}
-    # A loop that masks nothing may be voting over the elements of one problem.
-    for each in polls.keys() - plain:
-        if not looks_masked(each, polls[each], exempt=slices):
-            votes.remove(polls[each].reduction)
+    dimensions = dimensions_in(loop, slices) if polls else {}
+    # A library may also vote over the elements of one problem, or of an array that all share.
+    for each, poll in polls.items():
+        if poll.reduction in votes and not looks_masked(each, poll, dimensions, exempt=slices):
+            votes.remove(poll.reduction)
+    plain = {each: poll for each, poll in polls.items() if poll.reduction not in votes}
     proved = {poll.reduction for each, poll in plain.items() if is_masked(each, poll, dimensions)}
     own = {polls[loop].reduction} if loop in polls else set()
     if own <= votes | proved and not _leak(loop, votes, proved):

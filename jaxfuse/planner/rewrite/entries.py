@@ -47,6 +47,8 @@ def moved_inputs(node: Node) -> list[int]:
             return [1] if constant_in(node.inputs[0]) == 0 else []
         case "pad":
             return [0] if constant_in(node.inputs[1]) == 0 else []
+        case "convert_element_type" if node.inputs[0].dtype.kind == "c" != node.output.dtype.kind:
+            return []  # it drops a part of each
         case kind if kind in _IN_PLACE:
             linear = linear_in(node, {})
             return linear if all(node.inputs[n].shape == node.output.shape for n in linear) else []

@@ -39,7 +39,8 @@ def _shared_results(loop: LoopNode) -> list[Var]:
         for carry in loop.carries
         if carry.is_used and carry in slices and carry.final.nbytes > limits.SHARED_BYTES
     ]
-    if not large:
+    # Each part would lose some traps, and a while loop may have nothing else to end it.
+    if not large or (loop.has_traps and any(each.control.predicate for each in loop.nest())):
         return []
     dimensions = dimensions_in(loop, slices)
     of_lanes = {

@@ -7,6 +7,7 @@ tests the predicate and runs what steps remain, which are few or none.
 `jax.random.poisson` needs this, as it overwrites accepted samples until the last lane has one.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from jax import Array, lax
@@ -40,12 +41,16 @@ def run_in_lockstep(scope: Rewriter, loop: LoopNode) -> None:
     is_final = stays_done(loop, poll)
     wanted = [carry.final for carry in loop.carries if carry.is_used or not is_final]
     counted = _for_steps(steps, second.inner(), copied(second.inner(), loop))
-    # This loop answers for all traps, also for those that only the predicate would have felt.
-    watched = [carry.current for carry in counted.carries if loop.has_traps]
-    drop_dead([*map(second.now, wanted), *watched], second, counted)
+    _prune(map(second.now, wanted), second, counted)
     scope.nodes += [*first.nodes, *second.nodes]
     finals = {final: second.now(final) for final in wanted}
     scope.replaced |= finals if is_final else _finished_by_xla(scope, loop, finals)
+
+
+def _prune(wanted: Iterable[Var], scope: Rewriter, loop: LoopNode) -> None:
+    """No trap goes: only a trap may end the first loop, and the second answers for all of them."""
+    watched = [carry.current for carry in loop.carries] if loop.has_traps else []
+    drop_dead([*wanted, *watched], scope, loop)
 
 
 def _count_steps(scope: Rewriter, loop: LoopNode) -> Var:
@@ -61,7 +66,7 @@ def _count_steps(scope: Rewriter, loop: LoopNode) -> Var:
     (following,) = body.call(loop.eqn, add_active, [current, poll.flags])
     counts = Carried(none, current, following, none.like())
     counting = scope.inner().add_loop(loop, body.nodes, [*loop.carries, counts])
-    drop_dead([scope.now(counts.final)], scope, counting)
+    _prune([scope.now(counts.final)], scope, counting)
     return scope.call(loop.eqn, lambda counts: [counts.max()], [scope.now(counts.final)])[0]
 
 
