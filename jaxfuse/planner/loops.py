@@ -29,7 +29,7 @@ def map_loops(graph: Graph, target: Target) -> Graph:
             continue
         scope.nodes.pop()
         used = [new for old, new in zip(node.outputs, loop.outputs, strict=True) if old in read]
-        match _mapped(loop, used, scope.notes, target):
+        match map_loop(loop, used, scope.notes, target):
             case Version() as mapped:
                 _add(scope, loop, used, mapped)
             case Refusal() as found:
@@ -53,7 +53,10 @@ def _add(scope: Rewriter, written: LoopNode, used: Sequence[Var], mapped: Versio
     scope.replaced.update(zip(used, results, strict=True))
 
 
-def _mapped(loop: LoopNode, used: Sequence[Var], notes: Notes, target: Target) -> Version | Refusal:
+def map_loop(
+    loop: LoopNode, used: Sequence[Var], notes: Notes, target: Target
+) -> Version | Refusal:
+    """The fastest version of a loop with its mapping, or why XLA is to keep it."""
     plain, gpu = simplified(loop, used, notes), target.gpu
     if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
         return found

@@ -5,16 +5,15 @@ given: the loop is planned again without the nodes that following it would take 
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jaxfuse import compat
 from jaxfuse.planner.analyse.carries import products_of_inputs, totals_in
 from jaxfuse.planner.analyse.uses import Use, uses_in
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
-from jaxfuse.planner.loops import map_loops
+from jaxfuse.planner.loops import map_loop
 from jaxfuse.planner.mapping.candidates import FEW
-from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.read.function import read_function
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.refusal import Cause, Refusal
@@ -77,11 +76,11 @@ def advice_for(written: Node, refusal: Refusal, target: Target) -> str:
     loop = next((node for node in graph.nodes if isinstance(node, LoopNode)), None)
     if loop is None or (advice.returns_inputs and not loop.control.length):
         return ""
-    scope = Rewriter(Notes(graph.constants, platform=target.platform))
+    scope = Rewriter(Notes(dict(graph.constants), platform=target.platform))
     scope.keep_all(graph.nodes[: graph.nodes.index(loop)])
     followed = _without(advice.takes_out(loop), advice.returns_inputs, scope, loop)
-    planned = map_loops(replace(graph, nodes=scope.nodes, outputs=[*followed.outputs]), target)
-    return advice.words if any(isinstance(node, MappedLoop) for node in planned.nodes) else ""
+    planned = map_loop(followed, followed.outputs, scope.notes, target)
+    return "" if isinstance(planned, Refusal) else advice.words
 
 
 def _without(

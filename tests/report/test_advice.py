@@ -2,6 +2,7 @@
 
 import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
@@ -29,6 +30,10 @@ def scan(step, start, xs=None):
 def printed(x):
     jax.debug.print("{}", x)
     return x / 2
+
+
+def checked(x):
+    return eqx.error_if(x, x < 0, "a negative number") / 2
 
 
 def until_small(step):
@@ -69,6 +74,12 @@ HELPS = {  # a loop, the words of its advice, the loop that follows it, and the 
         summarised(jnp.sin),
         "return the summands",
         lambda x: lax.scan(lambda h, _: (jnp.sin(h), h), x, length=20)[1].sum(1),
+        [(WIDE,)],
+    ),
+    "summary_beside_a_check": (
+        summarised(checked),
+        "return the summands",
+        lambda x: lax.scan(lambda h, _: (checked(h), h), x, length=20)[1].sum(1),
         [(WIDE,)],
     ),
 }
