@@ -189,6 +189,26 @@ def test_huge_and_tiny_entries(launches):
         np.testing.assert_allclose(scaled, plain, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("values", "largest"), [(jnp.linalg.svdvals, 1e16), (jnp.linalg.eigvalsh, 1e32)]
+)
+def test_small_values_beside_a_huge_one(backend, launches, values, largest):
+    matrices = np.float32([[[largest, 0, 0], [0, 2, 1], [0, 1, 2]]] * 3)
+    got = np.sort(jaxfuse.fuse(values)(matrices))
+    assert len(launches) == 1
+    np.testing.assert_allclose(got, [[1, 3, largest]] * 3, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("values", "shape"), [(jnp.linalg.svdvals, (60, 4)), (jnp.linalg.eigvalsh, (6, 6))]
+)
+def test_no_power_of_equal_entries_overflows(launches, values, shape):
+    function = lambda a: lax.scan(lambda a, _: (-a, values(a)), a, length=2)[1].max(-1)
+    got = jaxfuse.fuse(vmap(function))(np.full((3, *shape), 1.99, np.float32))
+    assert launches
+    np.testing.assert_allclose(got[:, 0], 1.99 * np.sqrt(np.prod(shape)), rtol=1e-5)
+
+
 def test_singular_matrices(launches):
     def factors(a):
         lu, qr = lax.linalg.lu(a), jnp.linalg.qr(a, "raw")

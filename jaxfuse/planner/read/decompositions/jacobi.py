@@ -35,7 +35,8 @@ class _OneSided(NamedTuple):
 def eigh(matrix: Array, *, lower: bool, **_: object) -> list[Array]:
     """The eigenvectors as columns, and the eigenvalues in ascending order."""
     size, half, eps = len(matrix), len(matrix) // 2, jnp.finfo(matrix.dtype).eps
-    matrix, scale, is_finite = _normalized(jnp.tril(matrix if lower else matrix.T))
+    top = _top(matrix, power=2)
+    matrix, scale, is_finite = _normalized(jnp.tril(matrix if lower else matrix.T), top)
 
     def is_coupled(state: _Symmetric) -> Array:
         # Relative to its own row and column, so that small eigenvalues keep their digits too.
@@ -58,16 +59,16 @@ def eigh(matrix: Array, *, lower: bool, **_: object) -> list[Array]:
     if size > 1:
         state = lax.while_loop(is_coupled, rotate, state)
     values, vectors = sort(0, 1, state.diagonal, state.vectors)
-    return [jnp.where(is_finite, x, jnp.nan) for x in (vectors.T, values * scale)]
+    return [jnp.where(is_finite, x, jnp.nan) for x in (vectors.T, values / top * scale)]
 
 
 def svd(matrix: Array, *, full_matrices: bool, compute_uv: bool, **_: object) -> list[Array]:
     """The singular values in descending order, then U and the transpose of V."""
-    is_wide = matrix.shape[0] < matrix.shape[1]
-    rows, scale, is_finite = _normalized(matrix if is_wide else matrix.T)
+    is_wide, top = matrix.shape[0] < matrix.shape[1], _top(matrix, power=4)
+    rows, scale, is_finite = _normalized(matrix if is_wide else matrix.T, top)
     rows, vectors = _orthogonalized(rows, _identity(scale, len(rows)))
     keys, rows, vectors = sort(0, 1, -jnp.sqrt(_row_products(rows, rows)), rows, vectors)
-    results = [-keys * scale]
+    results = [-keys / top * scale]
     if compute_uv:
         # Dividing the rows by their lengths would give no basis if the rank is deficient.
         packed, taus = householder.geqrf(rows.T)
@@ -99,11 +100,20 @@ def _orthogonalized(rows: Array, vectors: Array) -> tuple[Array, Array]:
     return state.rows, state.vectors
 
 
-def _normalized(matrix: Array) -> tuple[Array, Array, Array]:
-    """The matrix with entries of about 1 at most, what it was divided by, and if it is finite."""
+def _top(matrix: Array, power: int) -> float:
+    """How large entries may be, if a power of the norm is to stay finite.
+
+    The larger they are, the smaller the others can be before their powers vanish.
+    """
+    norm = 4 * math.sqrt(matrix.size)  # at most, of a matrix that `scale_of` has scaled
+    return 2.0 ** math.floor((jnp.finfo(matrix.dtype).maxexp - 2) / power - math.log2(norm))
+
+
+def _normalized(matrix: Array, top: float) -> tuple[Array, Array, Array]:
+    """The matrix with its largest entry near `top`, about how large that was, and if finite."""
     largest = abs(matrix).max()
     scale = scale_of(largest)
-    return matrix * (1 / scale), scale, jnp.isfinite(largest)
+    return matrix * (1 / scale) * top, scale, jnp.isfinite(largest)
 
 
 def _rotation(first: Array, second: Array, between: Array) -> tuple[Array, Array]:
