@@ -67,6 +67,11 @@ def test_a_reduction_by_a_plain_op_counts_its_initial_value(op, dtype, shape):
     )
 
 
+def test_a_reduction_over_no_dimension_does_not():
+    function = lambda x: 2 * lax.reduce(x, 0.3, lax.max, ()) + 1
+    assert_same(jaxfuse.fuse(function), function, X)
+
+
 # ---- Branches on constants ----
 
 

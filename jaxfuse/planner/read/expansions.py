@@ -95,6 +95,8 @@ def _element_by_element(function: Function) -> Function:
 
 def _plain_reduction(eqn: Any) -> Function | None:
     """`lax.reduce` with a function that is just one of the usual ops."""
+    if not eqn.params["dimensions"]:  # XLA then leaves the initial value out
+        return None
     body, _ = compat.open_jaxpr(eqn.params["jaxpr"])
     match body.eqns:
         case [op] if compat.primitive_name(op) in _IDEMPOTENT and not compat.is_foreign(op):
