@@ -1,5 +1,7 @@
 """What programs call as `library`: primitives of our own, a callback, and Equinox's loops."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,12 @@ nested = lowered_through(lambda x: extremes(*shifted(x, by=1), -x))
 ascending = lowered_through(lambda x: [jnp.sort(x, None).reshape(x.shape)])
 halvings = lowered_through(_halvings)
 weighted = lowered_through(_weighted)
+
+
+def cast_to_real(z):
+    """As the transpose of a cast to complex does."""
+    with warnings.catch_warnings(action="ignore"):
+        return lax.convert_element_type(z, np.float32)
 
 
 def on_host(x):

@@ -17,7 +17,7 @@ def _loop_with_table(scope):
     loop = Loop(scope, rng.choice([3, 9, 19, 40]))
     lanes = rng.choice([(17,), (101,), (128,), (33, 3), (9, 12)])
     state = loop.carry(per_lane(scope, lanes, dtype, (-1, 6)), 6)
-    shape = rng.choice([(2,), (5,), (40,), (70,), (6, 3), (4, 9), (2, 5, 4)])
+    shape = rng.choice([(1,), (2,), (5,), (40,), (70,), (6, 3), (4, 9), (2, 5, 4)])
     zeros = scope.let(f"jnp.zeros({shape}, {NAMES[dtype]})", 0)
     total = loop.carry(rng.choice([zeros, scope.input(shape, dtype, (-3, 3))]), math.inf)
     loop.update(total, _added_to(loop, total, _advance(loop, state)))
@@ -105,7 +105,7 @@ def _increment(scope, shape, state, depth=0):
     ]
     if dtype == F32:
         turned = lambda: _scattered(scope, scope.let(f"jnp.zeros({shape}, jnp.complex64)"), state)
-        operations += [lambda: f"lax.convert_element_type({turned()}, f32)"]
+        operations += [lambda: f"library.cast_to_real({turned()})"]
     if first > 1:
         operations += [lambda: f"jnp.concatenate([{of((1, *rest))}, {of((first - 1, *rest))}])"]
     if first == 2 and rest:
@@ -121,4 +121,5 @@ def _scattered(scope, table, state):
     row = (1,) * (table.rank - rank)
     terms = rng.choice([f"({state} - 3).reshape({state.shape + row})"] * 4 + ["1"])
     mode = rng.choice(["clip", "drop"])
-    return scope.let(f"jnp.asarray({table}).at[{', '.join(indices)}].add({terms}, mode='{mode}')")
+    update = f"{rng.choice(['add', 'add', 'add', 'subtract'])}({terms}, mode='{mode}')"
+    return scope.let(f"jnp.asarray({table}).at[{', '.join(indices)}].{update}")

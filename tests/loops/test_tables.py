@@ -68,6 +68,7 @@ LOOKUPS = {
         (lambda t, i: lax.cond(i[0] > 0, lambda: t[i], lambda: -t[i // 2]), TABLE),
         (lambda t, i: vmap(lambda i: lax.cond(i > 0, lambda: t[i], lambda: t[0]))(i), TABLE),
     ],
+    "of_one_element": [(lambda t, i: t[i], normal(1))],
     "in_inner_loops": [(in_substeps, TABLE), (jax.checkpoint(in_substeps), TABLE)],
 }
 GRADIENTS = {name: gradient_of(*(f for f, _ in cases)) for name, cases in LOOKUPS.items()}
@@ -102,7 +103,7 @@ def test_a_real_table_that_is_looked_up_as_a_complex_one(backend, launches):
 def histogram(h, steps):
     def step(_, state):
         h, counts = state
-        return (5 * h + 3) % 101, counts.at[h].add(1, mode="drop")
+        return (5 * h + 3) % 101, counts.at[h].add(2, mode="drop").at[h // 2].subtract(1)
 
     return lax.fori_loop(0, steps, step, (h, jnp.ones(90, int)))
 

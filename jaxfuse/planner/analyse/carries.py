@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from jaxfuse.ir import dtypes
 from jaxfuse.planner.analyse.invariance import computed_from
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 
@@ -81,7 +82,7 @@ def _holds_once(node: Node, holders: set[Var]) -> bool:
 def _keeps_adding(node: Node, total: Var, carry: Carried) -> bool:
     if not node.is_understood or node.output.shape != total.shape:
         return False
-    if node.kind == "scatter-add":
+    if node.kind in kinds.SUMMING_SCATTERS:
         return node.inputs[0] is total
     if node.kind == "convert_element_type":  # to a wider type, or back
         result, own = node.output.dtype, carry.current.dtype

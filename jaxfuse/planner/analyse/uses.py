@@ -6,6 +6,7 @@ from enum import Flag, auto
 
 from jaxfuse.ir import dtypes
 from jaxfuse.planner.analyse.carries import NUMBERS
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.reductions import terms_of
@@ -34,7 +35,7 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
         return []
     if node.kind == "select_n":  # its index only selects, also if the same array is a case
         return list(range(1, len(node.inputs)))
-    if node.kind == "scatter-add":
+    if node.kind in kinds.SUMMING_SCATTERS:
         return [0, 2]
     if node.kind in _LINEAR:
         return list(range(len(node.inputs)))

@@ -26,6 +26,7 @@ MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])
 CONVOLUTION = "conv_general_dilated"
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 JOINS = frozenset(["concatenate", "stack"])
+SUMMING_SCATTERS = frozenset(["scatter-add", "scatter-sub"])
 RESHARDINGS = frozenset(["reshard", "sharding_constraint"])
 
 

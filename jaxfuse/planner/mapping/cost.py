@@ -133,7 +133,7 @@ def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
     for node in (n for n in loop.body if not (n.is_decomposed or isinstance(n, LoopNode))):
         if terms_of(node):  # which is a kernel of its own
             step += gpu.launch_us + gpu.memory_us(_bytes((*node.inputs, node.output)))
-        elif node.refusal and node.kind == "scatter-add":
+        elif node.refusal and node.kind in kinds.SUMMING_SCATTERS:
             step += _scatter_time(node, gpu)
         else:
             step += gpu.compute_us(node.output.size * RULES[node.kind].cost(node))

@@ -41,7 +41,7 @@ def moved_inputs(node: Node) -> list[int]:
     if not node.is_understood:
         return []
     match node.kind:
-        case "scatter-add":
+        case "scatter-add" | "scatter-sub":
             return [0, 2]
         case "dynamic_update_slice":
             return [1] if constant_in(node.inputs[0]) == 0 else []
@@ -80,7 +80,7 @@ def entries_of(
     """
     nodes = loop.makers([table])
     with_total = moved_from(nodes, [total])
-    spreading = ("scatter-add", "dynamic_update_slice", "pad")
+    spreading = (*kinds.SUMMING_SCATTERS, "dynamic_update_slice", "pad")
     sparse = moved_from(nodes, (n.output for n in nodes if n.kind in spreading and moved_inputs(n)))
     varying = set(loop.defined)
 
@@ -103,7 +103,7 @@ def entries_of(
         moved = moved_inputs(node)
         others = [operand for n, operand in enumerate(node.inputs) if n not in moved]
         for n in (n for n in moved if constant_in(node.inputs[n]) != 0):
-            negates = (node.kind, n) in (("neg", 0), ("sub", 1))
+            negates = (node.kind, n) in (("neg", 0), ("sub", 1), ("scatter-sub", 2))
             for entry in entries:
                 if not _keeps_places(node, n):
                     places = call(partial(_places_of_input, node, n, var), [entry.places, *others])
@@ -120,7 +120,7 @@ def _is_no_larger(node: Node) -> bool:
 
 
 def _keeps_places(node: Node, n: int) -> bool:
-    is_operand = node.kind == "scatter-add" and n == 0
+    is_operand = node.kind in kinds.SUMMING_SCATTERS and n == 0
     return is_operand or (node.kind in _IN_PLACE and node.kind != "select_n")
 
 
@@ -140,7 +140,7 @@ def _places_of_input(node: Node, n: int, out: Var, places: Array, *others: Array
             nowhere = jnp.full_like(places, NOWHERE)
             cases = (places if k == n else nowhere for k in range(1, len(node.inputs)))
             return [lax.select_n(others[0], *cases)]
-        case "scatter-add":
+        case "scatter-add" | "scatter-sub":
             return [_gathered(node, places, *others)]
         case "dynamic_update_slice":
             return [lax.dynamic_slice(places, others[1:], shape, allow_negative_indices=False)]

@@ -23,6 +23,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.uses import linear_in
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.refusal import Cause, Refusal
@@ -55,13 +56,12 @@ def tables_in(loop: LoopNode) -> list[Carried]:
 
     totals = totals_in(loop)
     real = (c for c in loop.carries if c in totals and dtypes.kind(c.current.dtype) != "complex")
-    return [total for total in real if 1 < total.current.size < NOWHERE and is_table(total)]
+    return [total for total in real if total.current.size < NOWHERE and is_table(total)]
 
 
 def _updates(nodes: Sequence[Node]) -> list[Node]:
-    return [
-        n for n in nodes if n.kind in ("scatter-add", "dynamic_update_slice") and moved_inputs(n)
-    ]
+    updating = (*kinds.SUMMING_SCATTERS, "dynamic_update_slice")
+    return [node for node in nodes if node.kind in updating and moved_inputs(node)]
 
 
 def sink_tables(way: Way, scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> bool:

@@ -28,6 +28,7 @@ from jaxfuse.ir.dtypes import C128, F64
 from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.uses import linear_in
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant, constant_in
 from jaxfuse.planner.read import decompositions, support
@@ -197,9 +198,10 @@ def _apply(node: Node, others: Mapping[int, Array], shares: Mapping[int, Array])
         else decompositions.zeros(var.aval.update(dtype=wide_dtype(var.dtype), weak_type=False))
         for n, var in enumerate(node.inputs)
     ]
-    if node.kind == "scatter-add":  # whose parameters hold an addition of the narrow type
+    if node.kind in kinds.SUMMING_SCATTERS:  # whose parameters hold an addition of the narrow type
         dims, mode = node.params["dimension_numbers"], node.params["mode"]
-        return lax.scatter_add(operands[0], operands[1], operands[2], dims, mode=mode)
+        scatter = lax.scatter_add if node.kind == "scatter-add" else lax.scatter_sub
+        return scatter(operands[0], operands[1], operands[2], dims, mode=mode)
     params = node.eqn.primitive.get_bind_params(node.eqn.params)
     result: Array = node.eqn.primitive.bind(*operands, **params)
     return result
