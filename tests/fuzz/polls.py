@@ -55,7 +55,9 @@ def _nest(scope, arrays, lanes, depth):
 def _poll(scope, arrays, lanes, inside):
     rng, loop = scope.rng, While(scope, STEPS)
     states = [loop.carry(x, MODULUS) for x in arrays]
-    active = rng.choice(_ACTIVITIES)(loop, lanes.shape, lanes.of_first(states))
+    is_apart = scope.chance(0.1)  # the predicate has a trap of its own, and masks nothing
+    activity = _checked_countdown if is_apart else rng.choice(_ACTIVITIES)
+    active = activity(loop, lanes.shape, lanes.of_first(states))
     tests = [rng.choice([f"jnp.any({active})", f"jnp.any({active})", f"~jnp.all(~({active}))"])]
     others = [f"{loop.counter} < 3", f"{loop.counter} != {scope.input((), I32, (0, STEPS))}"]
     others += [f"jnp.any({states[0]} != 4)", f"jnp.sum({states[0]}) % 5 != 1"]
@@ -66,10 +68,10 @@ def _poll(scope, arrays, lanes, inside):
     for state, x, place in zip(states, inside(loop, states) if inside else states, lanes.places):
         new = _stepped(loop, x, noise, lanes.of_first(states), lanes.shape)
         masks = [active, f"({active}) & ({noise} > 0)", f"jnp.flip({active})", None]
-        (mask,) = rng.choices(masks, [12, 2, 1, 3])
+        (mask,) = [None] if is_apart else rng.choices(masks, [12, 2, 1, 3])
         spread = f"lax.broadcast_in_dim({mask}, {x.shape}, {place})"
         loop.update(state, loop.let(f"jnp.where({spread}, {new}, {state})") if mask else new)
-    log = _log(loop) if not scope.depth and scope.chance(0.15) else None
+    log = _log(loop) if not scope.depth and scope.chance(0.6 if is_apart else 0.1) else None
     after = loop.close()
     results = [after[state] for state in states]
     if scope.depth:
@@ -124,16 +126,18 @@ def _ragged(loop, lanes, _):
 def _countdown(loop, lanes, _):
     fuel = loop.carry(_bounds(loop, lanes, loop.rng.choice([I32, F32])), 4 * STEPS)
     forms = ["jnp.where({0} > 0, {0} - 1, {0})", "{0} - ({0} > 0)", "{0} + -1", "{0} - 1"]
-    left = loop.let(loop.rng.choice(forms).format(fuel), fuel.bound)
-    loop.update(fuel, _spent_by_the_host(loop, left) if loop.chance(0.15) else left)
+    loop.update(fuel, loop.let(loop.rng.choice(forms).format(fuel)))
     return f"{fuel} > 0"
 
 
-def _spent_by_the_host(loop, fuel):
-    """A trap that only the predicate feels."""
-    taken = f"jnp.any({fuel} == {loop.rng.randrange(STEPS)})"
+def _checked_countdown(loop, lanes, _):
+    """The host can end a lane early."""
+    fuel = loop.carry(_bounds(loop, lanes), STEPS)
+    left = loop.let(f"jnp.where({fuel} > 0, {fuel} - 1, {fuel})")
+    taken = f"jnp.any({left} == {loop.rng.randrange(STEPS)})"
     spent = "lambda x: jnp.minimum(library.on_host(x), x)"
-    return loop.let(f"lax.cond({taken}, {spent}, lambda x: x, {fuel})")
+    loop.update(fuel, loop.let(f"lax.cond({taken}, {spent}, lambda x: x, {left})"))
+    return f"{fuel} > 0"
 
 
 def _flagged(loop, lanes, first):

@@ -105,7 +105,7 @@ def _increment(scope, shape, state, depth=0):
     ]
     if dtype == F32:
         turned = lambda: _scattered(scope, scope.let(f"jnp.zeros({shape}, jnp.complex64)"), state)
-        operations += [lambda: f"library.cast_to_real({turned()})"]
+        operations += [lambda: f"library.cast_to_real({turned()})"] * 3
     if first > 1:
         operations += [lambda: f"jnp.concatenate([{of((1, *rest))}, {of((first - 1, *rest))}])"]
     if first == 2 and rest:

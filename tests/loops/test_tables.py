@@ -127,6 +127,16 @@ def added_up(add, start, terms):
     return lax.scan(lambda table, x: (add(table, x), None), start, terms)[0]
 
 
+def test_real_terms_that_pass_through_a_complex_array(backend, launches):
+    def add(table, i):
+        counts = jnp.zeros(40, jnp.complex64).at[i].add(jnp.float32(i)) * (2 + 1j)
+        return table + counts.real
+
+    function = functools.partial(added_up, add)
+    assert_same(jaxfuse.fuse(function), function, TABLE, INDICES)
+    assert not loops_left(jaxfuse.explain(function, TABLE, INDICES))
+
+
 def test_terms_that_cancel_cost_the_rest_no_digits(way, backend, launches):
     def add(table, x):
         places = (x > 0).astype(int) + jnp.zeros(LANES, int)

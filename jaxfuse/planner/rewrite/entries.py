@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfuse.ir import dtypes
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.planner.analyse.uses import linear_in
 from jaxfuse.planner.graph import kinds
@@ -47,8 +48,8 @@ def moved_inputs(node: Node) -> list[int]:
             return [1] if constant_in(node.inputs[0]) == 0 else []
         case "pad":
             return [0] if constant_in(node.inputs[1]) == 0 else []
-        case "convert_element_type" if node.inputs[0].dtype.kind == "c" != node.output.dtype.kind:
-            return []  # it drops a part of each
+        case "convert_element_type" if _changes_kind(node):  # between real and complex
+            return []
         case kind if kind in _IN_PLACE:
             linear = linear_in(node, {})
             return linear if all(node.inputs[n].shape == node.output.shape for n in linear) else []
@@ -111,6 +112,10 @@ def entries_of(
                 source = node.inputs[n]
                 reached[source].append(Entry(source, entry.places, entry.is_negated != negates))
     return [entry for var, entries in reached.items() if var is not total for entry in entries]
+
+
+def _changes_kind(cast: Node) -> bool:
+    return dtypes.kind(cast.inputs[0].dtype) != dtypes.kind(cast.output.dtype)
 
 
 def _is_no_larger(node: Node) -> bool:
