@@ -205,8 +205,8 @@ class _Fused:
                 )
             else:
                 result = jitted((call.form, fallback), *call.arrays)
-        except (TypeError, OverflowError, RuntimeError, ValueError):
-            self._blame_argument(call)
+        except (TypeError, OverflowError, RuntimeError, ValueError) as error:
+            self._blame_argument(call, error)
             raise
         if not isinstance(result, _Pending):
             return result, shortcut
@@ -253,9 +253,10 @@ class _Fused:
         params = {"name": self._name, "fallback": fallback, "nested": None}
         return primitive.stage(jaxpr, arrays, **params), outcome
 
-    def _blame_argument(self, call: Call) -> None:
+    def _blame_argument(self, call: Call, error: Exception) -> None:
         """Raises if an argument is why `jit` failed, since `jit` knows it only by position."""
-        for position, array in enumerate(call.arrays):
+        # A call that fails while it runs has deleted its donated arguments too.
+        for position, array in enumerate(call.arrays if "deleted" in str(error) else ()):
             if isinstance(array, jax.Array) and array.is_deleted():
                 raise RuntimeError(
                     f"Argument {call.form.array_names(self.fun)[position]} of {self._name} has "
