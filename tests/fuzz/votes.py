@@ -1,6 +1,6 @@
 """Loops in Equinox's style, which run while any lane of their vmaps is active, and mask others."""
 
-from fuzz.nests import Loop, While, per_lane, vmapped
+from fuzz.nests import COUNTED, Loop, While, per_lane, vmapped
 from fuzz.scope import NAMES
 from jaxfuse.ir.dtypes import F32, I32
 
@@ -28,7 +28,9 @@ def _under_vmaps(scope, counts):
 
 def _solve(scope, x, depth):
     """The first result is like `x`."""
-    return scope.rng.choice([_by_equinox, _by_equinox, _by_hand, _of_one_problem])(scope, x, depth)
+    return scope.rng.choice([_by_equinox, _by_equinox, _by_hand, _of_one_problem, _counted])(
+        scope, x, depth
+    )
 
 
 def _by_equinox(scope, x, depth):
@@ -74,19 +76,39 @@ def _of_one_problem(scope, x, depth):
     return list(loop.close().values())
 
 
+def _counted(scope, x, depth):
+    """Nothing in it says which dimensions are the lanes."""
+    loop = Loop(scope, STEPS, COUNTED)
+    state = loop.carry(x, MODULUS)
+    loop.update(state, _step(loop, state, depth))
+    return list(loop.close().values())
+
+
 def _active(loop, state):
     """A lane that is done stays so."""
     in_time = f"({loop.counter} < {per_lane(loop.outer, (), I32, (0, STEPS))})"
     return loop.rng.choice([in_time, f"{in_time} & (jnp.ravel({state})[0] % 5 != 0)"])
 
 
+def _weights(loop, x):
+    """An array that lanes share, as long as they are or as a lane's own, which may be state."""
+    weights = loop.outer.input(loop.rng.choice([(loop.lanes.count,), x.shape]), I32, (0, 9))
+    if loop.form not in COUNTED:  # a mask would give each lane its own
+        return weights
+    state = loop.carry(weights, MODULUS)
+    loop.update(state, loop.wrapped(f"{state} + 2", I32, MODULUS))
+    return state
+
+
 def _step(loop, x, depth):
     x = _solve(loop, x, depth - 1)[0] if depth else x
     terms = [loop.counter, 2, f"jnp.max({x})", f"jnp.flip({x})"]
     new = loop.summed([x, 1, loop.rng.choice(terms)], x.dtype, MODULUS)
-    if loop.lanes and loop.chance(0.15):  # a vote over weights that are as many as the lanes
-        weights = loop.input((loop.lanes.count,), I32, (0, 9))
-        vote = f"library.unvmap_any({weights} == {loop.counter})"
+    if loop.lanes and loop.chance(0.25):
+        weights = _weights(loop, x)
+        new = loop.summed([new, weights], x.dtype, MODULUS) if weights.shape == x.shape else new
+        # The counter of a masked loop is each lane's own, and the branch masks nothing.
+        vote = f"library.unvmap_any({weights} == {loop.counter if loop.form in COUNTED else 3})"
         return loop.let(f"lax.cond({vote}, lambda x: -x, lambda x: x, {new})", MODULUS)
     if loop.chance(0.6):
         return new

@@ -11,6 +11,7 @@ from jax import lax
 import jaxfuse
 from loops.loop_checks import (
     LANES,
+    STEPS,
     assert_fuses,
     assert_same,
     integers,
@@ -154,6 +155,32 @@ def test_a_vote_over_as_many_shared_weights_as_lanes_counts_them_all(backend, la
     function, weights = jax.vmap(solve, (0, None)), SQUARE[:20].copy()
     weights[3, 5] = 0
     assert_same(jaxfuse.fuse(function), function, X[:40], weights)
+    assert loop_plans(launches)
+
+
+def with_shared_weights(x, weights):
+    def step(state, _):
+        x, w = state
+        return (eqx.error_if(x + w, w < 0, "a negative weight", on_error="nan"), w - 1), None
+
+    return lax.scan(step, (x, weights), length=STEPS)[0][0]
+
+
+def spoiled_alone(x, weights):
+    return x * with_shared_weights(weights, weights)
+
+
+def polled_alone(x, weights):
+    """Its select is no mask."""
+    return (
+        x * counted(is_large, lambda _, w: jnp.where(w > 0, w / 2, w), weights, eqxi.unvmap_any)[1]
+    )
+
+
+@pytest.mark.parametrize("solve", [with_shared_weights, spoiled_alone, polled_alone])
+def test_a_vote_over_state_that_no_vmap_has_batched_counts_it_all(backend, launches, solve):
+    function, weights = jax.vmap(solve, (0, None)), np.float32([3, 20, 40, 80, 160])
+    assert_same(jaxfuse.fuse(function), function, SQUARE[:, :5], weights)
     assert loop_plans(launches)
 
 

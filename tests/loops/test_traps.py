@@ -202,16 +202,39 @@ def test_an_error_is_raised(backend, launches, name):
         jax.block_until_ready(fused(ONE_BAD))
 
 
-def test_a_lane_that_takes_no_step_hides_no_error_in_as_many_weights(backend, launches):
-    def one(steps, weights):
-        return lax.fori_loop(0, steps, lambda i, total: total + checked(weights)[i], 0)
+def constant_weights(steps, weights):
+    return lax.fori_loop(0, steps, lambda i, total: total + checked(weights)[i], 0)
 
-    function, steps = jax.vmap(one, (0, None)), np.arange(32, dtype=np.int32)
+
+def carried_weights(steps, weights):
+    def step(state, _):
+        total, weights = state
+        return (total + constant_weights(steps, weights), weights * 2), None
+
+    return lax.scan(step, (0, weights), length=3)[0][0]
+
+
+def weights_that_end_the_loop(x, weights):
+    body = lambda s: (s[0] + 1 + checked(weights)[0], s[1] + 1)
+    return lax.while_loop(lambda s: s[0] < 5, body, (0, x))[1]
+
+
+@pytest.mark.parametrize("one", [constant_weights, carried_weights, weights_that_end_the_loop])
+def test_every_lane_checks_all_of_as_many_shared_weights(backend, launches, one):
+    """The first weight is the bad one, and the first lane takes no step."""
+    function, counting = jax.vmap(one, (0, None)), np.arange(32, dtype=np.int32)
     fused = jax.jit(jaxfuse.fuse(function))
-    assert_same(fused, function, steps, steps)
+    assert_same(fused, function, counting, counting)
     assert loop_plans(launches)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
-        jax.block_until_ready(fused(steps, steps - 1))
+        jax.block_until_ready(fused(counting, counting - 1))
+
+
+def test_a_donated_argument_is_not_blamed_for_a_failed_check(backend, launches):
+    fused = jaxfuse.fuse(repeated(lambda x: checked(x) + 1), donate_argnums=0)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
+        jax.block_until_ready(fused(jnp.asarray(ONE_BAD)))
+    assert loop_plans(launches)
 
 
 def test_xla_does_not_finish_a_loop_that_has_trapped():

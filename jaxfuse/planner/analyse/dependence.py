@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.graph.votes import is_vote
 
 
 def live_in(loop: LoopNode, used: Iterable[Var]) -> set[Var]:
@@ -25,23 +23,13 @@ def diverging_in(loop: LoopNode, votes: Iterable[Var], in_lockstep: bool) -> set
     return _reached(votes, users)
 
 
-def divisible_votes(loop: LoopNode) -> set[Var]:
-    """The votes that are right however their flags are dealt out to the threads.
-
-    A poll is a vote only if its flags are known to be the lanes'. And any thread may find a trap
-    for all, if none can pass it by. Other flags may be weights that are as many as the lanes.
-    """
-    votes = {node.output for node in loop.operations() if is_vote(node)}
-    if not votes:
-        return votes
-    polls = {poll.reduction.output for poll in map(poll_of, loop.nest()) if poll}
+def steering_in(loop: LoopNode) -> set[Var]:
+    """All that has a say in what a step computes. The test of a trap has none."""
     results = (var for each in loop.nest() for var in each.results)
-    steers = not votes.isdisjoint(_reached(results, dict(_sources_of_values(loop))))
-    return votes & polls if steers or any(x.control.stops_apart for x in loop.nest()) else votes
+    return _reached(results, dict(_sources_of_values(loop)))
 
 
 def _sources_of_values(nest: LoopNode) -> Iterator[tuple[Var, Sequence[Var]]]:
-    """Less the tests of traps, which change no value that counts."""
     for var, sources in _sources(nest):
         yield var, sources[:1] if var.node and var.node.kind == kinds.TRAP else sources
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
 from jaxfuse.planner.analyse.carries import totals_in
-from jaxfuse.planner.analyse.dependence import divisible_votes
 from jaxfuse.planner.analyse.slices import Slices, slices_in
 from jaxfuse.planner.analyse.uses import Use, uses_in
+from jaxfuse.planner.analyse.votes import divisible_votes
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.graph.votes import is_vote

@@ -16,7 +16,7 @@ from jaxfuse.planner.analyse.assuming import Assuming
 from jaxfuse.planner.analyse.axes import Dimensions
 from jaxfuse.planner.analyse.predicates import Poll
 from jaxfuse.planner.graph.loops import Carried, LoopNode
-from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.graph.nodes import Var, unspread
 from jaxfuse.planner.rules import family_of
 from jaxfuse.planner.rules.evaluator import Evaluator, Misfit
 from jaxfuse.planner.rules.probe import Unknown
@@ -48,18 +48,32 @@ def is_masked(loop: LoopNode, poll: Poll, dimensions: Dimensions) -> bool:
 def looks_masked(
     loop: LoopNode, poll: Poll, dimensions: Dimensions, exempt: Container[Carried]
 ) -> bool:
-    """Less is asked of a vote: that its flags come from the state, which a step may keep."""
+    """Less is asked of a vote: that its flags come from the state, and keep a lane's numbers."""
     if len(dimensions.get(poll.flags, ())) < sum(extent > 1 for extent in poll.flags.shape):
         return False
-    lanes = set(poll.flags.shape)
+    carried, lanes = {carry.current for carry in loop.carries}, set(poll.flags.shape)
+
+    def may_be_kept(carry: Carried) -> bool:
+        select = carry.next.node
+        if not (select and select.kind == "select_n" and carry.current in select.inputs):
+            return False
+        mask = unspread(select.inputs[0])
+        return mask in carried or _are_equal(mask, unspread(poll.flags))
+
     own = (c for c in loop.carries if c.is_used and lanes.issubset(c.current.shape))
-    return all(
-        carry.next.node
-        and carry.next.node.kind == "select_n"
-        and carry.current in carry.next.node.inputs
-        for carry in own
-        if carry not in exempt and carry.current.dtype != BOOL
-    )
+    return all(may_be_kept(c) for c in own if c not in exempt and c.current.dtype != BOOL)
+
+
+def _are_equal(first: Var, second: Var) -> bool:
+    """A predicate and a body each compute the flags for themselves."""
+    if first.shape != second.shape:
+        return False
+    evaluator = Evaluator(_is_opaque, limits.PROVED_VALUES)
+    lane = tuple(along(Axis(n)) for n in first.shape)
+    try:
+        return evaluator.value(first, lane) is evaluator.value(second, lane)
+    except Misfit:
+        return False
 
 
 class _DoneLane:

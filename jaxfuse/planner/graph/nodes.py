@@ -123,11 +123,16 @@ def constant(value: Any, dtype: np.dtype, shape: tuple[int, ...] = ()) -> Var:
     return Var(shape, dtype, constant=np.asarray(value, dtype).flat[0])
 
 
-def constant_in(var: Var) -> np.generic | None:
-    """The value of every element, if the array is only a scalar that has been spread out."""
+def unspread(var: Var) -> Var:
+    """The array that one was broadcast from, or else itself."""
     while var.node and var.node.kind in ("broadcast_in_dim", "identity", "pvary", "transpose"):
         var = var.node.inputs[0]
-    return var.constant
+    return var
+
+
+def constant_in(var: Var) -> np.generic | None:
+    """The value of every element, if the array is only a scalar that has been spread out."""
+    return unspread(var).constant
 
 
 def producers(

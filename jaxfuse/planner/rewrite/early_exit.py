@@ -12,6 +12,7 @@ from jaxfuse.planner.analyse.dependence import diverging_in
 from jaxfuse.planner.analyse.masks import is_masked, looks_masked
 from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.analyse.slices import slices_in
+from jaxfuse.planner.analyse.votes import over_lanes
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.graph.votes import as_reduction, as_vote, is_vote
@@ -27,13 +28,14 @@ def exit_early(scope: Rewriter, loop: LoopNode) -> None:
         scope.keep(loop)
         return
     slices = slices_in(loop)
-    dimensions = dimensions_in(loop, slices) if polls else {}
+    dimensions = dimensions_in(loop, slices)
     # A library may also vote over the elements of one problem, or of an array that all share.
     for each, poll in polls.items():
         if poll.reduction in votes and not looks_masked(each, poll, dimensions, exempt=slices):
             votes.remove(poll.reduction)
     plain = {each: poll for each, poll in polls.items() if poll.reduction not in votes}
     proved = {poll.reduction for each, poll in plain.items() if is_masked(each, poll, dimensions)}
+    votes = over_lanes(loop, votes | proved, dimensions) - proved
     own = {polls[loop].reduction} if loop in polls else set()
     if own <= votes | proved and not _leak(loop, votes, proved):
         _with_votes(votes | proved, scope, loop)
