@@ -12,6 +12,8 @@ from loops.loop_checks import uniform
 LANES = 40
 Y0, P = uniform(0.8, 1.5, LANES, 2), uniform(0.8, 1.4, LANES, 4)
 FACTORIZATIONS = {"lu", "cholesky", "triangular_solve", "geqrf", "ormqr", "qr", "svd", "eigh"}
+# As users get it. Unoptimized, XLA's gradient of an adaptive solve is 1e-3 from its own usual one.
+OPTIMIZED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 _expected = {}  # both back ends are compared with one run of JAX
 
@@ -28,7 +30,7 @@ def assert_runs_in_kernels(launches, function, *args, error=1e-3):
     with jax.default_matmul_precision("highest"):
         if function not in _expected:
             with jax.default_device(jax.devices("cpu")[0]):
-                _expected[function] = jax.jit(function)(*args)
+                _expected[function] = jax.jit(function, compiler_options=OPTIMIZED)(*args)
         fused = jax.jit(jaxfuse.fuse(function))
         results = fused(*args)
         left = jaxfuse.explain(function, *args).left_to_xla
