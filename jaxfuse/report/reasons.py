@@ -28,7 +28,9 @@ _WORDS = {
     Cause.ROW_TOO_LONG: "its row has 2**32 elements or more",
     Cause.DEVICES: "{why}",
     Cause.RECHECKS_TOTAL: "only if a total of the loop is not finite, XLA computes it again",
-    Cause.TRAPPED: "only if a lane takes a branch with a callback, XLA runs the loop again",
+    Cause.TRAPPED: (
+        "only if a lane takes a branch with a callback, or one of NaNs, XLA runs the loop again"
+    ),
     Cause.LAST_LANES: "only if a lane that was done is active again, XLA runs the last steps",
     Cause.LIBRARY_CALL: "matrix products and convolutions belong to XLA's libraries",
     Cause.UPDATED_IN_PLACE: "XLA updates an array in place, where a kernel would write all of it",

@@ -110,6 +110,10 @@ def _step(loop, x, depth):
         # The counter of a masked loop is each lane's own, and the branch masks nothing.
         vote = f"library.unvmap_any({weights} == {loop.counter if loop.form in COUNTED else 3})"
         return loop.let(f"lax.cond({vote}, lambda x: -x, lambda x: x, {new})", MODULUS)
+    if x.dtype == F32 and loop.form in COUNTED and not loop.outer.loop and loop.chance(0.3):
+        vote = f"library.unvmap_any({x} == {loop.rng.randrange(2 * MODULUS)})"
+        spoiled = f"lax.cond({vote}, lambda x: jnp.full_like(x, jnp.nan), lambda x: x, {new})"
+        return loop.let(f"jnp.nan_to_num({spoiled}, nan=7)", MODULUS)
     if loop.chance(0.6):
         return new
     needed = loop.let(f"jnp.ravel({x})[0] > {loop.rng.randrange(MODULUS)}")

@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from loops.loop_checks import LANES, assert_same, integers, loop_plans, reasons
+from common import array
+from loops.loop_checks import LANES, assert_same, integers, loop_plans, loops_left, reasons
 
 pytestmark = pytest.mark.jax_facing
 
@@ -228,6 +229,49 @@ def test_every_lane_checks_all_of_as_many_shared_weights(backend, launches, one)
     assert loop_plans(launches)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
         jax.block_until_ready(fused(counting, counting - 1))
+
+
+def all_check_all(on_error):
+    """Its jaxpr is that of each lane checking itself."""
+
+    def function(steps, x):
+        def one(steps, own, x):
+            body = lambda _, y: eqx.error_if(y + 1, x < 0, "a negative number", on_error=on_error)
+            return lax.fori_loop(0, steps, body, own)
+
+        return repeated(lambda x: jax.vmap(one, (0, 0, None))(steps, x, x))(x)
+
+    return function
+
+
+def test_a_lane_that_takes_no_step_is_still_checked_for_the_others(backend, launches):
+    steps, x = np.arange(32, dtype=np.int32), np.arange(32, dtype=np.float32)
+    spoiled, fused = all_check_all("nan"), jax.jit(jaxfuse.fuse(all_check_all("raise")))
+    assert_same(fused, spoiled, steps, x)
+    assert_same(jaxfuse.fuse(spoiled), spoiled, steps, x - 1)
+    assert len(loop_plans(launches)) == 2
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
+        jax.block_until_ready(fused(steps, x - 1))
+
+
+def test_nans_spoil_all_lanes_as_under_jit(backend, launches):
+    def one(x, is_bad):
+        step = lambda s: (eqx.error_if(s[0] + 1, s[1], "bad", on_error="nan"), s[1] | s[1][-1])
+        return repeated(step)((x, is_bad))[0]
+
+    for axis, flags in ((None, np.arange(5) == 0), (0, np.arange(LANES * 5).reshape(-1, 5) == 77)):
+        function = jax.vmap(one, (0, axis))
+        assert_same(jaxfuse.fuse(function), function, np.ones((LANES, 5), np.float32), flags)
+    assert len(loop_plans(launches)) == 2
+
+
+def test_a_check_beside_an_inner_while_reads_only_its_own_lane():
+    def step(state, u):
+        halved = lax.while_loop(lambda x: x > 1, lambda x: x / 2, state[0] + checked(u))
+        return (halved, checked(state[1]) * 2), None
+
+    function = jax.vmap(lambda x, us: lax.scan(step, (x, x), us)[0])
+    assert not loops_left(jaxfuse.explain(function, array(1 << 20), array(1 << 20, 50)))
 
 
 def test_a_donated_argument_is_not_blamed_for_a_failed_check(backend, launches):

@@ -1,6 +1,7 @@
 """Reads each loop once, into a `LoopNode`. Branches become selects, and inner loops stay loops.
 
-A branch that calls the host is how libraries raise errors. It becomes a trap.
+Libraries signal errors by a branch that calls the host, or that gives all lanes NaNs. It becomes a
+trap.
 
 Nothing else is decided here. An operation that no kernel can compute is kept with its refusal,
 since it may yet leave the loop.
@@ -14,7 +15,9 @@ from itertools import chain
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
+from jax.extend.core import Literal
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
@@ -22,8 +25,8 @@ from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, Control, Stacked, make_loop
-from jaxfuse.planner.graph.nodes import Node, Var, producers
-from jaxfuse.planner.graph.votes import as_vote
+from jaxfuse.planner.graph.nodes import Node, Var, producers, unspread
+from jaxfuse.planner.graph.votes import as_vote, is_vote
 from jaxfuse.planner.read import support
 from jaxfuse.planner.read.decompositions import (
     DECOMPOSED,
@@ -205,6 +208,8 @@ class _Body(Inliner):
             return self._refused(cond, refusal(Cause.DEPENDS_ON_PLATFORM))
         if self.may_trap and sorted(calls := [*map(_calls_the_host, jaxprs)]) == [False, True]:
             return self._trap(cond, calls.index(True))
+        if self.may_trap and (test := _any_behind(which)) and is_vote(test) and self._spoils(cond):
+            return self._trap(cond, 1)
         if self.depth == limits.LOOP_DEPTH:
             return self._refused(cond, refusal(Cause.NESTED_TOO_DEEP, limit=limits.LOOP_DEPTH))
 
@@ -224,6 +229,19 @@ class _Body(Inliner):
             self.call(cond.eqn, select, [which, *cases])[0] if len(set(cases)) > 1 else cases[0]
             for cases in zip(*branches, strict=True)
         ]
+
+    def _spoils(self, cond: Node) -> bool:
+        """Whether its second branch gives constants, NaNs among them, whichever lane has voted."""
+        body, _ = compat.open_jaxpr(cond.params["branches"][1])
+        operands = dict(zip(map(id, body.invars), map(unspread, cond.inputs[1:]), strict=True))
+        atoms = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
+        read = (operands[id(atom)] for atom in atoms if id(atom) in operands)
+        values: list[Any] = [self.notes.constants.get(var, var.constant) for var in read]
+        if body.effects or any(x is None or isinstance(x, compat.Tracer) for x in values):
+            return False
+        values += (atom.val for atom in atoms if isinstance(atom, Literal))
+        floats = (x for x in values if jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact))
+        return any(np.isnan(x).all() for x in floats)
 
     def _trap(self, cond: Node, trapped: int) -> Sequence[Var]:
         """The results of the other branch, which stand unless some thread would take this one."""
