@@ -37,9 +37,8 @@ def over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions) 
     checks = {vote for vote in votes if vote.output not in steering}
     kept = {vote for vote in votes if vote not in checks and classes(vote.inputs[0]) <= lanes}
     skippable = _skippable(loop, checks, kept)
-    return kept | checks - {
-        c for c in skippable if (own := classes(c.inputs[0])) and not own & lanes
-    }
+    of_weights = {c for c in skippable if (own := classes(c.inputs[0])) and not own & lanes}
+    return kept | (checks - of_weights)
 
 
 def divisible_votes(loop: LoopNode) -> set[Var]:
@@ -56,7 +55,7 @@ def divisible_votes(loop: LoopNode) -> set[Var]:
     shared = (x for x in loop.nest() if not x.control.stops_apart and not poll_of(x))
     ending = live_in(loop, (test for each in shared for test in each.control.tests))
     sure = checks - _skippable(loop, checks, votes - checks)
-    return {vote.output for vote in polls} | {vote.output for vote in sure} - ending
+    return {vote.output for vote in polls} | ({vote.output for vote in sure} - ending)
 
 
 def _polls(loop: LoopNode) -> set[Node]:
@@ -66,7 +65,7 @@ def _polls(loop: LoopNode) -> set[Node]:
 def _skippable(loop: LoopNode, checks: Set[Node], steering: Collection[Node]) -> set[Node]:
     """The votes of traps that one thread may come to while another does not.
 
-    One that is taken before such a loop has a trap there too, by `hoist`, unless it is in a branch.
+    A vote in front of such a loop is safe, as `hoist` puts a trap there too, but not for a branch.
     """
     diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
     parting = [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]

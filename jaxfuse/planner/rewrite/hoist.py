@@ -54,8 +54,9 @@ def _trapped_ahead(scope: Rewriter, loop: LoopNode, body: list[Node]) -> tuple[C
     first = min(loop.carries, key=lambda carry: (carry.current not in polled, carry.init.size))
     init = scope.now(first.init)
     for trap in unchanging:
-        inputs = init, trap.inputs[1]
-        scope.nodes.append(Node(kinds.TRAP, inputs, (init := first.current.like(),), eqn=trap.eqn))
+        guarded = first.current.like()
+        scope.nodes.append(Node(kinds.TRAP, (init, trap.inputs[1]), (guarded,), eqn=trap.eqn))
+        init = guarded
     return tuple(replace(c, init=init) if c is first else c for c in loop.carries)
 
 
