@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.analyse.facts import analyse
@@ -60,12 +61,13 @@ def map_loop(
     plain, gpu = simplified(loop, used, notes), target.gpu
     if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
         return found
-    facts = analyse(plain.loop)
+    facts_of = cache(analyse)
+    facts = facts_of(plain.loop)
     xla_us = xla_time(plain.loop, facts, gpu)
 
     def options_for(version: Version) -> Iterator[Option]:
-        version = with_lanes_apart(version, notes)
-        return options(version, facts if version.loop is plain.loop else analyse(version.loop), gpu)
+        version = with_lanes_apart(version, facts_of(version.loop), notes)
+        return options(version, facts_of(version.loop), gpu)
 
     listed = [found for each in sunk_versions(plain, facts, notes) for found in options_for(each)]
     # A sum over lanes may be one over devices, which a kernel cannot wait for.

@@ -6,7 +6,7 @@ a second time: each node's own rule is asked for a generic element, and what it 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -16,7 +16,6 @@ from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
-from jaxfuse.planner.graph.votes import is_vote
 from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.probe import Unknown, probe
 from jaxfuse.planner.rules.reductions import Reduction
@@ -53,8 +52,9 @@ Dimensions = Mapping[Var, Mapping[int, Dimension]]
 """For each array, those of its dimensions that state flows along."""
 
 
-def dimensions_in(loop: LoopNode, slices: Mapping[Carried, Slices]) -> Dimensions:
-    flow = _Flow()
+def dimensions_in(loop: LoopNode, slices: Mapping[Carried, Slices], votes: Set[Node]) -> Dimensions:
+    """The reductions that are taken for `votes` reduce no dimension."""
+    flow = _Flow(votes)
     flow.visit(loop)
     for carry, found in slices.items():
         for update in found.updates:
@@ -92,7 +92,8 @@ class _Class:
 
 
 class _Flow:
-    def __init__(self) -> None:
+    def __init__(self, votes: Set[Node]) -> None:
+        self.votes = votes
         self.classes: dict[Var, dict[int, _Class]] = {}
         self.times: dict[LoopNode, _Class] = {}
 
@@ -104,7 +105,7 @@ class _Flow:
         for node in loop.body:
             if isinstance(node, LoopNode):
                 self.visit(node, is_inner=True)
-            elif node.refusal or is_vote(node) or not any(map(self.classes.get, node.inputs)):
+            elif node.refusal or node in self.votes or not any(map(self.classes.get, node.inputs)):
                 continue  # the rule of a refused scatter would visit every lane
             elif family_of(node) is Family.REDUCTION:
                 self.reduce(Reduction(node))
@@ -184,7 +185,7 @@ class _Flow:
         """For the loops in the innermost of `nest`. `streams` says whether that one does."""
         around = {var for loop in nest for node in loop.body for var in node.outputs}
         around |= {y.whole for loop in nest for y in loop.ys}
-        around -= {node.inputs[0] for node in nest[0].operations() if is_vote(node)}  # read whole
+        around -= {vote.inputs[0] for vote in self.votes}  # which are read whole
         for inner in (node for node in nest[-1].body if isinstance(node, LoopNode)):
             time = self.times[inner].root if inner in self.times else None
             if time:

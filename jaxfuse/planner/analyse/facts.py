@@ -52,4 +52,4 @@ class Facts:
 
 def analyse(loop: LoopNode) -> Facts:
     slices, uses = slices_in(loop), uses_in(loop, totals_in(loop))
-    return Facts(dimensions_in(loop, slices), uses, slices, divisible_votes(loop))
+    return Facts(dimensions_in(loop, slices, loop.votes), uses, slices, divisible_votes(loop))

@@ -4,19 +4,77 @@ A jaxpr does not say which operands a `vmap` has batched, and weights can be as 
 So neither the place of a dimension nor its extent makes it theirs.
 """
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Mapping, Set
 
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.planner.analyse.axes import Dimension, Dimensions
+from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
 from jaxfuse.planner.analyse.dependence import diverging_in, live_in, steering_in
+from jaxfuse.planner.analyse.masks import is_masked, looks_masked
 from jaxfuse.planner.analyse.predicates import poll_of
+from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph import kinds
-from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
-from jaxfuse.planner.graph.votes import is_vote
 
 
-def over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions) -> set[Node]:
+def possible_votes(
+    loop: LoopNode, slices: Mapping[Carried, Slices], dimensions: Dimensions
+) -> tuple[set[Node], set[Node]]:
+    """Those for which a library's word is trusted, and the polls that are proved to be masked."""
+    trusted, proved = set(loop.votes), set[Node]()
+    for each in loop.nest():
+        poll = poll_of(each)
+        # A library may also vote over the elements of one problem, or of an array that all share.
+        if not poll or (poll.reduction in trusted and looks_masked(each, poll, dimensions, slices)):
+            continue
+        trusted.discard(poll.reduction)
+        if is_masked(each, poll, dimensions):
+            proved.add(poll.reduction)
+    return _over_lanes(loop, trusted | proved, dimensions) - proved, proved
+
+
+def leak(
+    loop: LoopNode,
+    slices: Mapping[Carried, Slices],
+    votes: Set[Node],
+    harmless: Set[Node],
+    in_lockstep: bool = False,
+) -> bool:
+    """Whether a result that threads share would depend on how each of them votes."""
+    diverging = diverging_in(loop, (vote.output for vote in votes), in_lockstep) & set(loop.used)
+    if not diverging:
+        return False
+    dimensions = dimensions_in(loop, slices, votes | harmless)
+    for flags in (vote.inputs[0] for vote in votes):
+        for d, extent in enumerate(flags.shape):
+            lanes = dimensions.get(flags, {}).get(d)
+            if extent == 1 or (lanes and lanes.role is not Role.BATCH):
+                continue
+            for result in diverging:
+                own = dimensions[result].values()
+                alike = (found for found in own if found.role is Role.BATCH)
+                if not (lanes in own if lanes else any(found.extent == extent for found in alike)):
+                    return True
+    return False
+
+
+def divisible_votes(loop: LoopNode) -> set[Var]:
+    """Those that are right even where flags that no state flows along are dealt out by extent.
+
+    A poll has been shown to be the lanes'. And any thread may find a trap for all, if none can
+    pass it by, and none needs it to end a loop that they all share.
+    """
+    if not (votes := loop.votes):
+        return set()
+    steering, polls = steering_in(loop), _polls(loop) & votes
+    checks = {vote for vote in votes if vote.output not in steering}
+    shared = (x for x in loop.nest() if not x.control.stops_apart and not poll_of(x))
+    ending = live_in(loop, (test for each in shared for test in each.control.tests))
+    sure = checks - _skippable(loop, checks, votes - checks)
+    return {vote.output for vote in polls} | ({vote.output for vote in sure} - ending)
+
+
+def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions) -> set[Node]:
     """Those of some votes that can stay votes. The polls among them must have been shown to.
 
     Lanes are the dimensions by which some loop stops, or along which it carries such flags.
@@ -41,23 +99,6 @@ def over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions) 
     return kept | (checks - of_weights)
 
 
-def divisible_votes(loop: LoopNode) -> set[Var]:
-    """Those that are right even where flags that no state flows along are dealt out by extent.
-
-    A poll has been shown to be the lanes'. And any thread may find a trap for all, if none can
-    pass it by, and none needs it to end a loop that they all share.
-    """
-    votes = set(filter(is_vote, loop.operations()))
-    if not votes:
-        return set()
-    steering, polls = steering_in(loop), _polls(loop) & votes
-    checks = {vote for vote in votes if vote.output not in steering}
-    shared = (x for x in loop.nest() if not x.control.stops_apart and not poll_of(x))
-    ending = live_in(loop, (test for each in shared for test in each.control.tests))
-    sure = checks - _skippable(loop, checks, votes - checks)
-    return {vote.output for vote in polls} | ({vote.output for vote in sure} - ending)
-
-
 def _polls(loop: LoopNode) -> set[Node]:
     return {poll.reduction for poll in map(poll_of, loop.nest()) if poll}
 
@@ -65,7 +106,7 @@ def _polls(loop: LoopNode) -> set[Node]:
 def _skippable(loop: LoopNode, checks: Set[Node], steering: Collection[Node]) -> set[Node]:
     """The votes of traps that one thread may come to while another does not.
 
-    A vote in front of such a loop is safe, as `hoist` puts a trap there too, but not for a branch.
+    A vote in front of such a loop is safe, as `trap_ahead` puts a trap there, but not for a branch.
     """
     diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
     parting = [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]

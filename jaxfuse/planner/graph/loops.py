@@ -8,6 +8,7 @@ from functools import cached_property
 
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.graph.votes import is_vote
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +99,11 @@ class LoopNode(Node):
     @property
     def has_traps(self) -> bool:
         return any(node.kind == kinds.TRAP for node in self.operations())
+
+    @cached_property
+    def votes(self) -> frozenset[Node]:
+        """Those of the whole nest."""
+        return frozenset(filter(is_vote, self.operations()))
 
     def nest(self) -> Iterator[LoopNode]:
         """This loop and all inside it, each before those inside it."""

@@ -1,10 +1,7 @@
 """Reads each loop once, into a `LoopNode`. Branches become selects, and inner loops stay loops.
 
-Libraries signal errors by a branch that calls the host, or that gives all lanes NaNs. It becomes a
-trap.
-
-Nothing else is decided here. An operation that no kernel can compute is kept with its refusal,
-since it may yet leave the loop.
+A branch that signals an error becomes a trap. Nothing else is decided here. An operation that no
+kernel can compute is kept with its refusal, since it may yet leave the loop.
 """
 
 from __future__ import annotations
@@ -15,18 +12,16 @@ from itertools import chain
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.ir.dtypes import BOOL, I32
+from jaxfuse.ir.dtypes import I32
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, Control, Stacked, make_loop
-from jaxfuse.planner.graph.nodes import Node, Var, producers, unspread
-from jaxfuse.planner.graph.votes import as_vote, is_vote
+from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.graph.votes import as_vote
 from jaxfuse.planner.read import support
 from jaxfuse.planner.read.decompositions import (
     DECOMPOSED,
@@ -35,6 +30,7 @@ from jaxfuse.planner.read.decompositions import (
     is_lengthy,
     zeros,
 )
+from jaxfuse.planner.read.errors import any_behind, error_branch
 from jaxfuse.planner.read.expansions import kinds_in, voted_rank
 from jaxfuse.planner.read.inline import BRANCHES, Inliner
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
@@ -206,10 +202,8 @@ class _Body(Inliner):
         jaxprs = cond.params["branches"]
         if cond.params.get("branches_platforms") is not None:  # and none of them is this one
             return self._refused(cond, refusal(Cause.DEPENDS_ON_PLATFORM))
-        if self.may_trap and sorted(calls := [*map(_calls_the_host, jaxprs)]) == [False, True]:
-            return self._trap(cond, calls.index(True))
-        if self.may_trap and (test := _any_behind(which)) and is_vote(test) and self._spoils(cond):
-            return self._trap(cond, 1)
+        if self.may_trap and (trapped := error_branch(cond, self.notes.constants)) is not None:
+            return self._trap(cond, trapped)
         if self.depth == limits.LOOP_DEPTH:
             return self._refused(cond, refusal(Cause.NESTED_TOO_DEEP, limit=limits.LOOP_DEPTH))
 
@@ -230,23 +224,10 @@ class _Body(Inliner):
             for cases in zip(*branches, strict=True)
         ]
 
-    def _spoils(self, cond: Node) -> bool:
-        """Whether its second branch gives constants, NaNs among them, whichever lane has voted."""
-        body, _ = compat.open_jaxpr(cond.params["branches"][1])
-        operands = dict(zip(map(id, body.invars), map(unspread, cond.inputs[1:]), strict=True))
-        atoms = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
-        read = (operands[id(atom)] for atom in atoms if id(atom) in operands)
-        values: list[Any] = [self.notes.constants.get(var, var.constant) for var in read]
-        if body.effects or any(x is None or isinstance(x, compat.Tracer) for x in values):
-            return False
-        values += (atom.val for atom in atoms if isinstance(atom, Literal))
-        floats = (x for x in values if jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact))
-        return any(np.isnan(x).all() for x in floats)
-
     def _trap(self, cond: Node, trapped: int) -> Sequence[Var]:
         """The results of the other branch, which stand unless some thread would take this one."""
         which, *operands = cond.inputs
-        if trapped and (test := _any_behind(which)):
+        if trapped and (test := any_behind(which)):
             # Some thread finds one among its own lanes just if there is one among all.
             self.nodes.append(as_vote(replace(test, outputs=(test.output.like(),))))
             taken = self.nodes[-1].output
@@ -279,24 +260,6 @@ class _Body(Inliner):
     def _refused(self, node: Node, found: Refusal) -> Sequence[Var]:
         self.nodes.append(replace(node, refusal=found))
         return node.outputs
-
-
-def _calls_the_host(jaxpr: Jaxpr) -> bool:
-    """Whether it always does, and has no effects that a kernel would skip."""
-    for eqn in compat.open_jaxpr(jaxpr)[0].eqns if not jaxpr.effects else ():
-        kind = compat.primitive_name(eqn)
-        body = eqn.params[kinds.CALLS[kind]] if kind in kinds.CALLS else None
-        if kind == kinds.HOST_CALL or (body is not None and _calls_the_host(body)):
-            return True
-    return False
-
-
-def _any_behind(which: Var) -> Node | None:
-    """The reduction in `cond(jnp.any(x), ...)`."""
-    while which.node and which.node.kind in ("convert_element_type", "identity"):
-        which = which.node.inputs[0]
-    is_any = which.node and which.node.kind == "reduce_or" and not which.node.refusal
-    return which.node if is_any and which.dtype == BOOL and not which.shape else None
 
 
 def _counter() -> Var:

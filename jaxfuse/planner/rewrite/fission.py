@@ -42,7 +42,7 @@ def _shared_results(loop: LoopNode) -> list[Var]:
     # Each part would lose some traps, and a while loop may have nothing else to end it.
     if not large or (loop.has_traps and any(each.control.predicate for each in loop.nest())):
         return []
-    dimensions = dimensions_in(loop, slices)
+    dimensions = dimensions_in(loop, slices, loop.votes)
     of_lanes = {
         v for v, dims in dimensions.items() if any(d.role is Role.BATCH for d in dims.values())
     }

@@ -5,13 +5,9 @@ in `softmax(weights)` or a large factorization, would otherwise cost the loop it
 moved and never copied: a copy could round otherwise, and `y == max(y)` match nothing.
 """
 
-from dataclasses import replace
-
 from jaxfuse.planner import limits
-from jaxfuse.planner.analyse.dependence import live_in
 from jaxfuse.planner.analyse.invariance import computed_from, varying
-from jaxfuse.planner.graph import kinds
-from jaxfuse.planner.graph.loops import Carried, LoopNode
+from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.read.loops import is_harmless
 from jaxfuse.planner.read.support import objection_outside_loops
@@ -32,32 +28,8 @@ def hoist(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
     if not is_inner:
         moved = _worth_moving(draft, moved)
     scope.nodes += moved
-    gone, carries = set(moved), draft.carries
-    body_nodes = [node for node in draft.body if node not in gone]
-    if is_inner and draft.control.predicate:
-        carries = _trapped_ahead(scope, draft, body_nodes)
-    scope.add_loop(draft, body_nodes, carries)
-
-
-def _trapped_ahead(scope: Rewriter, loop: LoopNode, body: list[Node]) -> tuple[Carried, ...]:
-    """The carries, with a trap on a first value for each test that no step changes.
-
-    A thread may take no step, yet hold flags that others need. A false alarm only has XLA run.
-    """
-    inside = {var for node in body for var in node.outputs}
-    inside.update(var for each in loop.nest() if each is not loop for var in each.defined)
-    inside.update(carry.current for carry in loop.carries)
-    traps = {n.inputs[1]: n for n in loop.operations() if n.kind == kinds.TRAP}
-    if not (unchanging := [trap for test, trap in traps.items() if test not in inside]):
-        return loop.carries
-    polled = live_in(loop, loop.control.tests)
-    first = min(loop.carries, key=lambda carry: (carry.current not in polled, carry.init.size))
-    init = scope.now(first.init)
-    for trap in unchanging:
-        guarded = first.current.like()
-        scope.nodes.append(Node(kinds.TRAP, (init, trap.inputs[1]), (guarded,), eqn=trap.eqn))
-        init = guarded
-    return tuple(replace(c, init=init) if c is first else c for c in loop.carries)
+    gone = set(moved)
+    scope.add_loop(draft, [node for node in draft.body if node not in gone])
 
 
 def _worth_moving(loop: LoopNode, invariant: list[Node]) -> list[Node]:

@@ -24,6 +24,7 @@ from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.summaries import sink_summaries
 from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
 from jaxfuse.planner.rewrite.totals import sink_totals
+from jaxfuse.planner.rewrite.traps import trap_ahead
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 SHORTEST_SUNK = 8  # terms of a reduction, below which a thread might as well do it
@@ -36,12 +37,13 @@ def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
     version = _applied(version, notes, "drop_invariants", drop_invariants)
     version = _applied(version, notes, "count_by_step", count_by_step)
     version = _applied(version, notes, "drop_dead", partial(drop_dead, version.results))
-    return _applied(version, notes, "hoist", hoist)
+    version = _applied(version, notes, "hoist", hoist)
+    return _applied(version, notes, "trap_ahead", trap_ahead)
 
 
-def with_lanes_apart(version: Version, notes: Notes) -> Version:
+def with_lanes_apart(version: Version, facts: Facts, notes: Notes) -> Version:
     """It comes last, as a total that lanes share would keep them in lockstep until it is sunk."""
-    version = _applied(version, notes, "exit_early", exit_early)
+    version = _applied(version, notes, "exit_early", partial(exit_early, facts))
     return _applied(version, notes, "split_off_shared", split_off_shared)
 
 
