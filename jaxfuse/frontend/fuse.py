@@ -198,7 +198,6 @@ class _Fused:
             return outcome.deliver(call, outputs), None
 
         jitted, shortcut = self._jit(call.form.donated), None
-        deleted = _first_deleted(call.arrays)  # now, as a call that fails still takes its donations
         try:
             if statics is not None and _can_repeat(call, statics):
                 result, shortcut = compat.call_for_shortcut(
@@ -206,8 +205,8 @@ class _Fused:
                 )
             else:
                 result = jitted((call.form, fallback), *call.arrays)
-        except (TypeError, OverflowError, RuntimeError, ValueError):
-            self._blame_argument(call, deleted)
+        except (TypeError, OverflowError, RuntimeError, ValueError) as error:
+            self._blame_argument(call, error)
             raise
         if not isinstance(result, _Pending):
             return result, shortcut
@@ -254,23 +253,18 @@ class _Fused:
         params = {"name": self._name, "fallback": fallback, "nested": None}
         return primitive.stage(jaxpr, arrays, **params), outcome
 
-    def _blame_argument(self, call: Call, deleted: int | None) -> None:
+    def _blame_argument(self, call: Call, error: Exception) -> None:
         """Raises if an argument is why `jit` failed, since `jit` knows it only by position."""
-        if deleted is not None:
-            raise RuntimeError(
-                f"Argument {call.form.array_names(self.fun)[deleted]} of {self._name} has been "
-                "deleted, most likely because it was donated. Use the result of the call that "
-                "took it."
-            ) from None
+        # A call that fails while it runs has deleted its donated arguments too.
+        suspects = call.arrays if "has been deleted" in str(error) else ()
+        for position, array in enumerate(suspects):
+            if isinstance(array, jax.Array) and array.is_deleted():
+                raise RuntimeError(
+                    f"Argument {call.form.array_names(self.fun)[position]} of {self._name} has "
+                    "been deleted, most likely because it was donated. Use the result of the call "
+                    "that took it."
+                ) from error
         call.avals(self.fun)
-
-
-def _first_deleted(arrays: Sequence[Any]) -> int | None:
-    for position, array in enumerate(arrays):
-        is_buffer = isinstance(array, jax.Array) and not isinstance(array, compat.Tracer)
-        if is_buffer and array.is_deleted():
-            return position
-    return None
 
 
 @compat.cache_while_alive

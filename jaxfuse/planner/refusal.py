@@ -54,6 +54,7 @@ class Cause(Enum):
     TRIP_COUNT = auto()
     NESTED_TOO_DEEP = auto()
     DEPENDS_ON_PLATFORM = auto()
+    CHECK_IN_PREDICATE = auto()
     STEP_TOO_LARGE = auto()
     TOO_LONG_TO_DECOMPOSE = auto()
     PRODUCT_OF_INPUTS = auto()

@@ -51,6 +51,7 @@ _WORDS = {
     Cause.TRIP_COUNT: "its length is {length}",
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
     Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",
+    Cause.CHECK_IN_PREDICATE: "a kernel makes no check in the predicate of a while loop",
     Cause.STEP_TOO_LARGE: "its step is more than one kernel can hold",
     Cause.TOO_LONG_TO_DECOMPOSE: "a kernel does {primitive} up to size {limit}, and not {extent}",
     Cause.PRODUCT_OF_INPUTS: "it is a large product, neither of whose factors depends on the carry",

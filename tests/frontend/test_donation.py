@@ -47,6 +47,13 @@ def test_a_function_compiled_ahead_of_time_donates():
     assert x.is_deleted()
 
 
+def test_a_deleted_array_that_is_never_read_is_not_blamed():
+    unread = jnp.ones(3)
+    unread.delete()
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        jaxfuse.fuse(lambda unread, x: x + jnp.ones(5))(unread, X)
+
+
 def test_a_donated_array_used_again_is_named():
     x = jnp.asarray(X) + 1
     jaxfuse.fuse(lambda x: x * 2, donate_argnums=0)(x)

@@ -1,6 +1,8 @@
 """Loops in Equinox's style, which run while any lane of their vmaps is active, and mask others."""
 
-from fuzz.nests import COUNTED, Loop, While, per_lane, vmapped
+import numpy as np
+
+from fuzz.nests import COUNTED, Lanes, Loop, While, per_lane, vmapped
 from fuzz.scope import NAMES
 from jaxfuse.ir.dtypes import F32, I32
 
@@ -10,6 +12,8 @@ STEPS = 6
 
 def write(scope):
     counts = [scope.rng.choice([2, 5, 5, 33]), scope.rng.choice([3, 5])]
+    if scope.chance(0.05):
+        return _checked_by_all(scope, counts[0])
     return _under_vmaps(scope, counts[: scope.rng.choice([0, 1, 1, 1, 2])])
 
 
@@ -28,9 +32,10 @@ def _under_vmaps(scope, counts):
 
 def _solve(scope, x, depth):
     """The first result is like `x`."""
-    return scope.rng.choice([_by_equinox, _by_equinox, _by_hand, _of_one_problem, _counted])(
-        scope, x, depth
-    )
+    if not scope.loop and scope.chance(0.05):
+        return _checked_in_predicate(scope, x)
+    forms = [_by_equinox, _by_equinox, _by_hand, _of_one_problem, _counted]
+    return scope.rng.choice(forms)(scope, x, depth)
 
 
 def _by_equinox(scope, x, depth):
@@ -100,6 +105,43 @@ def _weights(loop, x):
     return state
 
 
+def _poisoned(scope, x, flags):
+    """`x`, or 7 in every lane if any has a flag."""
+    poison = "jnp.nan" if x.dtype == F32 else "jnp.iinfo(i32).max"
+    branches = f"lambda x: jnp.full_like(x, {poison}), lambda x: x"
+    spoiled = scope.let(f"lax.cond(library.unvmap_any({flags}), {branches}, {x})", x.bound)
+    return scope.let(f"jnp.where({spoiled} < 99, {spoiled}, 7)", MODULUS)
+
+
+def _checked_by_all(scope, count):
+    """Each lane checks the state of all, with a counter's help. The first lane takes no step."""
+    outer = Loop(scope, 2, COUNTED)
+    x = outer.carry(scope.given(np.arange(count, dtype=I32) % 7 + 1, MODULUS), MODULUS)
+    marked = outer.let(f"{x} * (jnp.arange({count}) > 0)", MODULUS)
+    lanes = Lanes(outer, count)
+    steps = lanes.take(scope.given(np.arange(count, dtype=I32) % STEPS, STEPS), 0)
+    loop = While(lanes, STEPS)
+    state = loop.carry(lanes.take(x, 0), MODULUS)
+    inner = Loop(loop, 3, COUNTED)
+    y = inner.carry(state, MODULUS)
+    flags = f"{marked} + {inner.counter} == {scope.rng.choice([0, 0, 99])}"
+    inner.update(y, _poisoned(inner, inner.wrapped(f"{y} + 1", I32, MODULUS), flags))
+    loop.update(state, inner.close()[y])
+    loop.test = f"{loop.counter} < {steps}"
+    outer.update(x, *lanes.close([loop.close()[state]]))
+    return list(outer.close().values())
+
+
+def _checked_in_predicate(scope, x):
+    loop = While(scope, STEPS)
+    state = loop.carry(x, MODULUS)
+    loop.update(state, loop.wrapped(f"{state} + 1", x.dtype, MODULUS))
+    vote = f"library.unvmap_any({state} == {scope.rng.randrange(2 * MODULUS)})"
+    steps = f"lax.cond({vote}, lambda _: i32(2**31 - 1), lambda n: n, {loop.counter})"
+    loop.test = f"{steps} < {STEPS}"
+    return list(loop.close().values())
+
+
 def _step(loop, x, depth):
     x = _solve(loop, x, depth - 1)[0] if depth else x
     terms = [loop.counter, 2, f"jnp.max({x})", f"jnp.flip({x})"]
@@ -110,10 +152,8 @@ def _step(loop, x, depth):
         # The counter of a masked loop is each lane's own, and the branch masks nothing.
         vote = f"library.unvmap_any({weights} == {loop.counter if loop.form in COUNTED else 3})"
         return loop.let(f"lax.cond({vote}, lambda x: -x, lambda x: x, {new})", MODULUS)
-    if x.dtype == F32 and loop.form in COUNTED and not loop.outer.loop and loop.chance(0.3):
-        vote = f"library.unvmap_any({x} == {loop.rng.randrange(2 * MODULUS)})"
-        spoiled = f"lax.cond({vote}, lambda x: jnp.full_like(x, jnp.nan), lambda x: x, {new})"
-        return loop.let(f"jnp.nan_to_num({spoiled}, nan=7)", MODULUS)
+    if loop.form in COUNTED and not loop.outer.loop and loop.chance(0.3):
+        return _poisoned(loop, new, f"{x} == {loop.rng.randrange(2 * MODULUS)}")
     if loop.chance(0.6):
         return new
     needed = loop.let(f"jnp.ravel({x})[0] > {loop.rng.randrange(MODULUS)}")

@@ -254,6 +254,43 @@ def test_a_lane_that_takes_no_step_is_still_checked_for_the_others(backend, laun
         jax.block_until_ready(fused(steps, x - 1))
 
 
+@pytest.mark.parametrize("counter", ["of an inner scan", "that lanes share"])
+def test_flags_that_only_a_counter_changes_are_checked_for_all(backend, counter):
+    def one(steps, own, x):
+        check = lambda k, y: eqx.error_if(y + 1, x + k < 0, "a negative number")
+        if counter == "of an inner scan":
+            return lax.fori_loop(0, steps, lambda _, y: lax.fori_loop(0, 3, check, y), own)
+        body = lambda s: (s[0] + 1, jnp.where(s[0] < steps, check(*s), s[1]))
+        return lax.while_loop(lambda s: eqx.internal.unvmap_any(s[0] < steps), body, (0, own))[1]
+
+    function = lambda steps, x: repeated(lambda x: jax.vmap(one, (0, 0, None))(steps, x, x))(x)
+    fused, counting = jax.jit(jaxfuse.fuse(function)), np.arange(32, dtype=np.int32)
+    assert_same(fused, function, counting, counting)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
+        jax.block_until_ready(fused(counting, counting - 1))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.bool_])
+def test_a_dtype_without_nan_is_spoiled_in_all_lanes(backend, launches, dtype):
+    def one(steps, y, x):
+        step = lambda i, y: eqx.error_if(~y, x + i < 0, "bad", on_error="nan")
+        return lax.fori_loop(0, steps, step, y)
+
+    function = jax.vmap(one)
+    for x in (SAFE, ONE_BAD):
+        assert_same(jaxfuse.fuse(function), function, SAFE + 1, SAFE.astype(dtype), x)
+    assert loop_plans(launches)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "nan"])
+def test_a_check_in_a_predicate_stays_with_xla(on_error):
+    test = lambda y: eqx.error_if(y, y < 0, "bad", on_error=on_error) < 100
+    function = jax.vmap(lambda y: lax.while_loop(test, lambda y: y + 7, y))
+    x = (ONE_BAD if on_error == "nan" else SAFE).astype(np.float32)
+    assert_same(jaxfuse.fuse(function), function, x)
+    assert "no check in the predicate" in reasons(function, x)
+
+
 def test_nans_spoil_all_lanes_as_under_jit(backend, launches):
     def one(x, is_bad):
         step = lambda s: (eqx.error_if(s[0] + 1, s[1], "bad", on_error="nan"), s[1] | s[1][-1])

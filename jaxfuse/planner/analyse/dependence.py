@@ -12,15 +12,15 @@ def live_in(loop: LoopNode, used: Iterable[Var]) -> set[Var]:
     return _reached(used, dict(_sources(loop)))
 
 
-def diverging_in(loop: LoopNode, votes: Iterable[Var], in_lockstep: bool) -> set[Var]:
-    """All that the results of some votes have a say in. In lockstep that is not when it ends."""
+def diverging_in(loop: LoopNode, apart: Iterable[Var], in_lockstep: bool) -> set[Var]:
+    """All that differs between threads if these arrays do. In lockstep its end does not."""
     users: dict[Var, list[Var]] = {}
     for var, sources in _sources_of_values(loop):
         for source in sources:
             users.setdefault(source, []).append(var)
     for test in loop.control.tests if in_lockstep else ():
         users.pop(test, None)
-    return _reached(votes, users)
+    return _reached(apart, users)
 
 
 def steering_in(loop: LoopNode) -> set[Var]:

@@ -95,8 +95,15 @@ def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions)
     checks = {vote for vote in votes if vote.output not in steering}
     kept = {vote for vote in votes if vote not in checks and classes(vote.inputs[0]) <= lanes}
     skippable = _skippable(loop, checks, kept)
-    of_weights = {c for c in skippable if (own := classes(c.inputs[0])) and not own & lanes}
-    return kept | (checks - of_weights)
+    of_state = {check for check in skippable if classes(check.inputs[0])}
+    shared = {check for check in of_state if not classes(check.inputs[0]) & lanes}
+    for each in _parting(loop, kept):
+        # Flags that owe nothing to the lanes' state in this loop may be read whole by every lane.
+        if inside := of_state.intersection(each.operations()):
+            state = (carry.current for carry in each.carries if classes(carry.current) & lanes)
+            own = diverging_in(each, state, in_lockstep=False)
+            shared.update(check for check in inside if check.inputs[0] not in own)
+    return kept | (checks - shared)
 
 
 def _polls(loop: LoopNode) -> set[Node]:
@@ -108,10 +115,15 @@ def _skippable(loop: LoopNode, checks: Set[Node], steering: Collection[Node]) ->
 
     A vote in front of such a loop is safe, as `trap_ahead` puts a trap there, but not for a branch.
     """
-    diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
-    parting = [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]
+    parting = _parting(loop, steering)
     if not parting and not steering:
         return set()
     inside = {node for each in parting for node in each.operations()}
     in_branches = {var for n in loop.operations() if n.kind != kinds.TRAP for var in n.inputs}
     return {vote for vote in checks if vote in inside or vote.output in in_branches}
+
+
+def _parting(loop: LoopNode, steering: Collection[Node]) -> list[LoopNode]:
+    """The loops of a nest that threads may leave at different steps."""
+    diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
+    return [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]

@@ -1,9 +1,10 @@
-"""How libraries signal an error: by a branch that calls the host, or that gives all lanes NaNs."""
+"""How libraries signal an error: by a branch that calls the host, or that poisons all lanes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
@@ -21,7 +22,7 @@ def error_branch(cond: Node, constants: Mapping[Var, Any]) -> int | None:
     if sorted(calls) == [False, True]:
         return calls.index(True)
     test = any_behind(cond.inputs[0])
-    return 1 if test and is_vote(test) and _spoils(cond, constants) else None
+    return 1 if test and is_vote(test) and _poisons(cond, constants) else None
 
 
 def any_behind(which: Var) -> Node | None:
@@ -42,8 +43,8 @@ def _calls_the_host(jaxpr: Jaxpr) -> bool:
     return False
 
 
-def _spoils(cond: Node, constants: Mapping[Var, Any]) -> bool:
-    """Whether its second branch gives constants, NaNs among them, whichever lane has voted."""
+def _poisons(cond: Node, constants: Mapping[Var, Any]) -> bool:
+    """Whether its second branch gives constants, a poison among them, whichever lane has voted."""
     body, _ = compat.open_jaxpr(cond.params["branches"][1])
     operands = dict(zip(map(id, body.invars), map(unspread, cond.inputs[1:]), strict=True))
     atoms = [*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars)]
@@ -52,5 +53,14 @@ def _spoils(cond: Node, constants: Mapping[Var, Any]) -> bool:
     if body.effects or any(x is None or isinstance(x, compat.Tracer) for x in values):
         return False
     values += (atom.val for atom in atoms if isinstance(atom, Literal))
-    floats = (x for x in values if jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact))
-    return any(np.isnan(x).all() for x in floats)
+    return any(map(_is_poison, values))
+
+
+def _is_poison(value: Any) -> bool:
+    """NaN, or the largest value of a dtype that has none."""
+    dtype = jax.typeof(value).dtype
+    if jax.dtypes.issubdtype(dtype, np.inexact):
+        return bool(np.isnan(value).all())
+    if jax.dtypes.issubdtype(dtype, np.integer):
+        return bool((np.asarray(value) == jnp.iinfo(dtype).max).all())
+    return dtype == BOOL and bool(np.all(value))

@@ -202,7 +202,9 @@ class _Body(Inliner):
         jaxprs = cond.params["branches"]
         if cond.params.get("branches_platforms") is not None:  # and none of them is this one
             return self._refused(cond, refusal(Cause.DEPENDS_ON_PLATFORM))
-        if self.may_trap and (trapped := error_branch(cond, self.notes.constants)) is not None:
+        if (trapped := error_branch(cond, self.notes.constants)) is not None:
+            if not self.may_trap:
+                return self._refused(cond, refusal(Cause.CHECK_IN_PREDICATE))
             return self._trap(cond, trapped)
         if self.depth == limits.LOOP_DEPTH:
             return self._refused(cond, refusal(Cause.NESTED_TOO_DEEP, limit=limits.LOOP_DEPTH))
