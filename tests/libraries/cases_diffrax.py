@@ -1,6 +1,7 @@
 """diffrax's solvers and options, as a table. Each case maps (y0, p) of one lane to some arrays."""
 
 import diffrax as dx
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optimistix as optx
@@ -171,6 +172,9 @@ CASES = {
     "step_to": ode(dt0=None, stepsize_controller=dx.StepTo(TIMES)),
     "tree_of_states": as_tree,
     "in_a_scan": in_a_scan,
+    "time_checked": ode(
+        terms=dx.ODETerm(lambda t, y, p: eqx.error_if(lotka(t, y, p), t > 5, "too late"))
+    ),
     "too_few_steps": too_few_steps,
     "save_ts": ode(saveat=dx.SaveAt(ts=TIMES)),
     "save_t0_t1": saving(t0=True, t1=True),

@@ -311,6 +311,17 @@ def test_a_check_beside_an_inner_while_reads_only_its_own_lane():
     assert not loops_left(jaxfuse.explain(function, array(1 << 20), array(1 << 20, 50)))
 
 
+def test_the_state_of_a_loop_that_lanes_leave_apart_is_their_own():
+    def one(steps, x):
+        def step(_, x):
+            check = lambda k, y: eqx.error_if(y + 1, x + k < 0, "a negative number")
+            return lax.fori_loop(0, steps, lambda _, y: lax.fori_loop(0, 3, check, y), x)
+
+        return lax.fori_loop(0, steps, step, x)
+
+    assert not loops_left(jaxfuse.explain(jax.vmap(one), integers(0, 9, 4096), array(4096)))
+
+
 def test_a_donated_argument_is_not_blamed_for_a_failed_check(backend, launches):
     fused = jaxfuse.fuse(repeated(lambda x: checked(x) + 1), donate_argnums=0)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):

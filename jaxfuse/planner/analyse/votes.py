@@ -79,31 +79,48 @@ def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions)
 
     Lanes are the dimensions by which some loop stops, or along which it carries such flags.
     """
-    polls = _polls(loop).intersection(votes)
-    masks = [
-        *(vote.inputs[0] for vote in polls),
-        *(t for x in loop.nest() for t in x.control.tests),
-    ]
     shapes = {vote.inputs[0].shape for vote in votes}
     carried = (carry.current for each in loop.nest() for carry in each.carries)
-    masks += (var for var in carried if var.dtype == BOOL and var.shape in shapes)
-
-    def classes(var: Var) -> set[Dimension]:
-        return set(dimensions.get(var, {}).values())
-
-    lanes, steering = set[Dimension]().union(*map(classes, masks)), steering_in(loop)
+    flags = [var for var in carried if var.dtype == BOOL and var.shape in shapes]
+    stops_by = {each: _classes(dimensions, *_masks(each, votes)) for each in loop.nest()}
+    lanes = _classes(dimensions, *flags).union(*stops_by.values())
+    steering = steering_in(loop)
     checks = {vote for vote in votes if vote.output not in steering}
-    kept = {vote for vote in votes if vote not in checks and classes(vote.inputs[0]) <= lanes}
+    kept = {v for v in votes if v not in checks and _classes(dimensions, *v.inputs) <= lanes}
     skippable = _skippable(loop, checks, kept)
-    of_state = {check for check in skippable if classes(check.inputs[0])}
-    shared = {check for check in of_state if not classes(check.inputs[0]) & lanes}
-    for each in _parting(loop, kept):
-        # Flags that owe nothing to the lanes' state in this loop may be read whole by every lane.
-        if inside := of_state.intersection(each.operations()):
-            state = (carry.current for carry in each.carries if classes(carry.current) & lanes)
-            own = diverging_in(each, state, in_lockstep=False)
-            shared.update(check for check in inside if check.inputs[0] not in own)
-    return kept | (checks - shared)
+    of_weights = {
+        c for c in skippable if (own := _classes(dimensions, *c.inputs)) and not own & lanes
+    }
+    return kept | (checks - of_weights - _from_outside(checks, stops_by, dimensions))
+
+
+def _from_outside(
+    checks: Set[Node], stops_by: Mapping[LoopNode, Set[Dimension]], dimensions: Dimensions
+) -> set[Node]:
+    """The checks in a loop that lanes leave apart, whose flags owe nothing to such a loop's state.
+
+    They come from outside the `vmap`, and each lane may be checking those of all.
+    """
+    doubtful, own = set[tuple[Node, Dimension]](), set[tuple[Node, Dimension]]()
+    for loop, lanes in stops_by.items():
+        if not lanes or not (inside := checks & loop.votes):
+            continue
+        state = (c.current for c in loop.carries if _classes(dimensions, c.current) & lanes)
+        varying = diverging_in(loop, state, in_lockstep=False)
+        for check in inside:
+            pairs = ((check, found) for found in _classes(dimensions, *check.inputs) & lanes)
+            (own if check.inputs[0] in varying else doubtful).update(pairs)
+    return {check for check, _ in doubtful - own}
+
+
+def _masks(loop: LoopNode, votes: Collection[Node]) -> list[Var]:
+    """The arrays that say which lanes take another step."""
+    poll = poll_of(loop)
+    return [*loop.control.tests, *([poll.flags] if poll and poll.reduction in votes else [])]
+
+
+def _classes(dimensions: Dimensions, *arrays: Var) -> set[Dimension]:
+    return {found for var in arrays for found in dimensions.get(var, {}).values()}
 
 
 def _polls(loop: LoopNode) -> set[Node]:
@@ -115,15 +132,10 @@ def _skippable(loop: LoopNode, checks: Set[Node], steering: Collection[Node]) ->
 
     A vote in front of such a loop is safe, as `trap_ahead` puts a trap there, but not for a branch.
     """
-    parting = _parting(loop, steering)
+    diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
+    parting = [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]
     if not parting and not steering:
         return set()
     inside = {node for each in parting for node in each.operations()}
     in_branches = {var for n in loop.operations() if n.kind != kinds.TRAP for var in n.inputs}
     return {vote for vote in checks if vote in inside or vote.output in in_branches}
-
-
-def _parting(loop: LoopNode, steering: Collection[Node]) -> list[LoopNode]:
-    """The loops of a nest that threads may leave at different steps."""
-    diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
-    return [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]
