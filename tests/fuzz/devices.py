@@ -1,6 +1,7 @@
 """Back ends that run kernels with forced schedules: on the GPU, or else in the emulator."""
 
 import contextlib
+import functools
 import re
 from dataclasses import replace
 from unittest import mock
@@ -29,6 +30,13 @@ _HEADERS = sorted(
 _INCLUDES = "".join(f'#include "{name}"\n' for name in _HEADERS)
 
 
+@functools.cache
+def _words(headers):
+    """Outside comments. They tell what a kernel has forgotten to include, which g++ then cannot."""
+    text = re.sub(r"//.*", "", "\n".join(text for _, text in headers))
+    return set(re.findall(r"\w+", text))
+
+
 class _Forced:
     """`seed` is that of the program being lowered, and `launches` counts its kernels."""
 
@@ -39,7 +47,10 @@ class _Forced:
 
     def code(self, kernel):
         self.launches += 1
-        return forced_code(kernel, self.seed, self.target)
+        code = forced_code(kernel, self.seed, self.target)
+        missing = set(re.findall(r"jf::(\w+)", code.source)) - _words(code.headers)
+        assert not missing, f"{code.name} includes no header for {missing}"
+        return code
 
 
 class OnGpu(_Forced, backends.DeviceBackend):

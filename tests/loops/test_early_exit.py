@@ -119,6 +119,17 @@ def test_a_vmap_around_fuse_counts_too(backend, launches):
     assert [plan.diverges or plan.overruns for plan in loop_plans(launches)] == [True]
 
 
+def test_a_thread_with_several_lanes_goes_on_while_any_is_active(backend, launches, monkeypatch):
+    monkeypatch.setattr("jaxfuse.launch.loops._width", lambda *_: 2)
+
+    def function(x):
+        body = lambda x: jnp.where(x > 1, x - 3, x)
+        return lax.while_loop(lambda x: jnp.any(x > 1), body, x)
+
+    assert_same(jaxfuse.fuse(function), function, integers(0, 90, 58))
+    assert [plan.overruns for plan in loop_plans(launches)] == [True]
+
+
 def one_problem(x):
     return counted(is_large, lambda _, x: x / 2, x, eqxi.unvmap_any)[1]
 

@@ -8,7 +8,6 @@ from jaxfuse.codegen.lowering.points import Point
 from jaxfuse.codegen.lowering.thread import BATCH, Thread
 from jaxfuse.ir.affine import ZERO, Affine, Step
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.order import temporaries_of
 from jaxfuse.ir.plan import (
     AfterLoop,
@@ -102,9 +101,10 @@ class Loops:
                     self._begin(loop, carries)
                     points = thread.distinct(condition.axes, thread.points())
                     thread.evaluate([condition], points)
-                    goes_on, *others = (thread.operand(condition, point) for point in points)
-                    for other in others:
-                        goes_on = builder.let(BOOL, s.Call((goes_on, other), OPS["or"], BOOL))
+                    tests = tuple(thread.operand(condition, point) for point in points)
+                    goes_on = tests[0]
+                    if len(tests) > 1:
+                        goes_on = builder.let(BOOL, s.Logical(tests, s.Logical.Kind.ANY))
                     builder.add(s.If(negated(goes_on), [s.Jump.BREAK]))
                     self._assign(carries, self._steps(loop, carries, 1))
         builder.add(s.Forever(body))
