@@ -25,12 +25,16 @@ def table(cases, quick):
     return pytest.mark.parametrize("function", rows)
 
 
+def reference(function, *args):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function, compiler_options=OPTIMIZED)(*args)
+
+
 def assert_runs_in_kernels(launches, function, *args, error=1e-3):
     """Floats differ by at most `error` in each lane, relative to all of the lane's array."""
     with jax.default_matmul_precision("highest"):
         if function not in _expected:
-            with jax.default_device(jax.devices("cpu")[0]):
-                _expected[function] = jax.jit(function, compiler_options=OPTIMIZED)(*args)
+            _expected[function] = reference(function, *args)
         fused = jax.jit(jaxfuse.fuse(function))
         results = fused(*args)
         left = jaxfuse.explain(function, *args).left_to_xla

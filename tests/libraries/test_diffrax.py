@@ -7,7 +7,7 @@ import pytest
 import jaxfuse
 from common import slow
 from libraries.cases_diffrax import CASES, ode, solve
-from libraries.checks import Y0, P, assert_runs_in_kernels, table
+from libraries.checks import Y0, P, assert_runs_in_kernels, reference, table
 
 
 @table(CASES, quick={"save_ts"})
@@ -56,7 +56,8 @@ def test_the_gradient_of_parameters_that_all_lanes_share(backend, launches):
 
 @pytest.mark.slow
 def test_transformations_outside_the_fused_function(backend, launches):
-    gradient = lambda one: jax.jit(jax.vmap(jax.grad(lambda *lane: one(*lane).sum(), 1)))(Y0, P)
-    np.testing.assert_allclose(gradient(jaxfuse.fuse(ode())), gradient(ode()), rtol=1e-3, atol=1e-3)
+    gradient = lambda one: jax.vmap(jax.grad(lambda *lane: one(*lane).sum(), 1))
+    got = jax.jit(gradient(jaxfuse.fuse(ode())))(Y0, P)
+    np.testing.assert_allclose(got, reference(gradient(ode()), Y0, P), rtol=1e-3, atol=1e-3)
     lanes = [plan.lanes[0].extent for kernel in launches for plan in kernel.plans if plan.loops]
     assert lanes == [len(Y0)] * 3  # to count the steps, forward, and in reverse
