@@ -64,7 +64,7 @@ def tables(runs):
 
 def _setup(run):
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    return f"Measured on {run['date'][:10]} on one {run['device']}, with {versions}.\n"
+    return f"Last measured on {run['date'][:10]} on one {run['device']}, with {versions}.\n"
 
 
 def _summary(rows):
