@@ -3,7 +3,7 @@
 import numpy as np
 
 from fuzz.nests import COUNTED, Lanes, Loop, While, per_lane, vmapped
-from fuzz.scope import NAMES
+from fuzz.scope import NAMES, Scope
 from jaxfuse.ir.dtypes import F32, I32
 
 MODULUS = 13  # of all state
@@ -12,7 +12,7 @@ STEPS = 6
 
 def write(scope):
     counts = [scope.rng.choice([2, 5, 5, 33]), scope.rng.choice([3, 5])]
-    if scope.chance(0.05):
+    if scope.chance(0.08):
         return _checked_by_all(scope, counts[0])
     return _under_vmaps(scope, counts[: scope.rng.choice([0, 1, 1, 1, 2])])
 
@@ -114,22 +114,40 @@ def _poisoned(scope, x, flags):
 
 
 def _checked_by_all(scope, count):
-    """Each lane checks the state of all, with a counter's help. The first lane takes no step."""
+    """Each lane checks the state of all. The first takes no step, and votes for no branch."""
     outer = Loop(scope, 2, COUNTED)
     x = outer.carry(scope.given(np.arange(count, dtype=I32) % 7 + 1, MODULUS), MODULUS)
     marked = outer.let(f"{x} * (jnp.arange({count}) > 0)", MODULUS)
+    flags = f"{marked} == {scope.rng.choice([0, 0, 99])}"
     lanes = Lanes(outer, count)
     steps = lanes.take(scope.given(np.arange(count, dtype=I32) % STEPS, STEPS), 0)
     loop = While(lanes, STEPS)
-    state = loop.carry(lanes.take(x, 0), MODULUS)
+    state = loop.carry(start := lanes.take(x, 0), MODULUS)
     inner = Loop(loop, 3, COUNTED)
     y = inner.carry(state, MODULUS)
-    flags = f"{marked} + {inner.counter} == {scope.rng.choice([0, 0, 99])}"
-    inner.update(y, _poisoned(inner, inner.wrapped(f"{y} + 1", I32, MODULUS), flags))
+    new = inner.wrapped(f"{y} + 1", I32, MODULUS)
+    place = scope.rng.choice(["with a counter", "on a counter", "on a vote"])
+    if place == "with a counter":
+        new = _poisoned(inner, new, f"{inner.counter} + {flags}")
+    elif place == "on a counter":
+        new = _poisoned_if(inner, f"{inner.counter} == 1", new, flags)
+    inner.update(y, new)
     loop.update(state, inner.close()[y])
     loop.test = f"{loop.counter} < {steps}"
-    outer.update(x, *lanes.close([loop.close()[state]]))
+    end = loop.close()[state]
+    if place == "on a vote":
+        end = _poisoned_if(lanes, f"library.unvmap_any({end} != {start})", end, flags)
+    outer.update(x, *lanes.close([end]))
     return list(outer.close().values())
+
+
+def _poisoned_if(scope, taken, x, flags):
+    branch = Scope(scope.draft, scope)
+    parameter = branch.declare(x.shape, x.dtype, x.bound, "p")
+    case = scope.define(branch, "case", [parameter], _poisoned(branch, parameter, flags))
+    result = scope.declare(x.shape, x.dtype, MODULUS)
+    scope.lines.append(f"{result} = lax.cond({taken}, {case}, lambda x: x, {x})")
+    return result
 
 
 def _checked_in_predicate(scope, x):

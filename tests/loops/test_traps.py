@@ -1,10 +1,13 @@
 """A branch that calls the host stays out of the kernel. If a lane takes it, XLA runs the loop."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from equinox.internal import unvmap_any, unvmap_max
 from jax import lax
 
 import jaxfuse
@@ -151,7 +154,7 @@ def checked(x):
 
 def checked_on_each_step(x):
     body = lambda x: jnp.where(x != 0, checked(x) - 1, x)
-    return lax.while_loop(lambda x: eqx.internal.unvmap_any(x != 0), body, x)
+    return lax.while_loop(lambda x: unvmap_any(x != 0), body, x)
 
 
 def in_the_other_branch(x):
@@ -254,20 +257,74 @@ def test_a_lane_that_takes_no_step_is_still_checked_for_the_others(backend, laun
         jax.block_until_ready(fused(steps, x - 1))
 
 
-@pytest.mark.parametrize("counter", ["of an inner scan", "that lanes share"])
-def test_flags_that_only_a_counter_changes_are_checked_for_all(backend, counter):
-    def one(steps, own, x):
-        check = lambda k, y: eqx.error_if(y + 1, x + k < 0, "a negative number")
-        if counter == "of an inner scan":
-            return lax.fori_loop(0, steps, lambda _, y: lax.fori_loop(0, 3, check, y), own)
-        body = lambda s: (s[0] + 1, jnp.where(s[0] < steps, check(*s), s[1]))
-        return lax.while_loop(lambda s: eqx.internal.unvmap_any(s[0] < steps), body, (0, own))[1]
+def same(y):
+    return y
 
-    function = lambda steps, x: repeated(lambda x: jax.vmap(one, (0, 0, None))(steps, x, x))(x)
-    fused, counting = jax.jit(jaxfuse.fuse(function)), np.arange(32, dtype=np.int32)
+
+def counted(steps, y):
+    return lax.fori_loop(0, steps, lambda _, y: y + 1, y)
+
+
+def with_an_inner_counter(steps, own, check):
+    return lax.fori_loop(0, steps, lambda _, y: lax.fori_loop(0, 3, check, y), own)
+
+
+def with_a_shared_counter(steps, own, check):
+    body = lambda s: (s[0] + 1, jnp.where(s[0] < steps, check(*s), s[1]))
+    return lax.while_loop(lambda s: unvmap_any(s[0] < steps), body, (0, own))[1]
+
+
+def in_a_branch_on_a_counter(steps, own, check):
+    return with_an_inner_counter(
+        steps, own, lambda k, y: lax.cond(k == 1, partial(check, 0), same, y)
+    )
+
+
+def in_a_branch_on_a_vote(steps, own, check):
+    y = counted(steps, own)
+    return lax.cond(unvmap_any(y > 6), partial(check, 0), lambda y: y + 1, y)
+
+
+def in_a_branch_that_only_flags_read(steps, own, check):
+    y = lax.cond(unvmap_any(own > 6), partial(check, 0), same, own)
+    return eqx.error_if(own + steps, y > 1000, "too large")
+
+
+def in_a_loop_as_long_as_a_vote(steps, own, check):
+    y = counted(steps, own)
+    longest = unvmap_max(jnp.where(y < 1000, steps, 0))
+    return lax.fori_loop(0, longest, lambda k, y: jnp.where(k < steps, check(k, y), y), y)
+
+
+def with_a_vote_in_its_flags(steps, own, check):
+    return check(jnp.where(unvmap_any(own > 6), 0, 1000), own + steps)
+
+
+PASSED_BY = [
+    with_an_inner_counter,
+    with_a_shared_counter,
+    in_a_branch_on_a_counter,
+    in_a_branch_on_a_vote,
+    in_a_branch_that_only_flags_read,
+    in_a_loop_as_long_as_a_vote,
+    with_a_vote_in_its_flags,
+]
+
+
+@pytest.mark.parametrize("one", PASSED_BY)
+def test_a_check_of_all_finds_the_flag_of_a_lane_that_passes_it_by(backend, launches, one):
+    def function(steps, x):
+        def step(x):
+            check = lambda k, y: eqx.error_if(y + 1, x + k < 0, "a negative number")
+            return jax.vmap(partial(one, check=check))(steps, x)
+
+        return repeated(step)(x)
+
+    fused, counting = jax.jit(jaxfuse.fuse(function)), np.arange(8, dtype=np.int32)
     assert_same(fused, function, counting, counting)
+    assert loop_plans(launches)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
-        jax.block_until_ready(fused(counting, counting - 1))
+        jax.block_until_ready(fused(counting, np.where(counting, counting, -99)))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.bool_])
@@ -309,6 +366,14 @@ def test_a_check_beside_an_inner_while_reads_only_its_own_lane():
 
     function = jax.vmap(lambda x, us: lax.scan(step, (x, x), us)[0])
     assert not loops_left(jaxfuse.explain(function, array(1 << 20), array(1 << 20, 50)))
+
+
+def test_a_check_in_a_branch_that_all_lanes_take_reads_only_its_own_lane():
+    def one(steps, x):
+        branch = lambda x: checked(counted(steps, x))
+        return lax.fori_loop(0, 9, lambda k, x: lax.cond(k % 2 == 0, branch, same, x), x)
+
+    assert not loops_left(jaxfuse.explain(jax.vmap(one), integers(0, 9, 4096), array(4096)))
 
 
 def test_the_state_of_a_loop_that_lanes_leave_apart_is_their_own():

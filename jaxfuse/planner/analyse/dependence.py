@@ -24,9 +24,10 @@ def diverging_in(loop: LoopNode, apart: Iterable[Var], in_lockstep: bool) -> set
 
 
 def steering_in(loop: LoopNode) -> set[Var]:
-    """All that has a say in what a step computes. The test of a trap has none."""
-    results = (var for each in loop.nest() for var in each.results)
-    return _reached(results, dict(_sources_of_values(loop)))
+    """All that has a say in what a step computes, or in flags. The test of a trap has none."""
+    results = [var for each in loop.nest() for var in each.results]
+    flags = [vote.inputs[0] for vote in loop.votes if vote.inputs[0].shape]
+    return _reached(results + flags, dict(_sources_of_values(loop)))
 
 
 def _sources_of_values(nest: LoopNode) -> Iterator[tuple[Var, Sequence[Var]]]:

@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping, Set
 
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
-from jaxfuse.planner.analyse.dependence import diverging_in, live_in, steering_in
+from jaxfuse.planner.analyse.checks import checks_among, skippable
+from jaxfuse.planner.analyse.dependence import diverging_in, live_in
 from jaxfuse.planner.analyse.masks import is_masked, looks_masked
 from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.analyse.slices import Slices
-from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 
@@ -66,11 +66,10 @@ def divisible_votes(loop: LoopNode) -> set[Var]:
     """
     if not (votes := loop.votes):
         return set()
-    steering, polls = steering_in(loop), _polls(loop) & votes
-    checks = {vote for vote in votes if vote.output not in steering}
+    checks, polls = checks_among(loop, votes), _polls(loop) & votes
     shared = (x for x in loop.nest() if not x.control.stops_apart and not poll_of(x))
     ending = live_in(loop, (test for each in shared for test in each.control.tests))
-    sure = checks - _skippable(loop, checks, votes - checks)
+    sure = checks - skippable(loop, checks, votes - checks)
     return {vote.output for vote in polls} | ({vote.output for vote in sure} - ending)
 
 
@@ -84,33 +83,32 @@ def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions)
     flags = [var for var in carried if var.dtype == BOOL and var.shape in shapes]
     stops_by = {each: _classes(dimensions, *_masks(each, votes)) for each in loop.nest()}
     lanes = _classes(dimensions, *flags).union(*stops_by.values())
-    steering = steering_in(loop)
-    checks = {vote for vote in votes if vote.output not in steering}
+    checks = checks_among(loop, votes)
     kept = {v for v in votes if v not in checks and _classes(dimensions, *v.inputs) <= lanes}
-    skippable = _skippable(loop, checks, kept)
-    of_weights = {
-        c for c in skippable if (own := _classes(dimensions, *c.inputs)) and not own & lanes
-    }
-    return kept | (checks - of_weights - _from_outside(checks, stops_by, dimensions))
+    apart = _classes(dimensions, *(vote.inputs[0] for vote in kept)).union(*stops_by.values())
+    at_risk = skippable(loop, checks, kept)
+    own = _own_dimensions(at_risk, stops_by, dimensions)
+
+    def is_shared(check: Node) -> bool:
+        """Whether each lane may be checking the flags of all, or those of weights."""
+        found = _classes(dimensions, *check.inputs)
+        return bool(found) and not (found & lanes and found & apart <= own[check])
+
+    return kept | (checks - {check for check in at_risk if is_shared(check)})
 
 
-def _from_outside(
+def _own_dimensions(
     checks: Set[Node], stops_by: Mapping[LoopNode, Set[Dimension]], dimensions: Dimensions
-) -> set[Node]:
-    """The checks in a loop that lanes leave apart, whose flags owe nothing to such a loop's state.
-
-    They come from outside the `vmap`, and each lane may be checking those of all.
-    """
-    doubtful, own = set[tuple[Node, Dimension]](), set[tuple[Node, Dimension]]()
+) -> dict[Node, set[Dimension]]:
+    """Where flags follow the state of a loop, the dimensions by which it stops are their own."""
+    own = {check: set[Dimension]() for check in checks}
     for loop, lanes in stops_by.items():
-        if not lanes or not (inside := checks & loop.votes):
-            continue
-        state = (c.current for c in loop.carries if _classes(dimensions, c.current) & lanes)
-        varying = diverging_in(loop, state, in_lockstep=False)
-        for check in inside:
-            pairs = ((check, found) for found in _classes(dimensions, *check.inputs) & lanes)
-            (own if check.inputs[0] in varying else doubtful).update(pairs)
-    return {check for check, _ in doubtful - own}
+        if lanes and (inside := checks & loop.votes):
+            state = (c.current for c in loop.carries if _classes(dimensions, c.current) & lanes)
+            varying = diverging_in(loop, state, in_lockstep=False)
+            for check in (check for check in inside if check.inputs[0] in varying):
+                own[check] |= lanes
+    return own
 
 
 def _masks(loop: LoopNode, votes: Collection[Node]) -> list[Var]:
@@ -125,17 +123,3 @@ def _classes(dimensions: Dimensions, *arrays: Var) -> set[Dimension]:
 
 def _polls(loop: LoopNode) -> set[Node]:
     return {poll.reduction for poll in map(poll_of, loop.nest()) if poll}
-
-
-def _skippable(loop: LoopNode, checks: Set[Node], steering: Collection[Node]) -> set[Node]:
-    """The votes of traps that one thread may come to while another does not.
-
-    A vote in front of such a loop is safe, as `trap_ahead` puts a trap there, but not for a branch.
-    """
-    diverging = diverging_in(loop, (vote.output for vote in steering), in_lockstep=False)
-    parting = [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in diverging]
-    if not parting and not steering:
-        return set()
-    inside = {node for each in parting for node in each.operations()}
-    in_branches = {var for n in loop.operations() if n.kind != kinds.TRAP for var in n.inputs}
-    return {vote for vote in checks if vote in inside or vote.output in in_branches}
