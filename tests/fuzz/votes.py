@@ -114,7 +114,7 @@ def _poisoned(scope, x, flags):
 
 
 def _checked_by_all(scope, count):
-    """Each lane checks the state of all. The first takes no step, and votes for no branch."""
+    """Each lane checks weights, or the state of all. The first takes no step and no branch."""
     outer = Loop(scope, 2, COUNTED)
     x = outer.carry(scope.given(np.arange(count, dtype=I32) % 7 + 1, MODULUS), MODULUS)
     marked = outer.let(f"{x} * (jnp.arange({count}) > 0)", MODULUS)
@@ -126,11 +126,17 @@ def _checked_by_all(scope, count):
     inner = Loop(loop, 3, COUNTED)
     y = inner.carry(state, MODULUS)
     new = inner.wrapped(f"{y} + 1", I32, MODULUS)
-    place = scope.rng.choice(["with a counter", "on a counter", "on a vote"])
+    place = scope.rng.choice(["with a counter", "on a counter", "on a vote", "of weights"])
     if place == "with a counter":
         new = _poisoned(inner, new, f"{inner.counter} + {flags}")
     elif place == "on a counter":
         new = _poisoned_if(inner, f"{inner.counter} == 1", new, flags)
+    elif place == "of weights":
+        weights = scope.given(np.arange(count, dtype=I32), count)
+        seen = inner.carry(scope.let(f"{weights} < 0"), 1)
+        hit = f"{weights} + {inner.counter} == {scope.rng.choice([0, 0, 99])}"
+        inner.update(seen, inner.let(f"{seen} | ({hit})"))
+        new = _poisoned(inner, new, seen)
     inner.update(y, new)
     loop.update(state, inner.close()[y])
     loop.test = f"{loop.counter} < {steps}"

@@ -14,6 +14,10 @@ def lotka(t, y, p):
     return jnp.array([p[0] * y[0] - p[1] * y[0] * y[1], p[3] * y[0] * y[1] - p[2] * y[1]])
 
 
+def in_time(t, y, p):
+    return eqx.error_if(lotka(t, y, p), t > 5, "too late")
+
+
 def solve(y0, p, solver=None, terms=None, t1=2.0, dt0=0.05, adaptive=True, **options):
     if adaptive:
         options.setdefault("stepsize_controller", PID)
@@ -136,6 +140,17 @@ def in_a_scan(y0, p):
     return jax.lax.scan(kick, y0, length=3)[1]
 
 
+def checked_in_a_scan(y0, p):
+    """The vector field checks what the scan carries."""
+    terms = dx.ODETerm(lambda t, y, p: lotka(t, y, eqx.error_if(p, p < 0, "a negative rate")))
+
+    def fade(state, _):
+        y = solve(*state, dx.Kvaerno3(), terms, t1=0.5).ys[0]
+        return (y, state[1] * 0.9), y
+
+    return jax.lax.scan(fade, (y0, p), length=3)[1]
+
+
 def too_few_steps(y0, p):
     sol = solve(y0, p, t1=2 * p[0], adaptive=False, max_steps=45, throw=False)
     return sol.ys, sol.result._value, sol.stats["num_steps"]
@@ -172,9 +187,8 @@ CASES = {
     "step_to": ode(dt0=None, stepsize_controller=dx.StepTo(TIMES)),
     "tree_of_states": as_tree,
     "in_a_scan": in_a_scan,
-    "time_checked": ode(
-        terms=dx.ODETerm(lambda t, y, p: eqx.error_if(lotka(t, y, p), t > 5, "too late"))
-    ),
+    "checked_in_a_scan": checked_in_a_scan,
+    "time_checked": ode(terms=dx.ODETerm(in_time)),
     "too_few_steps": too_few_steps,
     "save_ts": ode(saveat=dx.SaveAt(ts=TIMES)),
     "save_t0_t1": saving(t0=True, t1=True),
@@ -217,6 +231,7 @@ CASES = {
     "gradient_save_ts": gradient(ode(saveat=dx.SaveAt(ts=TIMES))),
     "gradient_save_steps": gradient(saving(steps=True)),
     "gradient_implicit": gradient(ode(solver=dx.Kvaerno3())),
+    "gradient_checked": gradient(ode(terms=dx.ODETerm(in_time))),
     "gradient_event": gradient(lambda *lane: CASES["event_root"](*lane)[:2]),
     "gradient_sde": gradient(sde(dx.Euler())),
     "gradient_backsolve": gradient(ode(adjoint=dx.BacksolveAdjoint())),

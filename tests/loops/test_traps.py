@@ -223,7 +223,19 @@ def weights_that_end_the_loop(x, weights):
     return lax.while_loop(lambda s: s[0] < 5, body, (0, x))[1]
 
 
-@pytest.mark.parametrize("one", [constant_weights, carried_weights, weights_that_end_the_loop])
+def weights_with_flags_that_stick(steps, weights):
+    def step(_, state):
+        y, w, is_bad = state
+        return eqx.error_if(y + 1, is_bad, "a negative number"), w + 1, is_bad | (w < 0)
+
+    thrice = lambda _, y: lax.fori_loop(0, 3, step, (y, weights, jnp.zeros(weights.shape, bool)))[0]
+    return lax.fori_loop(0, steps, thrice, steps)
+
+
+@pytest.mark.parametrize(
+    "one",
+    [constant_weights, carried_weights, weights_that_end_the_loop, weights_with_flags_that_stick],
+)
 def test_every_lane_checks_all_of_as_many_shared_weights(backend, launches, one):
     """The first weight is the bad one, and the first lane takes no step."""
     function, counting = jax.vmap(one, (0, None)), np.arange(32, dtype=np.int32)
@@ -372,6 +384,41 @@ def test_a_check_in_a_branch_that_all_lanes_take_reads_only_its_own_lane():
     def one(steps, x):
         branch = lambda x: checked(counted(steps, x))
         return lax.fori_loop(0, 9, lambda k, x: lax.cond(k % 2 == 0, branch, same, x), x)
+
+    assert not loops_left(jaxfuse.explain(jax.vmap(one), integers(0, 9, 4096), array(4096)))
+
+
+@pytest.mark.parametrize("one", [in_a_branch_on_a_counter, in_a_branch_on_a_vote])
+def test_a_check_of_outer_state_that_all_threads_can_make_reads_only_its_own_lane(
+    backend, launches, one
+):
+    def lane(steps, x):
+        check = lambda x: lambda k, y: eqx.error_if(y + 1, x < 0, "a negative number")
+        return repeated(lambda x: one(steps, x, check(x)))(x)
+
+    function = jax.vmap(lane)
+    assert not loops_left(jaxfuse.explain(function, integers(0, 9, 4096), integers(0, 9, 4096)))
+    fused = jax.jit(jaxfuse.fuse(function))
+    assert_same(fused, function, SAFE, SAFE)
+    assert loop_plans(launches)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
+        jax.block_until_ready(fused(SAFE, ONE_BAD))
+
+
+def test_a_failed_check_in_a_branch_that_no_lane_takes_raises_nothing(backend, launches):
+    def one(steps, x):
+        step = lambda x: lax.cond(unvmap_any(x > 1000), checked, same, x) + counted(steps, 0)
+        return repeated(step)(x)
+
+    function = jax.vmap(one)
+    assert_same(jaxfuse.fuse(function), function, SAFE, ONE_BAD)
+    assert loop_plans(launches)
+
+
+def test_the_state_of_a_loop_as_long_as_a_vote_is_the_lanes_own():
+    def one(steps, x):
+        check = lambda _, y: checked(y + 1)
+        return repeated(lambda x: in_a_loop_as_long_as_a_vote(steps, x, check))(x)
 
     assert not loops_left(jaxfuse.explain(jax.vmap(one), integers(0, 9, 4096), array(4096)))
 

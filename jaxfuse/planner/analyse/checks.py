@@ -3,7 +3,7 @@
 If every thread comes to a trap, it does not matter whose flags each of them tests there.
 """
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Iterable, Set
 
 from jaxfuse.planner.analyse.dependence import diverging_in, steering_in
 from jaxfuse.planner.graph import kinds
@@ -16,19 +16,28 @@ def checks_among(loop: LoopNode, votes: Collection[Node]) -> set[Node]:
     return {vote for vote in votes if vote.output not in steering}
 
 
-def skippable(loop: LoopNode, checks: Set[Node], steering: Collection[Node]) -> set[Node]:
+def swayed_by(loop: LoopNode, votes: Iterable[Node]) -> set[Var]:
+    return diverging_in(loop, (vote.output for vote in votes), in_lockstep=False)
+
+
+def parting_in(loop: LoopNode, swayed: Set[Var]) -> list[LoopNode]:
+    """The loops of a nest that threads leave apart."""
+    return [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in swayed]
+
+
+def skippable(loop: LoopNode, checks: Set[Node], swayed: Set[Var]) -> set[Node]:
     """Those whose trap is in a loop that threads leave apart, or depends on another vote too."""
     if not checks:
         return set()
-    verdicts = diverging_in(loop, (check.output for check in checks), in_lockstep=False)
-    diverging = verdicts | diverging_in(loop, (v.output for v in steering), in_lockstep=False)
-    doubtful = {v for v in verdicts if v.node and len(diverging.intersection(v.node.inputs)) > 1}
-    for each in loop.nest():
-        if each.control.stops_apart or each.control.predicate in diverging:
-            doubtful |= _tests_in(each).difference(each.inputs)  # `trap_ahead` repeats the others
+    verdicts = swayed_by(loop, checks)
+    diverging = verdicts | swayed
+    joins_two_votes = lambda var: var.node and len(diverging.intersection(var.node.inputs)) > 1
+    doubtful = set(filter(joins_two_votes, verdicts))
+    for each in parting_in(loop, swayed):
+        doubtful |= trap_tests_in(each) - set(each.inputs)  # `trap_ahead` repeats the others
     behind = producers(doubtful, lambda node: node.inputs, lambda var: var not in verdicts)
     return {node for node in behind if node in checks}
 
 
-def _tests_in(loop: LoopNode) -> set[Var]:
+def trap_tests_in(loop: LoopNode) -> set[Var]:
     return {node.inputs[1] for node in loop.operations() if node.kind == kinds.TRAP}

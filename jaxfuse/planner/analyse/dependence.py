@@ -26,6 +26,7 @@ def diverging_in(loop: LoopNode, apart: Iterable[Var], in_lockstep: bool) -> set
 def steering_in(loop: LoopNode) -> set[Var]:
     """All that has a say in what a step computes, or in flags. The test of a trap has none."""
     results = [var for each in loop.nest() for var in each.results]
+    # A vote over a scalar only hands on another's verdict.
     flags = [vote.inputs[0] for vote in loop.votes if vote.inputs[0].shape]
     return _reached(results + flags, dict(_sources_of_values(loop)))
 

@@ -41,6 +41,11 @@ def poll_of(loop: LoopNode) -> Poll | None:
     return polls[0] if uses[polls[0].reduction.output] <= 1 else None
 
 
+def polls_in(loop: LoopNode) -> set[Node]:
+    """The reductions of those of a whole nest."""
+    return {poll.reduction for poll in map(poll_of, loop.nest()) if poll}
+
+
 @dataclass(frozen=True)
 class Count:
     """A counter that goes up by one, from a value among `starts`, until it is `stop`."""

@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping, Set
 
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
-from jaxfuse.planner.analyse.checks import checks_among, skippable
+from jaxfuse.planner.analyse.checks import checks_among, parting_in, skippable, swayed_by
 from jaxfuse.planner.analyse.dependence import diverging_in, live_in
 from jaxfuse.planner.analyse.masks import is_masked, looks_masked
-from jaxfuse.planner.analyse.predicates import poll_of
+from jaxfuse.planner.analyse.predicates import poll_of, polls_in
 from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
@@ -66,10 +66,10 @@ def divisible_votes(loop: LoopNode) -> set[Var]:
     """
     if not (votes := loop.votes):
         return set()
-    checks, polls = checks_among(loop, votes), _polls(loop) & votes
+    checks, polls = checks_among(loop, votes), polls_in(loop) & votes
     shared = (x for x in loop.nest() if not x.control.stops_apart and not poll_of(x))
     ending = live_in(loop, (test for each in shared for test in each.control.tests))
-    sure = checks - skippable(loop, checks, votes - checks)
+    sure = checks - skippable(loop, checks, swayed_by(loop, votes - checks))
     return {vote.output for vote in polls} | ({vote.output for vote in sure} - ending)
 
 
@@ -78,37 +78,48 @@ def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions)
 
     Lanes are the dimensions by which some loop stops, or along which it carries such flags.
     """
-    shapes = {vote.inputs[0].shape for vote in votes}
-    carried = (carry.current for each in loop.nest() for carry in each.carries)
-    flags = [var for var in carried if var.dtype == BOOL and var.shape in shapes]
     stops_by = {each: _classes(dimensions, *_masks(each, votes)) for each in loop.nest()}
-    lanes = _classes(dimensions, *flags).union(*stops_by.values())
+    flagged = {each: _classes(dimensions, *_carried_flags(each, votes)) for each in loop.nest()}
+    lanes = set[Dimension]().union(*stops_by.values(), *flagged.values())
     checks = checks_among(loop, votes)
     kept = {v for v in votes if v not in checks and _classes(dimensions, *v.inputs) <= lanes}
+    # Of the lanes, those along which threads can go different ways.
     apart = _classes(dimensions, *(vote.inputs[0] for vote in kept)).union(*stops_by.values())
-    at_risk = skippable(loop, checks, kept)
-    own = _own_dimensions(at_risk, stops_by, dimensions)
+    swayed = swayed_by(loop, kept)
+    at_risk = skippable(loop, checks, swayed)
+    parts_by = {each: stops_by[each] or apart for each in parting_in(loop, swayed)}
+    surely_own, likely_own = (_followed(at_risk, x, dimensions) for x in (parts_by, flagged))
 
     def is_shared(check: Node) -> bool:
-        """Whether each lane may be checking the flags of all, or those of weights."""
+        """Whether each lane may be checking the flags of weights, or those of all."""
         found = _classes(dimensions, *check.inputs)
-        return bool(found) and not (found & lanes and found & apart <= own[check])
+        of_weights = bool(found) and found.isdisjoint(apart)
+        # A loop outside the `vmap` can carry flags too, so they do not outweigh one that stops.
+        stopping = (by for each, by in stops_by.items() if check in each.votes)
+        own = surely_own[check] | likely_own[check].difference(*stopping)
+        return of_weights or not found & apart <= own
 
     return kept | (checks - {check for check in at_risk if is_shared(check)})
 
 
-def _own_dimensions(
-    checks: Set[Node], stops_by: Mapping[LoopNode, Set[Dimension]], dimensions: Dimensions
+def _followed(
+    checks: Set[Node], lanes_of: Mapping[LoopNode, Set[Dimension]], dimensions: Dimensions
 ) -> dict[Node, set[Dimension]]:
-    """Where flags follow the state of a loop, the dimensions by which it stops are their own."""
-    own = {check: set[Dimension]() for check in checks}
-    for loop, lanes in stops_by.items():
+    """For each check, the lanes of the loops around it whose state its flags follow."""
+    followed = {check: set[Dimension]() for check in checks}
+    for loop, lanes in lanes_of.items():
         if lanes and (inside := checks & loop.votes):
             state = (c.current for c in loop.carries if _classes(dimensions, c.current) & lanes)
             varying = diverging_in(loop, state, in_lockstep=False)
             for check in (check for check in inside if check.inputs[0] in varying):
-                own[check] |= lanes
-    return own
+                followed[check] |= lanes
+    return followed
+
+
+def _carried_flags(loop: LoopNode, votes: Collection[Node]) -> list[Var]:
+    shapes = {vote.inputs[0].shape for vote in votes}
+    carried = (carry.current for carry in loop.carries)
+    return [var for var in carried if var.dtype == BOOL and var.shape in shapes]
 
 
 def _masks(loop: LoopNode, votes: Collection[Node]) -> list[Var]:
@@ -119,7 +130,3 @@ def _masks(loop: LoopNode, votes: Collection[Node]) -> list[Var]:
 
 def _classes(dimensions: Dimensions, *arrays: Var) -> set[Dimension]:
     return {found for var in arrays for found in dimensions.get(var, {}).values()}
-
-
-def _polls(loop: LoopNode) -> set[Node]:
-    return {poll.reduction for poll in map(poll_of, loop.nest()) if poll}

@@ -24,7 +24,7 @@ from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.summaries import sink_summaries
 from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
 from jaxfuse.planner.rewrite.totals import sink_totals
-from jaxfuse.planner.rewrite.traps import trap_ahead
+from jaxfuse.planner.rewrite.traps import trap_ahead, trap_in_any_branch
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 SHORTEST_SUNK = 8  # terms of a reduction, below which a thread might as well do it
@@ -38,6 +38,7 @@ def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
     version = _applied(version, notes, "count_by_step", count_by_step)
     version = _applied(version, notes, "drop_dead", partial(drop_dead, version.results))
     version = _applied(version, notes, "hoist", hoist)
+    version = _applied(version, notes, "trap_in_any_branch", trap_in_any_branch)
     return _applied(version, notes, "trap_ahead", trap_ahead)
 
 
