@@ -150,7 +150,15 @@ def _checked_by_all(scope, count):
 def _poisoned_if(scope, taken, x, flags):
     branch = Scope(scope.draft, scope)
     parameter = branch.declare(x.shape, x.dtype, x.bound, "p")
-    case = scope.define(branch, "case", [parameter], _poisoned(branch, parameter, flags))
+    if scope.chance(0.4):
+        loop = While(branch, 2)
+        state = loop.carry(parameter, MODULUS)
+        loop.update(state, _poisoned(loop, state, f"{loop.counter} + {flags}"))
+        loop.test = f"{loop.counter} < {scope.given(np.array(2, I32), 2)}"
+        spoiled = loop.close()[state]
+    else:
+        spoiled = _poisoned(branch, parameter, flags)
+    case = scope.define(branch, "case", [parameter], spoiled)
     result = scope.declare(x.shape, x.dtype, MODULUS)
     scope.lines.append(f"{result} = lax.cond({taken}, {case}, lambda x: x, {x})")
     return result

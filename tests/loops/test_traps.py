@@ -1,6 +1,7 @@
 """A branch that calls the host stays out of the kernel. If a lane takes it, XLA runs the loop."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -12,6 +13,8 @@ from jax import lax
 
 import jaxfuse
 from common import array
+from jaxfuse import compat
+from jaxfuse.planner.rewrite import recheck
 from loops.loop_checks import LANES, assert_same, integers, loop_plans, loops_left, reasons
 
 pytestmark = pytest.mark.jax_facing
@@ -297,6 +300,17 @@ def in_a_branch_on_a_vote(steps, own, check):
     return lax.cond(unvmap_any(y > 6), partial(check, 0), lambda y: y + 1, y)
 
 
+def in_a_while_in_a_branch(steps, own, check):
+    body = lambda s: (s[0] + 1, check(*s))
+    branch = lambda _, y: lax.while_loop(lambda s: s[0] < 2, body, (0.5, y))[1]
+    return in_a_branch_on_a_vote(steps, own, branch)
+
+
+def after_a_while_in_a_branch(steps, own, check):
+    branch = lambda _, y: check(lax.while_loop(lambda k: k > 1, lambda k: k / 32, 1000.0), y)
+    return in_a_branch_on_a_vote(steps, own, branch)
+
+
 def in_a_branch_that_only_flags_read(steps, own, check):
     y = lax.cond(unvmap_any(own > 6), partial(check, 0), same, own)
     return eqx.error_if(own + steps, y > 1000, "too large")
@@ -317,6 +331,8 @@ PASSED_BY = [
     with_a_shared_counter,
     in_a_branch_on_a_counter,
     in_a_branch_on_a_vote,
+    in_a_while_in_a_branch,
+    after_a_while_in_a_branch,
     in_a_branch_that_only_flags_read,
     in_a_loop_as_long_as_a_vote,
     with_a_vote_in_its_flags,
@@ -331,6 +347,23 @@ def test_a_check_of_all_finds_the_flag_of_a_lane_that_passes_it_by(backend, laun
             return jax.vmap(partial(one, check=check))(steps, x)
 
         return repeated(step)(x)
+
+    fused, counting = jax.jit(jaxfuse.fuse(function)), np.arange(8, dtype=np.int32)
+    assert_same(fused, function, counting, counting)
+    assert loop_plans(launches)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="a negative number"):
+        jax.block_until_ready(fused(counting, np.where(counting, counting, -99)))
+
+
+def test_a_mask_that_a_scan_carries_does_not_make_a_check_of_all_a_lanes_own(backend, launches):
+    def function(steps, x):
+        def step(state):
+            x = jnp.where(state[1], state[0] + 1, state[0])
+            check = lambda k, y: eqx.error_if(y + 1, x + k < 0, "a negative number")
+            on_a_vote = lambda k, y: lax.cond(unvmap_any(y > 6), partial(check, k), same, y)
+            return jax.vmap(partial(with_a_shared_counter, check=on_a_vote))(steps, x), x > 3
+
+        return repeated(step)((x, x > 3))
 
     fused, counting = jax.jit(jaxfuse.fuse(function)), np.arange(8, dtype=np.int32)
     assert_same(fused, function, counting, counting)
@@ -412,6 +445,22 @@ def test_a_failed_check_in_a_branch_that_no_lane_takes_raises_nothing(backend, l
 
     function = jax.vmap(one)
     assert_same(jaxfuse.fuse(function), function, SAFE, ONE_BAD)
+    assert loop_plans(launches)
+
+
+def test_a_branch_that_all_lanes_skip_alike_raises_no_false_alarm(backend, launches, monkeypatch):
+    zeros = lambda eqn, operands: [*map(jnp.zeros_like, compat.rebind(eqn, operands))]
+    monkeypatch.setattr(recheck, "compat", SimpleNamespace(rebind=zeros))  # so that a rerun shows
+
+    def one(steps, x):
+        def step(t, x):
+            check = lambda _, y: eqx.error_if(y + 1, x + t < 1, "too early")
+            return lax.cond(t > 0, partial(in_a_branch_on_a_vote, steps, check=check), same, x)
+
+        return lax.fori_loop(0, 4, step, x)
+
+    function = jax.vmap(one)
+    assert_same(jaxfuse.fuse(function), function, SAFE, SAFE)
     assert loop_plans(launches)
 
 

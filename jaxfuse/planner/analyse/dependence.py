@@ -12,6 +12,12 @@ def live_in(loop: LoopNode, used: Iterable[Var]) -> set[Var]:
     return _reached(used, dict(_sources(loop)))
 
 
+def live_in_step(loop: LoopNode, used: Iterable[Var]) -> set[Var]:
+    """All that some arrays need of the step that they are in."""
+    state = {carry.current for carry in loop.carries}
+    return _reached(used, {var: sources for var, sources in _sources(loop) if var not in state})
+
+
 def diverging_in(loop: LoopNode, apart: Iterable[Var], in_lockstep: bool) -> set[Var]:
     """All that differs between threads if these arrays do. In lockstep its end does not."""
     users: dict[Var, list[Var]] = {}

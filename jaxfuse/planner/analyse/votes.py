@@ -88,7 +88,8 @@ def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions)
     swayed = swayed_by(loop, kept)
     at_risk = skippable(loop, checks, swayed)
     parts_by = {each: stops_by[each] or apart for each in parting_in(loop, swayed)}
-    surely_own, likely_own = (_followed(at_risk, x, dimensions) for x in (parts_by, flagged))
+    in_whiles = {each: along for each, along in flagged.items() if each.control.predicate}
+    surely_own, likely_own = (_followed(at_risk, x, dimensions) for x in (parts_by, in_whiles))
 
     def is_shared(check: Node) -> bool:
         """Whether each lane may be checking the flags of weights, or those of all."""

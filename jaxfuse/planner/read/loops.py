@@ -235,7 +235,7 @@ class _Body(Inliner):
             taken = self.nodes[-1].output
         else:
             (taken,) = self.call(cond.eqn, lambda x: [lax.eq(x, x.dtype.type(trapped))], [which])
-        if self.enabled:
+        if self.enabled:  # in this order, for `rewrite.traps`
             (taken,) = self.call(cond.eqn, lambda a, b: [a & b], [taken, self.enabled])
 
         def guarded(var: Var) -> Var:

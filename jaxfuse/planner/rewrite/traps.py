@@ -1,10 +1,10 @@
 """Lets every thread come to a trap whose flags it may hold for others. It follows `hoist`.
 
-A thread may take no step of an inner while loop, or vote against a branch. Both passes only widen
-when a trap is taken, and a false alarm only has XLA run.
+A thread may take no step of an inner while loop, or vote against a branch. A false alarm only has
+XLA run. But each thread then tests only its own flags, so all must be able to compute theirs.
 """
 
-from collections.abc import Set
+from collections.abc import Mapping
 from dataclasses import replace
 
 from jaxfuse.planner.analyse.checks import (
@@ -14,39 +14,62 @@ from jaxfuse.planner.analyse.checks import (
     swayed_by,
     trap_tests_in,
 )
-from jaxfuse.planner.analyse.dependence import live_in
+from jaxfuse.planner.analyse.dependence import live_in, live_in_step
 from jaxfuse.planner.analyse.predicates import polls_in
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
-from jaxfuse.planner.graph.nodes import Node
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.rewrite.hoist import hoist
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 
 
 def trap_in_any_branch(scope: Rewriter, loop: LoopNode) -> None:
-    """Where all threads make a check, its trap no longer asks whether its branch is taken."""
-    if not loop.has_traps:
+    """Where all threads make a check, its trap ignores the branches that they take apart."""
+    if guards := _shared_guards(loop) if loop.has_traps else {}:
+        hoist(scope, _with_guards(guards, scope.inner(), loop))
+    else:
         scope.keep(loop)
-        return
+
+
+def _shared_guards(loop: LoopNode) -> dict[Node, Var | None]:
+    """For such tests, `verdict & enabled`, what is left of `enabled`."""
     checks = checks_among(loop, loop.votes)
     swayed = swayed_by(loop, (loop.votes | polls_in(loop)) - checks)
-    made_by_some = (each.votes for each in parting_in(loop, swayed))
-    made_by_all = skippable(loop, checks, swayed).difference(*made_by_some)
-    verdicts = {check.output for check in made_by_all if check.inputs[0].shape}
+    parting = parting_in(loop, swayed)
+    in_branches = [each for each in loop.nest() if each.control.enabled]
+    skipped = {var for each in in_branches for var in each.outputs}  # stale in some threads
+    made_by_some = (each.votes for each in (*parting, *in_branches))
+    verdicts = {
+        check.output
+        for check in skippable(loop, checks, swayed).difference(*made_by_some)
+        if check.inputs[0].shape and skipped.isdisjoint(live_in_step(loop, check.inputs))
+    }
+    unshared = swayed.union(*(inner.defined for each in parting for inner in each.nest()))
+
+    def shared_part(enabled: Var) -> Var | None:
+        """That of a nested branch is `taken & enabled` again."""
+        if enabled not in unshared:
+            return enabled
+        node = enabled.node
+        return shared_part(node.inputs[1]) if node and node.kind == "and" else None
+
     tests = (test.node for test in trap_tests_in(loop) if test.node and test.node.kind == "and")
-    _without_branches({test for test in tests if test.inputs[0] in verdicts}, scope, loop)
+    return {test: shared_part(test.inputs[1]) for test in tests if test.inputs[0] in verdicts}
 
 
-def _without_branches(tests: Set[Node], scope: Rewriter, loop: LoopNode) -> None:
-    """Each of these is `verdict & enabled`."""
+def _with_guards(guards: Mapping[Node, Var | None], scope: Rewriter, loop: LoopNode) -> LoopNode:
     body = scope.inner()
     for node in loop.body:
         if isinstance(node, LoopNode):
-            _without_branches(tests, body, node)
-        elif node in tests:
-            scope.replaced[node.output] = node.inputs[0]
-        else:
+            _with_guards(guards, body, node)
+        elif node not in guards:
             body.keep(node)
-    scope.add_loop(loop, body.nodes)
+        elif guard := guards[node]:
+            copy = body.copy(node)
+            body.nodes[-1] = replace(copy, inputs=(copy.inputs[0], scope.now(guard)))
+        else:
+            scope.replaced[node.output] = node.inputs[0]
+    return scope.add_loop(loop, body.nodes)
 
 
 def trap_ahead(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
