@@ -8,7 +8,7 @@ where a result that lanes share would depend on a thread's votes, the loop runs 
 from collections.abc import Collection
 
 from jaxfuse.planner.analyse.facts import Facts
-from jaxfuse.planner.analyse.predicates import poll_of
+from jaxfuse.planner.analyse.predicates import poll_of, polls_in
 from jaxfuse.planner.analyse.votes import leak, possible_votes
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
@@ -18,7 +18,7 @@ from jaxfuse.planner.rewrite.rewriter import Rewriter
 
 
 def exit_early(facts: Facts, scope: Rewriter, loop: LoopNode) -> None:
-    if not loop.votes and not any(map(poll_of, loop.nest())):
+    if not loop.votes and not polls_in(loop):
         scope.keep(loop)
         return
     trusted, proved = possible_votes(loop, facts.slices, facts.dimensions)
