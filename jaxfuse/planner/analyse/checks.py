@@ -16,28 +16,31 @@ def checks_among(loop: LoopNode, votes: Collection[Node]) -> set[Node]:
     return {vote for vote in votes if vote.output not in steering}
 
 
-def swayed_by(loop: LoopNode, votes: Iterable[Node]) -> set[Var]:
-    return diverging_in(loop, (vote.output for vote in votes), in_lockstep=False)
+class Divergence:
+    """Where the threads of a nest go different ways, if each casts these votes by itself."""
 
+    def __init__(self, loop: LoopNode, votes: Iterable[Node]) -> None:
+        self.loop, self.swayed = loop, _swayed_by(loop, votes)
+        controls = ((each, each.control) for each in loop.nest())
+        self.left_apart = [x for x, by in controls if by.stops_apart or by.predicate in self.swayed]
 
-def parting_in(loop: LoopNode, swayed: Set[Var]) -> list[LoopNode]:
-    """The loops of a nest that threads leave apart."""
-    return [x for x in loop.nest() if x.control.stops_apart or x.control.predicate in swayed]
-
-
-def skippable(loop: LoopNode, checks: Set[Node], swayed: Set[Var]) -> set[Node]:
-    """Those whose trap is in a loop that threads leave apart, or depends on another vote too."""
-    if not checks:
-        return set()
-    verdicts = swayed_by(loop, checks)
-    diverging = verdicts | swayed
-    joins_two_votes = lambda var: var.node and len(diverging.intersection(var.node.inputs)) > 1
-    doubtful = set(filter(joins_two_votes, verdicts))
-    for each in parting_in(loop, swayed):
-        doubtful |= trap_tests_in(each) - set(each.inputs)  # `trap_ahead` repeats the others
-    behind = producers(doubtful, lambda node: node.inputs, lambda var: var not in verdicts)
-    return {node for node in behind if node in checks}
+    def skippable(self, checks: Set[Node]) -> set[Node]:
+        """Those whose trap is in a loop that threads leave apart, or depends on a second vote."""
+        if not checks:
+            return set()
+        verdicts = _swayed_by(self.loop, checks)
+        diverging = verdicts | self.swayed
+        joins_two_votes = lambda var: var.node and len(diverging.intersection(var.node.inputs)) > 1
+        doubtful = set(filter(joins_two_votes, verdicts))
+        for each in self.left_apart:
+            doubtful |= trap_tests_in(each) - set(each.inputs)  # `trap_ahead` repeats the others
+        behind = producers(doubtful, lambda node: node.inputs, lambda var: var not in verdicts)
+        return {node for node in behind if node in checks}
 
 
 def trap_tests_in(loop: LoopNode) -> set[Var]:
     return {node.inputs[1] for node in loop.operations() if node.kind == kinds.TRAP}
+
+
+def _swayed_by(loop: LoopNode, votes: Iterable[Node]) -> set[Var]:
+    return diverging_in(loop, (vote.output for vote in votes), in_lockstep=False)

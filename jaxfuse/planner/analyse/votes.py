@@ -5,10 +5,12 @@ So neither the place of a dimension nor its extent makes it theirs.
 """
 
 from collections.abc import Collection, Mapping, Set
+from dataclasses import dataclass
+from functools import cached_property
 
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.planner.analyse.axes import Dimension, Dimensions, Role, dimensions_in
-from jaxfuse.planner.analyse.checks import checks_among, parting_in, skippable, swayed_by
+from jaxfuse.planner.analyse.checks import Divergence, checks_among
 from jaxfuse.planner.analyse.dependence import diverging_in, live_in
 from jaxfuse.planner.analyse.masks import is_masked, looks_masked
 from jaxfuse.planner.analyse.predicates import poll_of, polls_in
@@ -69,38 +71,54 @@ def divisible_votes(loop: LoopNode) -> set[Var]:
     checks, polls = checks_among(loop, votes), polls_in(loop) & votes
     shared = (x for x in loop.nest() if not x.control.stops_apart and not poll_of(x))
     ending = live_in(loop, (test for each in shared for test in each.control.tests))
-    sure = checks - skippable(loop, checks, swayed_by(loop, votes - checks))
+    sure = checks - Divergence(loop, votes - checks).skippable(checks)
     return {vote.output for vote in polls} | ({vote.output for vote in sure} - ending)
 
 
 def _over_lanes(loop: LoopNode, votes: Collection[Node], dimensions: Dimensions) -> set[Node]:
-    """Those of some votes that can stay votes. The polls among them must have been shown to.
-
-    Lanes are the dimensions by which some loop stops, or along which it carries such flags.
-    """
-    stops_by = {each: _classes(dimensions, *_masks(each, votes)) for each in loop.nest()}
-    flagged = {each: _classes(dimensions, *_carried_flags(each, votes)) for each in loop.nest()}
-    lanes = set[Dimension]().union(*stops_by.values(), *flagged.values())
+    """Those of some votes that can stay votes. The polls among them must have been shown to."""
+    lanes = _Lanes(
+        {each: _classes(dimensions, *_masks(each, votes)) for each in loop.nest()},
+        {each: _classes(dimensions, *_carried_flags(each, votes)) for each in loop.nest()},
+    )
     checks = checks_among(loop, votes)
-    kept = {v for v in votes if v not in checks and _classes(dimensions, *v.inputs) <= lanes}
+    kept = {v for v in votes if v not in checks and _classes(dimensions, *v.inputs) <= lanes.all}
+    return kept | (checks - _shared_checks(loop, checks, kept, lanes, dimensions))
+
+
+@dataclass(frozen=True)
+class _Lanes:
+    """For each loop of a nest, the dimensions by which it stops, and along which it has flags."""
+
+    stops_by: Mapping[LoopNode, Set[Dimension]]
+    flagged: Mapping[LoopNode, Set[Dimension]]
+
+    @cached_property
+    def all(self) -> set[Dimension]:
+        return set[Dimension]().union(*self.stops_by.values(), *self.flagged.values())
+
+
+def _shared_checks(
+    loop: LoopNode, checks: Set[Node], votes: Set[Node], lanes: _Lanes, dimensions: Dimensions
+) -> set[Node]:
+    """Those that a thread may pass by, and in which a lane may test weights, or all lanes."""
+    divergence = Divergence(loop, votes)
+    at_risk = divergence.skippable(checks)
     # Of the lanes, those along which threads can go different ways.
-    apart = _classes(dimensions, *(vote.inputs[0] for vote in kept)).union(*stops_by.values())
-    swayed = swayed_by(loop, kept)
-    at_risk = skippable(loop, checks, swayed)
-    parts_by = {each: stops_by[each] or apart for each in parting_in(loop, swayed)}
-    in_whiles = {each: along for each, along in flagged.items() if each.control.predicate}
+    apart = _classes(dimensions, *(v.inputs[0] for v in votes)).union(*lanes.stops_by.values())
+    parts_by = {each: lanes.stops_by[each] or apart for each in divergence.left_apart}
+    in_whiles = {each: along for each, along in lanes.flagged.items() if each.control.predicate}
     surely_own, likely_own = (_followed(at_risk, x, dimensions) for x in (parts_by, in_whiles))
 
     def is_shared(check: Node) -> bool:
-        """Whether each lane may be checking the flags of weights, or those of all."""
         found = _classes(dimensions, *check.inputs)
         of_weights = bool(found) and found.isdisjoint(apart)
         # A loop outside the `vmap` can carry flags too, so they do not outweigh one that stops.
-        stopping = (by for each, by in stops_by.items() if check in each.votes)
+        stopping = (by for each, by in lanes.stops_by.items() if check in each.votes)
         own = surely_own[check] | likely_own[check].difference(*stopping)
         return of_weights or not found & apart <= own
 
-    return kept | (checks - {check for check in at_risk if is_shared(check)})
+    return set(filter(is_shared, at_risk))
 
 
 def _followed(

@@ -39,13 +39,12 @@ def exit_early(facts: Facts, scope: Rewriter, loop: LoopNode) -> None:
 
 def _with_votes(votes: Collection[Node], scope: Rewriter, loop: LoopNode) -> LoopNode:
     """Adds the loop with just these reductions as votes."""
-    body = scope.inner()
-    for node in loop.body:
-        if isinstance(node, LoopNode):
-            _with_votes(votes, body, node)
-        elif (node in votes) != is_vote(node):
+
+    def add(body: Rewriter, node: Node) -> None:
+        if (node in votes) == is_vote(node):
+            body.keep(node)
+        else:
             copy = body.copy(node)
             body.nodes[-1] = as_vote(copy) if node in votes else as_reduction(copy)
-        else:
-            body.keep(node)
-    return scope.add_loop(loop, body.nodes)
+
+    return scope.add_nest(loop, add)

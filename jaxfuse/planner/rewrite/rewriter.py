@@ -78,6 +78,16 @@ class Rewriter(Inliner):
         self.nodes.append(loop)
         return loop
 
+    def add_nest(self, loop: LoopNode, add: Callable[["Rewriter", Node], None]) -> LoopNode:
+        """Adds a loop and those in it. `add` puts each of their other nodes into its new body."""
+        body = self.inner()
+        for node in loop.body:
+            if isinstance(node, LoopNode):
+                body.add_nest(node, add)
+            else:
+                add(body, node)
+        return self.add_loop(loop, body.nodes)
+
     def _fresh(self, var: Var) -> Var:
         self.replaced[var] = var.like()
         return self.replaced[var]

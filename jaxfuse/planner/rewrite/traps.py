@@ -6,14 +6,9 @@ XLA run. But each thread then tests only its own flags, so all must be able to c
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
-from jaxfuse.planner.analyse.checks import (
-    checks_among,
-    parting_in,
-    skippable,
-    swayed_by,
-    trap_tests_in,
-)
+from jaxfuse.planner.analyse.checks import Divergence, checks_among, trap_tests_in
 from jaxfuse.planner.analyse.dependence import live_in, live_in_step
 from jaxfuse.planner.analyse.predicates import polls_in
 from jaxfuse.planner.graph import kinds
@@ -26,7 +21,7 @@ from jaxfuse.planner.rewrite.rewriter import Rewriter
 def trap_in_any_branch(scope: Rewriter, loop: LoopNode) -> None:
     """Where all threads make a check, its trap ignores the branches that they take apart."""
     if guards := _shared_guards(loop) if loop.has_traps else {}:
-        hoist(scope, _with_guards(guards, scope.inner(), loop))
+        hoist(scope, scope.inner().add_nest(loop, partial(_add_with_guard, guards)))
     else:
         scope.keep(loop)
 
@@ -34,17 +29,17 @@ def trap_in_any_branch(scope: Rewriter, loop: LoopNode) -> None:
 def _shared_guards(loop: LoopNode) -> dict[Node, Var | None]:
     """For such tests, `verdict & enabled`, what is left of `enabled`."""
     checks = checks_among(loop, loop.votes)
-    swayed = swayed_by(loop, (loop.votes | polls_in(loop)) - checks)
-    parting = parting_in(loop, swayed)
+    divergence = Divergence(loop, (loop.votes | polls_in(loop)) - checks)
     in_branches = [each for each in loop.nest() if each.control.enabled]
     skipped = {var for each in in_branches for var in each.outputs}  # stale in some threads
-    made_by_some = (each.votes for each in (*parting, *in_branches))
+    made_by_some = (each.votes for each in (*divergence.left_apart, *in_branches))
     verdicts = {
         check.output
-        for check in skippable(loop, checks, swayed).difference(*made_by_some)
+        for check in divergence.skippable(checks).difference(*made_by_some)
         if check.inputs[0].shape and skipped.isdisjoint(live_in_step(loop, check.inputs))
     }
-    unshared = swayed.union(*(inner.defined for each in parting for inner in each.nest()))
+    in_parted_steps = (inner.defined for each in divergence.left_apart for inner in each.nest())
+    unshared = divergence.swayed.union(*in_parted_steps)
 
     def shared_part(enabled: Var) -> Var | None:
         """That of a nested branch is `taken & enabled` again."""
@@ -57,19 +52,14 @@ def _shared_guards(loop: LoopNode) -> dict[Node, Var | None]:
     return {test: shared_part(test.inputs[1]) for test in tests if test.inputs[0] in verdicts}
 
 
-def _with_guards(guards: Mapping[Node, Var | None], scope: Rewriter, loop: LoopNode) -> LoopNode:
-    body = scope.inner()
-    for node in loop.body:
-        if isinstance(node, LoopNode):
-            _with_guards(guards, body, node)
-        elif node not in guards:
-            body.keep(node)
-        elif guard := guards[node]:
-            copy = body.copy(node)
-            body.nodes[-1] = replace(copy, inputs=(copy.inputs[0], scope.now(guard)))
-        else:
-            scope.replaced[node.output] = node.inputs[0]
-    return scope.add_loop(loop, body.nodes)
+def _add_with_guard(guards: Mapping[Node, Var | None], body: Rewriter, node: Node) -> None:
+    if node not in guards:
+        body.keep(node)
+    elif guard := guards[node]:
+        copy = body.copy(node)
+        body.nodes[-1] = replace(copy, inputs=(copy.inputs[0], body.now(guard)))
+    else:
+        body.replaced[node.output] = node.inputs[0]
 
 
 def trap_ahead(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
