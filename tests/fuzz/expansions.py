@@ -1,4 +1,4 @@
-"""What reading sees through: others' primitives, branches on constants, and searches."""
+"""What reading sees through: others' primitives, branches on constants, searches and clocks."""
 
 import math
 
@@ -13,10 +13,8 @@ _CALLS += ["nested({0})", "ascending({0})", "halvings({0})", "weighted({0})"]
 
 
 def write(scope):
-    form = scope.rng.choice(["primitives", "branch", "search"])
-    if form == "search":
-        return anywhere(scope, _search)
-    return (_primitives if form == "primitives" else _constant_branch)(scope)
+    form = scope.rng.choice([_primitives, _constant_branch, _search, _noise_by_the_clock])
+    return anywhere(scope, form) if form is _search else form(scope)
 
 
 def _primitives(scope):
@@ -65,3 +63,15 @@ def _search(scope):
     method = rng.choice(["scan", "scan", "scan_unrolled", "compare_all"])
     side = rng.choice(["left", "right"])
     return scope.let(f"jnp.searchsorted({table}, {keys}, {side!r}, method={method!r})", 30)
+
+
+def _noise_by_the_clock(scope):
+    rng, loop = scope.rng, Loop(scope, 12)
+    state = loop.carry(scope.input((rng.choice([3, 40]),), I32, (-9, 9)), 13)
+    steps = f"jnp.ceil(f32({rng.choice([6.5, 10, 99.1, 250])}))"
+    span, fraction = f"f32({rng.choice([1, 3, 0.7])})", f"({loop.counter}.astype(f32) / {steps})"
+    time = rng.choice([fraction, f"{span} * {fraction}", f"{fraction} * {span}"])
+    key = f"jax.random.fold_in(jax.random.key(1), lax.bitcast_convert_type({time}, i32))"
+    noise = f"jax.random.bits({key}, {state.shape}, jnp.uint8).astype(i32)"
+    loop.update(state, loop.wrapped(f"{state} + {noise}", I32, 13))
+    return list(loop.close().values())

@@ -74,6 +74,17 @@ def sde(solver, path=tree, area=dx.BrownianIncrement, additive=False, **options)
     return case
 
 
+def noise_by_the_clock(t0, t1, dt0, **options):
+    """The path's key takes the bits of each time, and these times are rounded."""
+
+    def case(y0, p):
+        noise = dx.ControlTerm(lambda t, y, p: 0.1 * jnp.diag(y), unsafe(p))
+        terms, adjoint = dx.MultiTerm(dx.ODETerm(lotka), noise), dx.ForwardMode()
+        return dx.diffeqsolve(terms, dx.Euler(), t0, t1, dt0, y0, p, adjoint=adjoint, **options).ys
+
+    return case
+
+
 def langevin(solver):
     def case(y0, p):
         path = tree(p, levy_area=dx.SpaceTimeTimeLevyArea)
@@ -220,6 +231,11 @@ CASES = {
     **{f"sde_{name}": langevin(getattr(dx, name)(1.1)) for name in ["ALIGN", "ShOULD", "QUICSORT"]},
     "sde_unsafe": sde(dx.Euler(), unsafe, adjoint=dx.ForwardMode()),
     "sde_unsafe_direct": sde(dx.Heun(), unsafe, adjoint=dx.DirectAdjoint()),
+    "sde_unsafe_decimal": noise_by_the_clock(0.3, 2.0, 0.01),
+    "sde_unsafe_backwards": noise_by_the_clock(1.0, 0.0, -0.03),
+    "sde_unsafe_event": noise_by_the_clock(
+        0, 3, 0.1, event=dx.Event(lambda t, y, args, **_: y[0] > 1.4)
+    ),
     "sde_adaptive": sde(
         dx.HalfSolver(dx.Heun()), stepsize_controller=dx.PIDController(1e-2, 1e-2, dtmin=2e-2)
     ),

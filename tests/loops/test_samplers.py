@@ -76,6 +76,21 @@ def test_one_key_draws_for_a_matrix_in_a_step(backend, launches):
     assert_all_loops_fuse(launches, function, KEYS, A)
 
 
+@pytest.mark.parametrize(("span", "steps"), [(1, 250), (10, 100), (1.7, 170)])
+def test_a_key_made_of_the_time_gets_the_bits_of_jax(span, steps, backend, launches):
+    @vmap
+    def walk(key):
+        def step(state):
+            n, steps, total = state
+            time = span * (n.astype(np.float32) / steps.astype(np.float32))
+            noise = random.bits(random.fold_in(key, lax.bitcast_convert_type(time, np.int32)))
+            return n + 1, steps, total ^ noise
+
+        return lax.while_loop(lambda s: s[0] < 20, step, (0, jnp.int32(steps), jnp.uint32(0)))[2]
+
+    assert_all_loops_fuse(launches, walk, KEYS)
+
+
 def with_gradients(function, argnums=0):
     def summed(*args):
         values = function(*args)
