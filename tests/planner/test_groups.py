@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.scipy.ndimage import map_coordinates
 
 import jaxfuse
 from benchmarks import planning
@@ -194,6 +195,12 @@ def _scattered(x):
 )
 def test_what_is_left_to_xla_has_a_reason(function, argument, primitive, reason):
     assert reason in reasons_of(function, argument)[primitive]
+
+
+def test_what_feeds_only_scatters_and_what_they_merge_is_left_to_xla_too():
+    loss = lambda image, at: jnp.sum(map_coordinates(image, list(at), order=1) ** 2)
+    report = jaxfuse.explain(jax.grad(loss), array(64, 64), array(2, 5000))
+    assert {result for kernel in report.kernels for result in kernel.results} == {"float32[64,64]"}
 
 
 def test_a_function_that_is_only_a_chain_is_always_a_kernel():

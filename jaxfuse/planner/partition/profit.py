@@ -4,7 +4,7 @@ A kernel is a fusion barrier: XLA fuses nothing across it and passes its operand
 rule here names a neighbour that XLA would have done better with than a separate kernel can.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.planner.assemble.tasks import Kind
@@ -34,10 +34,12 @@ def left_to_xla(
     """The groups that should not become kernels, each with the reason."""
     judge = _Judge(graph, setting, target.gpu)
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
-    judged = (unit for unit in groups if not unit.has(Kind.FINISH))  # which follow their first half
-    refusals = {
-        unit: found for unit in judged if (found := judge.objection(unit) or target.refusal)
-    }
+    # Each after its users. The second half of a reduction follows its first.
+    judged = (unit for unit in reversed(groups) if not unit.has(Kind.FINISH))
+    refusals: dict[Unit, Refusal] = {}
+    for unit in judged:
+        if found := judge.objection(unit, refusals) or target.refusal:
+            refusals[unit] = found
     stack = [unit for unit, found in refusals.items() if found.cause is Cause.NEAR_CONVOLUTION]
     near_convolution = set(stack)
     while stack:
@@ -71,7 +73,7 @@ class _Judge:
             for var in node.inputs if node.refusal else ():
                 self.xla_users.setdefault(wanted_from(var, node), []).append(node)
 
-    def objection(self, unit: Unit) -> Refusal | None:
+    def objection(self, unit: Unit, refusals: Mapping[Unit, Refusal]) -> Refusal | None:
         nodes, results = unit.nodes(), unit.results
         only_moves = all(family_of(node) in MOVES for node in nodes)
         if only_moves and not unit.leaves:
@@ -96,8 +98,9 @@ class _Judge:
             return Refusal(Cause.MERGES_WITH_PRODUCER, eqn=merging.eqn)
         if unit.has(Kind.REDUCE, Kind.PARTIAL):
             return None
-        only_xla_uses = not self.outputs.intersection(results) and not any(
-            u.tasks for u in unit.users
+        is_merged = lambda u: u in refusals and refusals[u].cause is Cause.MERGES_WITH_CONSUMER
+        only_xla_uses = self.outputs.isdisjoint(results) and all(
+            is_merged(user) for user in unit.users if user.tasks
         )
         if after and only_xla_uses and all(map(_xla_merges, after)):
             return Refusal(Cause.MERGES_WITH_CONSUMER, eqn=after[0].eqn)
