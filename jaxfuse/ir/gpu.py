@@ -69,6 +69,18 @@ class Gpu:
         )
         return min(power_above(wanted), power_above(points), WARP)
 
+    def sharing_lanes(self, lanes: int, state: int, shared: float, own: float) -> int:
+        """How many a thread of a while loop takes, to compute once what varies over none of them.
+
+        `shared` and `own` are a step's instructions, such as those that split a key and that draw.
+        """
+        tuning = self.tuning
+        if shared < tuning.cheap_instructions:
+            return 1
+        wanted = power_above(shared / (tuning.shared_fraction * max(own, 1)))
+        spare = lanes / (self.multiprocessors * tuning.sharing_occupancy)
+        return power_below(min(wanted, spare, tuning.sharing_lanes, tuning.state_points / state))
+
     def can_load_ahead(self, streamed: float, state: float) -> bool:
         """Whether a thread has registers for two steps' loads, beside its state."""
         return 2 * streamed <= max(

@@ -53,7 +53,9 @@ def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: G
     if _walks_along_memory(plan, gpu) and not (row.runs or is_divergent):
         # Each lane has cache lines of its own. They are moved whole only if few are open at once.
         is_cheap = plan.instructions <= tuning.cheap_instructions
-        lanes = Spread(runs, threads=tuning.smallest_block if is_cheap else WARP)
+        occupancy = extent_of(plan.lanes) / gpu.multiprocessors
+        narrowest = _narrowest_warp(plan, occupancy, gpu.l1_bytes // 2)  # those lines take the rest
+        lanes = Spread(runs, threads=max(tuning.smallest_block, narrowest) if is_cheap else WARP)
         steps = _unrolled_steps(plan, lanes, row, gpu, occupancy=1, enough_bytes=math.inf)
         return Schedule(lanes, steps=steps)
     width = min(_width(plan, runs[-1], gpu), widest) if runs and not row.runs else 1
@@ -90,15 +92,20 @@ def _block(occupancy: float, row: Spread, gpu: Gpu) -> int:
 def _divergent_block(plan: Plan, occupancy: float, gpu: Gpu) -> int:
     """A warp runs every way that one of its lanes takes, so few lanes get many narrow warps.
 
-    A narrow warp's local arrays still take whole lines of the L1 cache. And a block stays until its
-    slowest lane is done, so many lanes get small blocks.
+    A block stays until its slowest lane is done, so many lanes get small blocks.
     """
     tuning = gpu.tuning
     if occupancy >= gpu.busy_threads:
         return tuning.divergent_block
+    wanted = min(power_above(occupancy / tuning.divergent_warps), WARP)
+    return max(wanted, _narrowest_warp(plan, occupancy, gpu.l1_bytes))
+
+
+def _narrowest_warp(plan: Plan, occupancy: float, cache_bytes: int) -> int:
+    """However few threads a warp has, its local arrays take whole lines of the L1 cache."""
     warp_bytes = WARP * min(sum(buffer.nbytes for buffer in plan.local_buffers), LOCAL_BYTES)
-    warps = min(tuning.divergent_warps, max(gpu.l1_bytes // max(warp_bytes, 1), 1))
-    return min(power_above(occupancy / warps), WARP)
+    cached_warps = max(cache_bytes // max(warp_bytes, 1), 1)
+    return min(power_above(occupancy / cached_warps), WARP)
 
 
 def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
@@ -108,8 +115,9 @@ def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
     tuning = gpu.tuning
     occupancy = extent_of(plan.lanes) / gpu.multiprocessors  # at one lane for each thread
     streams = [a for a in traffic.heavy(plan) if innermost_step(a.axes) and run[-1] in a.axes]
+    state = max(sum(len(loop.carries) for loop in plan.loops), 1)
     if any(loop.condition for loop in plan.loops):
-        widest = min(_sharing_lanes(plan, gpu), power_below(occupancy / tuning.sharing_occupancy))
+        widest = gpu.sharing_lanes(extent_of(plan.lanes), state, *_shared_and_own_work(plan))
     elif not streams:
         stays_busy = occupancy / 2 >= gpu.busy_threads
         widest = 2 if stays_busy and plan.instructions <= tuning.paired_instructions else 1
@@ -120,19 +128,13 @@ def _width(plan: Plan, run: Run, gpu: Gpu) -> int:
         widest = min(traffic.vector_width(streams, run[-1]), wanted)
     else:
         widest = 1
-    state = max(sum(len(loop.carries) for loop in plan.loops), 1)
     return math.gcd(min(widest, power_below(tuning.state_points / state)), extent_of(run))
 
 
-def _sharing_lanes(plan: Plan, gpu: Gpu) -> int:
-    """What varies over no lane, such as a key that each step splits, a thread computes once."""
+def _shared_and_own_work(plan: Plan) -> tuple[int, int]:
     in_loops = [value for value in plan.values if innermost_step(value.axes)]
     shared = sum(value.cost for value in in_loops if value.axes.isdisjoint(plan.lanes))
-    own = sum(value.cost for value in in_loops) - shared
-    if shared < gpu.tuning.cheap_instructions:
-        return 1
-    wanted = power_above(shared / (gpu.tuning.shared_fraction * max(own, 1)))
-    return min(wanted, gpu.tuning.sharing_lanes)
+    return shared, sum(value.cost for value in in_loops) - shared
 
 
 def _row(runs: tuple[Run, ...], lanes: int, gpu: Gpu) -> Spread:

@@ -81,11 +81,11 @@ def map_loop(
 
 
 def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version | Refusal:
-    """Maps those before the main one, which are taken to end after half its steps."""
+    """Maps those before the main one. Their warps are taken to end after a third of its steps."""
     nodes = list(version.nodes)
     for number, node in enumerate(nodes):
         if type(node) is LoopNode:
-            best = choose(options(Version((node,), node, ()), analyse(node), gpu), 2 * spare_us)
+            best = choose(options(Version((node,), node, ()), analyse(node), gpu), 3 * spare_us)
             if isinstance(best, Refusal):
                 return best
             nodes[number] = best.mapped().loop

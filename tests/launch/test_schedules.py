@@ -159,3 +159,19 @@ def test_index_width_follows_the_largest_offset():
     assert bits(lambda x: x + 1, 1 << 29) == 32
     assert bits(lambda x: x + 1, 65539, 32771) == 64
     assert bits(lambda x: x[:, -1] + 1, 65539, 32771) == 64
+
+
+@jax.vmap
+def knapsack(weights):
+    room = jnp.arange(101)
+
+    def take(best, weight):
+        return jnp.where(room >= weight, jnp.maximum(best, best[room - weight] + 1), best), None
+
+    return lax.scan(take, jnp.zeros(len(room)), weights)[0][-1]
+
+
+@pytest.mark.parametrize(("lanes", "threads"), [(500, 8), (20_000, 32)])
+def test_warps_are_narrow_only_while_their_local_arrays_stay_cached(lanes, threads):
+    (kernel,) = jaxfuse.explain(knapsack, jax.ShapeDtypeStruct((lanes, 40), np.int32)).kernels
+    assert kernel.launch.block == threads

@@ -13,7 +13,7 @@ import jaxfuse
 from jaxfuse.codegen.kernel import generate
 from jaxfuse.ir.gpu import H100
 from jaxfuse.launch.choose import choose_schedules
-from loops.loop_checks import assert_fuses, normal
+from loops.loop_checks import assert_fuses, loops_left, normal
 
 
 def walk(x, count):
@@ -50,6 +50,12 @@ def lanes_of(function, lanes, *others):
 )
 def test_a_thread_takes_several_lanes_only_to_share_work(function, lanes, width):
     assert lanes_of(function, lanes, np.int32(3)).endswith(f"1 x {width} points")
+
+
+@pytest.mark.parametrize("sample", [random.poisson, lambda key, p: random.binomial(key, 10, p)])
+def test_the_planner_counts_shared_work_as_the_launch_does(sample):
+    parameters = jax.ShapeDtypeStruct((1 << 22,), np.float32)
+    assert not loops_left(jaxfuse.explain(sample, random.key(0), parameters))
 
 
 def test_lanes_that_share_a_thread_are_right(launches):

@@ -1,6 +1,5 @@
 """Builds a mapped loop into a plan, with each array where its mapping has put it."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +22,6 @@ from jaxfuse.ir.plan import (
     postorder,
 )
 from jaxfuse.planner import limits
-from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.assemble.phases import Axes, Phases
 from jaxfuse.planner.assemble.places import InMemory, InRegisters, fills
 from jaxfuse.planner.graph import kinds
@@ -49,7 +47,7 @@ class LoopBuilder:
         self._memory: dict[Var, InMemory] = {}  # of the carries that have some
         self._returned: dict[Var, AfterLoop] = {}  # when each borrower's final value is there
         # What follows from a vote or a trap differs between threads, even where it has no lanes.
-        self._overruns = _may_overrun(loop)
+        self._overruns = self.mapping.may_overrun(loop)
         differs = (self.mapping.votes and not self._overruns) or loop.trapped
         self._threads = frozenset(self.mapping.lanes if differs else ())
         self._trapped: Value = self.values.const(False, BOOL)  # at the point that is being built
@@ -249,15 +247,6 @@ class LoopBuilder:
             found = self.evaluator.run(windows(self.values, update, placement.at(origin)))
             boxes += ((placement.own(w.corner), placement.own(w.sizes)) for w, _ in found)
         return list(dict.fromkeys(boxes))
-
-
-def _may_overrun(loop: MappedLoop) -> bool:
-    """Whether a thread could take more lanes into its vote, and so share work among them."""
-    poll, mapping = poll_of(loop), loop.mapping
-    is_flat = len(mapping.steps) == 1 and mapping.longest_unrolled == math.inf
-    in_registers = all(x.storage is Storage.REGISTERS for x in mapping.state.values())
-    is_only_vote = poll is not None and set(mapping.votes) == {poll.reduction.output}
-    return is_only_vote and is_flat and in_registers and not loop.trapped
 
 
 def _moved(placement: Placement, corner: Position, point: Position) -> Position:

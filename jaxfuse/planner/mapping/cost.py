@@ -45,7 +45,7 @@ def kernel_time(loop: LoopNode, phased: Phased, gpu: Gpu) -> Estimate:
         return Estimate(math.inf, Bound.LOCAL_MEMORY)
     times = {
         Bound.LATENCY: _latency(work, gpu),
-        Bound.THROUGHPUT: _throughput(work, threads, gpu),
+        Bound.THROUGHPUT: _throughput(work, threads, _lanes_of_thread(loop, phased, gpu), gpu),
         Bound.SPILLS: _spills(work, threads, gpu),
     }
     us = max(times[Bound.LATENCY], times[Bound.THROUGHPUT]) + times[Bound.SPILLS]
@@ -75,12 +75,23 @@ def _latency(work: ThreadWork, gpu: Gpu) -> float:
     return work.instructions * each + work.accesses * access + work.exchanges * gpu.shuffle_us
 
 
-def _throughput(work: ThreadWork, threads: int, gpu: Gpu) -> float:
+def _lanes_of_thread(loop: LoopNode, phased: Phased, gpu: Gpu) -> int:
+    """As many as the launch will give it, so that they share work."""
+    work, mapping = phased.work, phased.mapping
+    if not loop.control.predicate or work.local_bytes or mapping.may_diverge(loop):
+        return 1
+    state = sum(placement.held for placement in mapping.state.values())
+    shared, own = work.shared / work.steps, (work.instructions - work.shared) / work.steps
+    return gpu.sharing_lanes(extent_of(mapping.lanes), state, shared, own)
+
+
+def _throughput(work: ThreadWork, threads: int, sharing_lanes: int, gpu: Gpu) -> float:
+    instructions = work.instructions - work.shared * (1 - 1 / sharing_lanes)
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
     slots = gpu.warp_schedulers * (work.accesses + work.exchanges + WARP * work.scattered)
     is_cached = work.local_bytes <= LOCAL_BYTES and _stays_cached(work.local_bytes, threads, gpu)
     misses = 0 if is_cached else work.local_traffic
-    return gpu.compute_us(threads * (work.instructions + slots)) + gpu.memory_us(threads * misses)
+    return gpu.compute_us(threads * (instructions + slots)) + gpu.memory_us(threads * misses)
 
 
 def _spills(work: ThreadWork, threads: int, gpu: Gpu) -> float:

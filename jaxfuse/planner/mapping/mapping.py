@@ -14,6 +14,7 @@ from typing import TypeVar
 from jaxfuse.ir.affine import Affine, Axis, Position, along
 from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.plan import axes_of, extent_of
+from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules.reductions import Reduction
@@ -112,6 +113,19 @@ class Mapping:
 
     def is_unrolled(self, extents: Sequence[int]) -> bool:
         return math.prod(extents) <= self.longest_unrolled
+
+    def may_overrun(self, loop: LoopNode) -> bool:
+        """Whether a thread could take more lanes into its vote, and so share work among them."""
+        poll = poll_of(loop)
+        is_flat = len(self.steps) == 1 and self.longest_unrolled == math.inf
+        in_registers = all(x.storage is Storage.REGISTERS for x in self.state.values())
+        is_only_vote = poll is not None and set(self.votes) == {poll.reduction.output}
+        return is_only_vote and is_flat and in_registers and not loop.has_traps
+
+    def may_diverge(self, loop: LoopNode) -> bool:
+        """Whether neighbouring lanes may have to leave some loop of the nest at different steps."""
+        stop_apart = any(each.control.stops_apart for each in loop.nest())
+        return stop_apart or loop.has_traps or bool(self.votes and not self.may_overrun(loop))
 
 
 @dataclass(frozen=True)

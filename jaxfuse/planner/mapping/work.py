@@ -28,6 +28,7 @@ class ThreadWork:
 
     code_size: int = 0
     instructions: float = 0
+    shared: float = 0  # those of them that are the same in all lanes
     accesses: float = 0  # of local memory, or within inner loops
     scattered: float = 0  # those for which each thread of a warp has a cache line of its own
     streamed: float = 0  # loads of operands, outside inner loops, that change with the step
@@ -163,6 +164,8 @@ class Tally:
                     folded.add(value)
                 elif not chooses:
                     self._add(value.axes, value_size(value), value.cost)
+                    if value.axes.isdisjoint(self._lanes):
+                        self._work.shared += value.cost * self._runs(value.axes)
             elif isinstance(value, Const) or (
                 isinstance(value, Index) and self._is_static(value.affines)
             ):
