@@ -36,8 +36,9 @@ def _called(scope, x):
 def _constant_branch(scope):
     rng, x = scope.rng, scope.input(scope.shape(200), F32, (-9, 9))
     a, b = (rng.choice([-7, -1, 0, 0, 1, 2, 3, 100]) for _ in range(2))
+    ops = ["add", "sub", "mul", "div", "shift_left", *["rem"] * bool(b)]  # XLA crashes on 0 % 0
     indices = [
-        f"lax.{rng.choice(['add', 'sub', 'mul', 'div', 'rem', 'shift_left'])}(i32({a}), i32({b}))",
+        f"lax.{rng.choice(ops)}(i32({a}), i32({b}))",
         f"lax.mul(i8({a}), i8({b})).astype(i32)",
         f"lax.div(f32({a}), f32({b})).astype(i32)",
         f"jnp.argmax(jnp.arange(5, dtype=i32) * {a} % 3).astype(i32)",
@@ -71,7 +72,12 @@ def _noise_by_the_clock(scope):
     steps = f"jnp.ceil(f32({rng.choice([6.5, 10, 99.1, 250])}))"
     span, fraction = f"f32({rng.choice([1, 3, 0.7])})", f"({loop.counter}.astype(f32) / {steps})"
     time = rng.choice([fraction, f"{span} * {fraction}", f"{fraction} * {span}"])
+    if scope.chance(0.5):  # the next step reads it, and a select may hold it back
+        earlier = loop.carry(scope.let("jnp.zeros((), f32)"), math.inf)
+        following = f"jnp.where({loop.counter} == 5, {earlier}, {time})"
+        loop.update(earlier, loop.let(following))
+        time = earlier
     key = f"jax.random.fold_in(jax.random.key(1), lax.bitcast_convert_type({time}, i32))"
     noise = f"jax.random.bits({key}, {state.shape}, jnp.uint8).astype(i32)"
     loop.update(state, loop.wrapped(f"{state} + {noise}", I32, 13))
-    return list(loop.close().values())
+    return [loop.close()[state]]
