@@ -79,7 +79,8 @@ class Gpu:
             return 1
         wanted = power_above(shared / (tuning.shared_fraction * max(own, 1)))
         spare = lanes / (self.multiprocessors * tuning.sharing_occupancy)
-        return power_below(min(wanted, spare, tuning.sharing_lanes, tuning.state_points / state))
+        room = min(tuning.sharing_lanes, tuning.state_points / max(state, 1))
+        return math.gcd(power_below(min(wanted, spare, room)), lanes)
 
     def can_load_ahead(self, streamed: float, state: float) -> bool:
         """Whether a thread has registers for two steps' loads, beside its state."""

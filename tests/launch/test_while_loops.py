@@ -54,8 +54,9 @@ def test_a_thread_takes_several_lanes_only_to_share_work(function, lanes, width)
 
 @pytest.mark.parametrize("sample", [random.poisson, lambda key, p: random.binomial(key, 10, p)])
 def test_the_planner_counts_shared_work_as_the_launch_does(sample):
-    parameters = jax.ShapeDtypeStruct((1 << 22,), np.float32)
-    assert not loops_left(jaxfuse.explain(sample, random.key(0), parameters))
+    even, odd = (jax.ShapeDtypeStruct((count,), np.float32) for count in (5_000_000, 5_000_001))
+    assert not loops_left(jaxfuse.explain(sample, random.key(0), even))
+    assert loops_left(jaxfuse.explain(sample, random.key(0), odd))
 
 
 def test_lanes_that_share_a_thread_are_right(launches):

@@ -91,6 +91,22 @@ def test_a_key_made_of_the_time_gets_the_bits_of_jax(span, steps, backend, launc
     assert_all_loops_fuse(launches, walk, KEYS)
 
 
+def test_a_time_that_goes_into_a_key_still_ties_with_an_equal_one(backend, launches):
+    time = lambda n: 1.7 * (n.astype(np.float32) / 170)
+
+    @vmap
+    def walk(key, steps):
+        def step(state):
+            n, now, total = state
+            noise = random.bits(random.fold_in(key, lax.bitcast_convert_type(now, np.int32)))
+            return n + 1, time(n + 1), total ^ noise
+
+        end = time(steps)
+        return lax.while_loop(lambda s: s[1] < end, step, (0, 0.0, jnp.uint32(0)))[::2]
+
+    assert_all_loops_fuse(launches, walk, KEYS, np.arange(LANES, dtype=np.int32) % 64)
+
+
 def with_gradients(function, argnums=0):
     def summed(*args):
         values = function(*args)

@@ -34,10 +34,9 @@ def left_to_xla(
     """The groups that should not become kernels, each with the reason."""
     judge = _Judge(graph, setting, target.gpu)
     groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
-    # Each after its users. The second half of a reduction follows its first.
-    judged = (unit for unit in reversed(groups) if not unit.has(Kind.FINISH))
+    judged = [unit for unit in groups if not unit.has(Kind.FINISH)]  # which follow their first half
     refusals: dict[Unit, Refusal] = {}
-    for unit in judged:
+    for unit in reversed(judged):  # what XLA keeps of its users counts as XLA's
         if found := judge.objection(unit, refusals) or target.refusal:
             refusals[unit] = found
     stack = [unit for unit, found in refusals.items() if found.cause is Cause.NEAR_CONVOLUTION]
@@ -98,9 +97,9 @@ class _Judge:
             return Refusal(Cause.MERGES_WITH_PRODUCER, eqn=merging.eqn)
         if unit.has(Kind.REDUCE, Kind.PARTIAL):
             return None
-        is_merged = lambda u: u in refusals and refusals[u].cause is Cause.MERGES_WITH_CONSUMER
+        causes = (refusals[u].cause if u in refusals else None for u in unit.users if u.tasks)
         only_xla_uses = self.outputs.isdisjoint(results) and all(
-            is_merged(user) for user in unit.users if user.tasks
+            cause is Cause.MERGES_WITH_CONSUMER for cause in causes
         )
         if after and only_xla_uses and all(map(_xla_merges, after)):
             return Refusal(Cause.MERGES_WITH_CONSUMER, eqn=after[0].eqn)

@@ -1,77 +1,111 @@
-"""Rounds as XLA does where the bits of a float go into a key, so that the samples are JAX's.
+"""Gives a key that is made of a float's bits the float that XLA would have computed.
 
-A simulation may fold its time into its key, and a last bit then changes all of its noise. That time
-is `start + span * (step / steps)`. On every device XLA multiplies by a constant's reciprocal where
-it should divide, and joins constant factors into one.
+A simulation may fold its time, `span * (step / steps)`, into its key, and a last bit then changes
+all of its noise. XLA multiplies by the reciprocal of a literal divisor, and joins the literal
+factors that follow. A *shadow* of the time does so too. Only the key reads it, so that the time
+still ties with an equal expression anywhere else.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 from jax import Array
 
 from jaxfuse.ir.dtypes import F32, F64
-from jaxfuse.planner.analyse.dependence import live_in
-from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.analyse.dependence import diverging_in, live_in
+from jaxfuse.planner.graph import kinds
+from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, producers, unspread
 from jaxfuse.planner.read.folding import value_of
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 
-
-@dataclass(frozen=True)
-class _Scaled:
-    array: Var
-    factor: np.ndarray
+Scaled = tuple[Var, np.floating]  # an array and its factor
 
 
-def join_factors_of_seeds(scope: Rewriter, loop: LoopNode) -> None:
-    seeding, scaled = _seeding(loop), dict[Var, _Scaled]()
-
-    def add(body: Rewriter, node: Node) -> None:
-        if seeding.isdisjoint(node.outputs) or not (found := _as_scaled(node, scaled)):
-            body.keep(node)
-            return
-        scaled[node.output] = found
-        (product,) = body.call(node.eqn, partial(_times, found.factor), [body.now(found.array)])
-        body.replaced[node.output], product.is_named = product, node.output.is_named
-
-    if seeding:
-        scope.add_nest(loop, add)
+def shadow_seeds(scope: Rewriter, loop: LoopNode) -> None:
+    operations = list(loop.operations())
+    keys = (node for node in operations if node.kind in ("random_fold_in", "random_seed"))
+    seeds = live_in(loop, (node.inputs[-1] for node in keys))
+    readers = {n for n in operations if n.kind == "bitcast_convert_type" and n.output in seeds}
+    behind = live_in(loop, (node.inputs[0] for node in readers))
+    floats = {var for var in behind if var.dtype in (F32, F64)}
+    divisions = (node for node in operations if node.kind == "div" and node.output in floats)
+    if quotients := {node.output: found for node in divisions if (found := _by_reciprocal(node))}:
+        shadowed = floats & diverging_in(loop, quotients, in_lockstep=False)
+        _Shadows(readers, shadowed, quotients).add_loop(scope, loop)
     else:
         scope.keep(loop)
 
 
-def _seeding(loop: LoopNode) -> set[Var]:
-    """The floats whose bits go into a key, and all that they are computed from."""
-    keys = (node for node in loop.operations() if node.kind in ("random_fold_in", "random_seed"))
-    behind = (var.node for var in live_in(loop, (node.inputs[-1] for node in keys)))
-    read = (node.inputs[0] for node in behind if node and node.kind == "bitcast_convert_type")
-    return live_in(loop, (var for var in read if var.dtype in (F32, F64)))
+@dataclass
+class _Shadows:
+    readers: set[Node]
+    shadowed: set[Var]
+    scaled: dict[Var, Scaled]
+    shadows: dict[Var, Var] = field(default_factory=dict)
 
+    def add_loop(self, scope: Rewriter, loop: LoopNode) -> None:
+        carries, body = [c for c in loop.carries if c.current in self.shadowed], scope.inner()
+        self.shadows |= {carry.current: carry.current.like() for carry in carries}
+        for node in loop.body:
+            if isinstance(node, LoopNode):
+                self.add_loop(body, node)
+            elif node in self.readers:
+                body.replaced[node.output] = self._add_on_shadows(body, node)
+            else:
+                body.keep(node)
+                if len(node.outputs) == 1 and node.output in self.shadowed:
+                    self.shadows[node.output] = self._add_shadow(body, node)
+        of = partial(self._shadow_of, scope)
+        added = {c: Carried(of(c.init), of(c.current), of(c.next), c.final.like()) for c in carries}
+        scope.add_loop(loop, body.nodes, [*loop.carries, *added.values()])
+        self.shadows |= {carry.final: shadow.final for carry, shadow in added.items()}
 
-def _as_scaled(node: Node, scaled: Mapping[Var, _Scaled]) -> _Scaled | None:
-    if node.kind not in ("mul", "div") or node.refusal or node.output.dtype not in (F32, F64):
+    def _add_shadow(self, body: Rewriter, node: Node) -> Var:
+        if node.kind == kinds.TRAP:
+            return self._shadow_of(body, node.inputs[0])
+        if not (found := self.scaled.get(node.output) or self._joined(node)):
+            return self._add_on_shadows(body, node)
+        array, factor = self.scaled[node.output] = found
+        return body.call(node.eqn, partial(_times, factor), [self._shadow_of(body, array)])[0]
+
+    def _joined(self, node: Node) -> Scaled | None:
+        for product, other in (node.inputs, node.inputs[::-1]) if node.kind == "mul" else ():
+            if product in self.scaled and (value := _literal(other, beside=product)) is not None:
+                array, factor = self.scaled[product]
+                with np.errstate(all="ignore"):
+                    return array, factor * value
         return None
-    orders = [node.inputs] if node.kind == "div" else [node.inputs, node.inputs[::-1]]
-    for array, other in orders:
-        is_like_result = (array.shape, array.dtype) == (node.output.shape, node.output.dtype)
-        if is_like_result and (value := _folded_by_xla(unspread(other))) is not None:
-            inner = scaled.get(array) or _Scaled(array, np.ones((), array.dtype))
-            with np.errstate(all="ignore"):
-                factor = inner.factor * (np.reciprocal(value) if node.kind == "div" else value)
-            return _Scaled(inner.array, np.asarray(factor))
-    return None
+
+    def _add_on_shadows(self, body: Rewriter, node: Node) -> Var:
+        of = partial(self._shadow_of, body)
+        inputs, operands = (tuple(map(of, arrays)) for arrays in (node.inputs, node.operands))
+        outputs = (node.output.like(),)
+        body.nodes.append(replace(node, inputs=inputs, operands=operands, outputs=outputs))
+        return outputs[0]
+
+    def _shadow_of(self, scope: Rewriter, var: Var) -> Var:
+        return scope.now(self.shadows.get(var, var))
 
 
-def _folded_by_xla(var: Var) -> np.generic | None:
-    """The value of what is computed from literal scalars alone. XLA does not fold an iota."""
-    if var.shape or (value := value_of(var)) is None:
+def _by_reciprocal(division: Node) -> Scaled | None:
+    dividend, divisor = division.inputs
+    value = _literal(divisor, beside=dividend)
+    with np.errstate(all="ignore"):
+        return None if value is None else (dividend, np.reciprocal(value))
+
+
+def _literal(var: Var, beside: Var) -> np.floating | None:
+    """The value of an operand that XLA folds: it leaves iotas and random numbers alone."""
+    scalar = unspread(var)
+    value = None if scalar.shape or var.shape not in ((), beside.shape) else value_of(scalar)
+    if not isinstance(value, np.floating):
         return None
-    nodes = producers([var], lambda node: node.inputs, lambda _: False)
-    return None if any(result.shape for node in nodes for result in node.outputs) else value
+    nodes = producers([scalar], lambda node: node.inputs, lambda _: False)
+    is_left_alone = lambda node: kinds.is_random(node.kind) or node.outputs[0].shape
+    return None if any(map(is_left_alone, nodes)) else value
 
 
-def _times(factor: np.ndarray, array: Array) -> list[Array]:
+def _times(factor: np.floating, array: Array) -> list[Array]:
     return [array * factor]

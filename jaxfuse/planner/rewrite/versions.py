@@ -21,7 +21,7 @@ from jaxfuse.planner.rewrite.hoist import hoist
 from jaxfuse.planner.rewrite.prune import drop_dead, drop_invariants
 from jaxfuse.planner.rewrite.recheck import rechecked
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
-from jaxfuse.planner.rewrite.seeds import join_factors_of_seeds
+from jaxfuse.planner.rewrite.seeds import shadow_seeds
 from jaxfuse.planner.rewrite.summaries import sink_summaries
 from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
 from jaxfuse.planner.rewrite.totals import sink_totals
@@ -36,7 +36,7 @@ def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
     """The loop after the passes that always pay, for those of its outputs that are used."""
     version = Version((loop,), loop, tuple(used))
     version = _applied(version, notes, "drop_invariants", drop_invariants)
-    version = _applied(version, notes, "join_factors_of_seeds", join_factors_of_seeds)
+    version = _applied(version, notes, "shadow_seeds", shadow_seeds)
     version = _applied(version, notes, "count_by_step", count_by_step)
     version = _applied(version, notes, "drop_dead", partial(drop_dead, version.results))
     version = _applied(version, notes, "hoist", hoist)
