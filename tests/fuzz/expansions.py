@@ -36,7 +36,7 @@ def _called(scope, x):
 def _constant_branch(scope):
     rng, x = scope.rng, scope.input(scope.shape(200), F32, (-9, 9))
     a, b = (rng.choice([-7, -1, 0, 0, 1, 2, 3, 100]) for _ in range(2))
-    ops = ["add", "sub", "mul", "div", "shift_left", *["rem"] * bool(b)]  # XLA crashes on 0 % 0
+    ops = ["add", "sub", "mul", "shift_left", *["div", "rem"] * bool(a or b)]  # 0 / 0 crashes XLA
     indices = [
         f"lax.{rng.choice(ops)}(i32({a}), i32({b}))",
         f"lax.mul(i8({a}), i8({b})).astype(i32)",
