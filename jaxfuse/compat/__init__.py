@@ -55,6 +55,7 @@ from jaxfuse.compat.own_rules import (
 )
 from jaxfuse.compat.reading import (
     SCAN_HOISTS_RESIDUALS,
+    XLA_JOINS_FACTORS,
     DropVar,
     Jaxpr,
     abstractify,

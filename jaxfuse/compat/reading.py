@@ -17,6 +17,9 @@ BEFORE_0_11 = jax.__version_info__ < (0, 11)
 # Whether a scan saves once, and not in each step, a residual computed from its constants alone.
 SCAN_HOISTS_RESIDUALS = jax.__version_info__ < (0, 12, 2)
 
+# Whether XLA computes `(x * 0.1) * 3` as `x * (0.1 * 3)`.
+XLA_JOINS_FACTORS = jax.__version_info__ < (0, 12)
+
 DropVar = core.DropVar
 abstractify = core.shaped_abstractify
 name_p = ad_checkpoint.name_p

@@ -1,7 +1,7 @@
 """Gives a key that is made of a float's bits the float that XLA would have computed.
 
 A simulation may fold its time, `span * (step / steps)`, into its key, and a last bit then changes
-all of its noise. XLA multiplies by the reciprocal of a literal divisor, and joins the literal
+all of its noise. XLA multiplies by the reciprocal of a literal divisor, and may join the literal
 factors that follow. A *shadow* of the time does so too. Only the key reads it, so that the time
 still ties with an equal expression anywhere else.
 """
@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 from jax import Array
 
+from jaxfuse import compat
 from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner.analyse.dependence import diverging_in, live_in
 from jaxfuse.planner.graph import kinds
@@ -71,7 +72,9 @@ class _Shadows:
         return body.call(node.eqn, partial(_times, factor), [self._shadow_of(body, array)])[0]
 
     def _joined(self, node: Node) -> Scaled | None:
-        for product, other in (node.inputs, node.inputs[::-1]) if node.kind == "mul" else ():
+        if node.kind != "mul" or not compat.XLA_JOINS_FACTORS:
+            return None
+        for product, other in (node.inputs, node.inputs[::-1]):
             if product in self.scaled and (value := _literal(other, beside=product)) is not None:
                 array, factor = self.scaled[product]
                 with np.errstate(all="ignore"):
