@@ -72,10 +72,10 @@ class _Shadows:
         return body.call(node.eqn, partial(_times, factor), [self._shadow_of(body, array)])[0]
 
     def _joined(self, node: Node) -> Scaled | None:
-        if node.kind != "mul" or not compat.XLA_JOINS_FACTORS:
-            return None
-        for product, other in (node.inputs, node.inputs[::-1]):
-            if product in self.scaled and (value := _literal(other, beside=product)) is not None:
+        """Every XLA drops a factor of one, and the product before it may then become an FMA."""
+        for product, other in (node.inputs, node.inputs[::-1]) if node.kind == "mul" else ():
+            value = _literal(other, beside=product) if product in self.scaled else None
+            if value is not None and (compat.XLA_JOINS_FACTORS or value == 1):
                 array, factor = self.scaled[product]
                 with np.errstate(all="ignore"):
                     return array, factor * value
