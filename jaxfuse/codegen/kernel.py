@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from jaxfuse.codegen.function import write_body
+from jaxfuse.codegen.function import write_function
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.shared_launch import write_shared_launch
-from jaxfuse.codegen.signature import INDEX_TYPES, SCRATCH, parameters_of
+from jaxfuse.codegen.signature import INDEX_TYPES, SCRATCH, SHARED, parameters_of
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.launch.legality import check_schedules
 from jaxfuse.launch.schedule import Schedule
@@ -18,9 +19,9 @@ def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
     check_schedules(kernel, schedules)
     first, head = schedules[0], _head(kernel, schedules)
     if len(kernel.plans) == 1:
-        function = _single_plan(kernel, first, head)
+        function, shared_bytes = _single_plan(kernel, first, head)
     else:
-        function = write_shared_launch(kernel, schedules, head)
+        function, shared_bytes = write_shared_launch(kernel, schedules, head), 0
     source = f"{_preamble(kernel, schedules)}\n\n{function}\n"
     return DeviceCode(
         kernel.name,
@@ -28,6 +29,7 @@ def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
         (*included(source), *dict.fromkeys(own for op in kernel.ops for own in op.headers)),
         grid=(sum(schedule.blocks for schedule in schedules), 1, 1),
         block=(first.threads, 1, 1),
+        shared_bytes=shared_bytes,
         cluster=first.cluster,
         scratch_bytes=first.blocks * block_scratch(kernel.plans[0], first),
         has_user_code=any(op.preamble for op in kernel.ops),
@@ -41,13 +43,17 @@ def _head(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
     return f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}\n{kernel.name}'
 
 
-def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> str:
+def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> tuple[str, int]:
+    """Its text, and its bytes of shared memory."""
     (plan,) = kernel.plans
     index_type = C_TYPES[INDEX_TYPES[schedule.index_bits]]
     block = f"  [[maybe_unused]] const {index_type} block = blockIdx.x;"
     scratch = f",\n    char* __restrict__ {SCRATCH}" if schedule.scratch else ""
     parameters = parameters_of(kernel, plan) + scratch
-    return f"{head}({parameters}) {{\n{block}\n{write_body(plan, schedule)}\n}}"
+    body, shared_bytes = write_function(plan, schedule, in_place=kernel.in_place)
+    if shared_bytes:
+        block += f"\n  extern __shared__ __align__({WIDEST_ACCESS}) char {SHARED}[];"
+    return f"{head}({parameters}) {{\n{block}\n{body}\n}}", shared_bytes
 
 
 def _preamble(kernel: Kernel, schedules: Sequence[Schedule]) -> str:

@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.literals import literal
-from jaxfuse.codegen.signature import SCRATCH
+from jaxfuse.codegen.signature import SCRATCH, SHARED
 from jaxfuse.ir.dtypes import C_TYPES
+from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
 
 _BARRIERS = {
@@ -49,6 +50,8 @@ class _Printer:
                 return [self.allocation(statement)]
             case s.Intrinsic(function, operands):
                 return [f"{function}({', '.join(map(text, operands))});"]
+            case s.Barrier(Scope.WARP, converged) if converged < WARP:
+                return [f"__syncwarp({_mask(converged)});"]
             case s.Barrier(scope):
                 return [_BARRIERS[scope]]
             case s.Jump():
@@ -71,6 +74,10 @@ class _Printer:
             case s.Scratch(block_bytes, offset):
                 start = f"jf::own_scratch<{c_type}>({SCRATCH}, {block_bytes}, {offset})"
                 return f"{c_type}* const {self.named(array, 'own')} = {start};"
+            case s.Shared(offset):
+                start = f"reinterpret_cast<{c_type}*>({SHARED} + {offset})"
+                name = self.named(array, "stash" if array.is_stash else "team")
+                return f"{c_type}* const {name} = {start};"
         return f"{c_type} {self.named(array, 'local')}[{array.size}];"
 
     def branch(self, branch: s.If) -> list[str]:
@@ -158,9 +165,16 @@ def _linear(node: s.Linear, operands: list[str]) -> str:
     return f"-{text[3:]}" if terms[0][0] else text[3:]
 
 
+def _mask(threads: int) -> str:
+    return f"jf::team_mask<{threads}>()"
+
+
 def _exchange(node: s.Exchange, value: str) -> str:
     c_type = C_TYPES[node.dtype]
     combine = f"[]({c_type} a, {c_type} b) {{ return {node.op.cuda.format('a', 'b', T=c_type)}; }}"
+    if node.converged < WARP:
+        function = f"jf::butterfly<{node.stride}, {node.stride * node.threads}>"
+        return f"{function}({value}, {combine}, {_mask(node.converged)})"
     if node.cluster > 1:
         function = f"jf::across_cluster<{node.cluster}, {node.block}, {node.site}>"
     else:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from jaxfuse.codegen.function import write_body
+from jaxfuse.codegen.function import write_function
 from jaxfuse.codegen.lowering.points import resizable, size_unit
 from jaxfuse.codegen.signature import INDEX_TYPES, parameters_of, pointer_type, pointers_of
 from jaxfuse.ir.dtypes import C_TYPES
@@ -45,7 +45,7 @@ def _parts_by_function(kernel: Kernel, schedules: Sequence[Schedule]) -> dict[st
         pointers, resized = pointers_of(plan), resizable(plan, schedule)
         key = plan_key(plan, schedule)
         if key not in bodies:
-            bodies[key] = write_body(plan, schedule, resized)
+            bodies[key] = write_function(plan, schedule, resized).body
         numbers = f"{C_TYPES[INDEX_TYPES[schedule.index_bits]]} block, int blocks, int size"
         function = f"({numbers},{parameters_of(kernel, plan)}) {{\n{bodies[key]}\n}}"
         size = resized.extent // size_unit(resized) if resized else 0

@@ -4,7 +4,7 @@ from jaxfuse.ir.dtypes import C_TYPES, I32, I64
 from jaxfuse.ir.plan import Buffer, Kernel, Plan
 
 INDEX_TYPES = {32: I32, 64: I64}
-SCRATCH = "scratch"
+SCRATCH, SHARED = "scratch", "shared"
 
 
 def pointers_of(plan: Plan) -> dict[Buffer, str]:

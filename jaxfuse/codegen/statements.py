@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxfuse.codegen.guards import Guards, guards_for
 from jaxfuse.ir.affine import Affine, Atom
+from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.ops import Op
 
@@ -67,6 +68,14 @@ class Array:
     is_rewritten: bool = False  # an element may be written twice, or read after it is written
     shared_by: Scope = Scope.THREAD  # the threads that read what another of them has written
     stride: int = 1  # between its elements, where those of other threads lie in between
+    is_in_shared_memory: bool = False
+    is_stash: bool = False  # it stands in for registers, so each use loads from it again
+    takes: Array | None = None  # the operand whose buffer it has, if other threads read that too
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is a thread's own, so that the compiler may make registers of it."""
+        return not (self.parameter or self.is_in_shared_memory)
 
 
 @dataclass(frozen=True)
@@ -162,6 +171,7 @@ class Exchange(Expression):
     block: int
     cluster: int = 1
     site: int = 0  # tells the exchanges across a cluster apart, as each has its own memory
+    converged: int = WARP  # neighbouring threads that are sure to come to it together
 
 
 # Indices stay in the affine algebra for as long as passes reason about them ...
@@ -273,10 +283,16 @@ class Scratch(NamedTuple):
     offset: int
 
 
+class Shared(NamedTuple):
+    """A place in the block's shared memory, in bytes."""
+
+    offset: int
+
+
 @dataclass(frozen=True)
 class Allocate:
     array: Array
-    home: Constants | Scratch | None = None  # None: the thread's local memory
+    home: Constants | Scratch | Shared | None = None  # None: the thread's local memory
 
 
 @dataclass(frozen=True)
@@ -319,6 +335,7 @@ class Intrinsic:
 @dataclass(frozen=True)
 class Barrier:
     scope: Scope
+    converged: int = WARP  # as for an `Exchange`
 
 
 class Jump(Enum):

@@ -15,6 +15,10 @@ WORD = 4  # bytes of a register
 WIDEST_ACCESS = 16  # bytes that a thread loads or stores in one instruction
 VECTOR_WORDS = WIDEST_ACCESS // WORD  # as in a float4
 
+MOST_REGISTERS = 255  # of a thread
+
+# The shared memory that one block may opt in to, by compute capability.
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 LOCAL_BYTES = 4096  # of a thread's local arrays. The driver sets that aside for all a GPU can hold
 
 
@@ -33,15 +37,20 @@ class Gpu:
     instructions_per_us: float = 3e7  # of all threads together
     instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself
     fetch_us: float = 4e-4  # that each adds, in a step that outgrows the instruction cache
-    shuffle_us: float = 1e-2  # that such a thread waits for another's value
+    cycle_us: float = 5.7e-4
+    dependent_us: float = 1.8e-3  # of an instruction that needs the result of the one before
+    shuffle_us: float = 1.4e-2  # that a thread waits for another's value
+    publish_us: tuple[float, float, float] = (3e-2, 5e-2, 0.6)  # in a warp, a block, a cluster
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
     cache_miss_us: float = 0.5  # for a value from device memory
+    lookup_us: float = 0.25  # likewise, where some are in the L2 cache and nothing else waits
     atomic_us: float = 1e-3  # for an atomic addition, behind others to the same cache line
     atomic_lines: int = 64  # that the L2 cache adds to at once
 
     # ---- One multiprocessor ----
     registers: int = 64 << 10
     resident_threads: int = 2048
+    resident_blocks: int = 32
     warp_schedulers: int = 4
     pipeline_depth: int = 4  # cycles until an instruction can use the result of the one before
     cached_instructions: int = 2048  # 32 KiB of machine code
@@ -60,14 +69,6 @@ class Gpu:
 
     def memory_us(self, nbytes: float) -> float:
         return nbytes / self.bytes_per_us
-
-    def team_threads(self, problems: int, points: int) -> int:
-        """How many threads of a warp share the points of a problem. Few problems get more."""
-        tuning = self.tuning
-        wanted = max(
-            self.multiprocessors * tuning.low_occupancy / problems, points / tuning.state_points
-        )
-        return min(power_above(wanted), power_above(points), WARP)
 
     def sharing_lanes(self, lanes: int, state: int, shared: float, own: float) -> int:
         """How many a thread of a while loop takes, to compute once what varies over none of them.
@@ -103,6 +104,16 @@ class Gpu:
     def cached_words(self) -> int:
         """The largest power of two that fits half of the L2 cache, which is split in two."""
         return power_below(self.l2_bytes // 2 // WORD)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of one block. A GPU that is not listed has at least the least of those that are."""
+        return SHARED_KIB.get(self.arch, min(SHARED_KIB.values())) << 10
+
+    @property
+    def cached_local_bytes(self) -> int:
+        """Local memory shares the L1 cache with all that is streamed through it."""
+        return self.l1_bytes // 2
 
     @property
     def line_threads(self) -> int:

@@ -28,7 +28,8 @@ def plan_key(plan: Plan, *records: object) -> Hashable:
 
 @once_per_plan
 def _structure(plan: Plan) -> Hashable:
-    buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers, *plan.tables)
+    buffers = (*plan.inputs, *plan.outputs, *plan.local_buffers, *plan.shared_buffers)
+    buffers += plan.tables
     carries = (carry for loop in plan.loops for carry in loop.carries)
     values = (*plan.values, *carries, *plan.loops, *plan.stores)
     parts = dict.fromkeys([*_axes(plan), *buffers, *values])

@@ -14,6 +14,7 @@ Only 2 and 3 may overwrite what the step reads, and by then nothing is left to r
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from jaxfuse.ir.affine import Axis, Step
 from jaxfuse.ir.plan import (
@@ -22,6 +23,7 @@ from jaxfuse.ir.plan import (
     LocalBuffer,
     Loop,
     Plan,
+    Published,
     StepStart,
     Store,
     Value,
@@ -53,6 +55,15 @@ class Order:
         for step, operands in self._uses() if plan.loops else ():
             for operand in operands:
                 self._enter(operand, step)
+
+    @cached_property
+    def rounds(self) -> dict[Value, int]:
+        """For each value, the longest chain of published arrays that it has to wait for."""
+        found: dict[Value, int] = {}
+        for value in self._plan.values:
+            waits = (found[operand] + isinstance(operand, Published) for operand in value.operands)
+            found[value] = max(waits, default=0)
+        return found
 
     def effects(self, step: Step | None) -> Effects:
         return self._effects[step]

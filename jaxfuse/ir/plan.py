@@ -9,7 +9,7 @@ hoisting is not a pass. `order` says when memory is read and written.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from operator import attrgetter
@@ -44,10 +44,20 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class LocalBuffer(Buffer):
-    """An array in local memory. Each point of `owners` has one, which only its thread sees."""
+class Temporary(Buffer):
+    """An array that lives inside the kernel. Each point of `owners` has one."""
 
     owners: frozenset[Axis]
+
+
+@dataclass(frozen=True, eq=False)
+class LocalBuffer(Temporary):
+    """One in local memory, which only its thread sees."""
+
+
+@dataclass(frozen=True, eq=False)
+class SharedBuffer(Temporary):
+    """One in shared memory, which all threads of a team see. Only lanes own it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +133,7 @@ class Load(Value):
 
     buffer: Buffer
     position: Position
-    after: StepStart | AfterLoop | None = None  # when it reads, if the plan writes the buffer
+    after: Moment | None = None  # when it reads, if the plan writes the buffer
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -168,10 +178,11 @@ class Monoid:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Value):
-    """`operand` combined over the whole row of its plan."""
+    """`operand` combined over the row of its plan. In a team, over some axes within a warp."""
 
     monoid: Monoid
     operand: Value
+    over: frozenset[Axis]
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -231,7 +242,7 @@ class Final(AfterLoop):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Store:
-    """Writes `value` at `position`, once for each point of `axes`."""
+    """Writes `value` at `position`, once for each point of `axes`, unless that is outside."""
 
     buffer: Buffer
     position: Position
@@ -242,13 +253,43 @@ class Store:
     def offset(self) -> Affine:
         return flatten(self.position, self.buffer.shape)
 
+    @cached_property
+    def guards(self) -> tuple[Affine, ...]:
+        return bounds_checks(self.position, self.buffer.shape)
+
     @property
     def affines(self) -> tuple[Affine, ...]:
-        return (self.offset,)
+        return (self.offset, *self.guards)
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return (self.value, *computed_in(self.affines))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Published(Value):
+    """The moment at which each thread of a team has put its part of an array into shared memory.
+
+    Like any value it is made once and never changed, so it needs no place in the order of stores.
+    """
+
+    buffer: SharedBuffer
+    stores: tuple[Store, ...]
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return tuple(affine for store in self.stores for affine in store.affines)
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(value for store in self.stores for value in store.operands)
+
+    @property
+    def cost(self) -> int:
+        return len(self.stores)
+
+
+Moment = StepStart | AfterLoop | Published
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -262,12 +303,22 @@ class Partial(Store):
     monoid: Monoid
 
 
+@dataclass(frozen=True)
+class TeamForm:
+    """What the axes of a team leave open."""
+
+    blocks: int = 1  # more than one are a cluster
+    problems: int = 1  # that it takes side by side, with one copy of their weights
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """What is computed over one domain.
 
     The points of `lanes` are independent. Those of `row` meet in `Reduce` nodes. `split` is empty,
     or it is the lanes (sums down the columns), or the row (of a plan with no `Reduce`).
+
+    With a `team`, each point of the row is one thread of it, in row-major order.
     """
 
     lanes: tuple[Axis, ...]
@@ -275,6 +326,7 @@ class Plan:
     stores: tuple[Store, ...]
     loops: tuple[Loop, ...] = ()  # those of one parent are listed in the order that they run in
     split: tuple[Axis, ...] = ()
+    team: TeamForm | None = None
 
     @cached_property
     def values(self) -> tuple[Value, ...]:
@@ -291,12 +343,18 @@ class Plan:
     def accesses(self) -> tuple[Load | Store, ...]:
         """Those to operands and results."""
         every: tuple[Load | Store, ...] = (*self.loads, *self.stores)
-        return tuple(x for x in every if not isinstance(x.buffer, LocalBuffer | Table))
+        return tuple(x for x in every if not isinstance(x.buffer, Temporary | Table))
 
     @cached_property
     def local_buffers(self) -> tuple[LocalBuffer, ...]:
         stored = dict.fromkeys(store.buffer for store in self.stores)
         return tuple(buffer for buffer in stored if isinstance(buffer, LocalBuffer))
+
+    @cached_property
+    def shared_buffers(self) -> tuple[SharedBuffer, ...]:
+        published = (value.buffer for value in self.values if isinstance(value, Published))
+        written = dict.fromkeys([*(store.buffer for store in self.stores), *published])
+        return tuple(buffer for buffer in written if isinstance(buffer, SharedBuffer))
 
     @cached_property
     def tables(self) -> tuple[Table, ...]:
@@ -412,6 +470,11 @@ def once_per_plan(analysis: Callable[[Plan], T]) -> Callable[[Plan], T]:
 
 def extent_of(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
+
+
+def stride_in(row: Sequence[Axis], some: frozenset[Axis]) -> int:
+    """How far apart the points of some neighbouring axes of a row are."""
+    return extent_of(row[max(map(row.index, some)) + 1 :])
 
 
 def axes_of(position: Iterable[Affine]) -> frozenset[Axis]:

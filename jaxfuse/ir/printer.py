@@ -18,8 +18,10 @@ from jaxfuse.ir.plan import (
     NonNegative,
     Partial,
     Plan,
+    Published,
     Reduce,
     StepStart,
+    Store,
     Table,
     Value,
     axes_of,
@@ -61,6 +63,7 @@ class _Printer:
         self.buffers = {buffer: f"in{n}" for n, buffer in enumerate(plan.inputs)}
         self.buffers |= {buffer: f"out{n}" for n, buffer in enumerate(plan.outputs)}
         self.buffers |= {buffer: f"local{n}" for n, buffer in enumerate(plan.local_buffers)}
+        self.buffers |= {buffer: f"shared{n}" for n, buffer in enumerate(plan.shared_buffers)}
         self.buffers |= {buffer: f"table{n}" for n, buffer in enumerate(plan.tables)}
         carries = [carry for loop in plan.loops for carry in loop.carries]
         values = dict.fromkeys([*plan.values, *carries])
@@ -70,6 +73,8 @@ class _Printer:
         plan, names = self.plan, self.names
         domain = [f"{self.axes[axis]} < {axis.extent}" for axis in (*plan.lanes, *plan.row)]
         lines = [f"plan {', '.join(domain)}".rstrip()]
+        if team := plan.team:
+            lines.append(f"  team of {team.blocks} block(s), for {team.problems} problem(s)")
         lines += [f"  {name}: {_declaration(buffer)}" for buffer, name in self.buffers.items()]
         for value in plan.values:
             kind = "moment" if value.dtype == NO_DATA else value.dtype.name
@@ -85,15 +90,16 @@ class _Printer:
             lines.append(f"  {kind} {self.axes[step]} {limit}{inside}{after}")
             for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):
                 lines.append(f"    {names[carry]} = {names[init]}, then {names[following]}")
-        for store in plan.stores:
-            stored = names[store.value]
-            if isinstance(store, Partial):
-                split = " ".join(self.axes[axis] for axis in plan.split)
-                stored = f"partial {store.monoid.op.name} {stored} over {split}"
-            elif unseen := store.axes - axes_of(store.position):
-                stored += f" at each {self.listed(unseen)}"
-            lines.append(f"  {self.element(store.buffer, store.position)} = {stored}")
-        return lines
+        return lines + [f"  {self.assignment(store)}" for store in plan.stores]
+
+    def assignment(self, store: Store) -> str:
+        stored = self.names[store.value]
+        if isinstance(store, Partial):
+            split = " ".join(self.axes[axis] for axis in self.plan.split)
+            stored = f"partial {store.monoid.op.name} {stored} over {split}"
+        elif unseen := store.axes - axes_of(store.position):
+            stored += f" at each {self.listed(unseen)}"
+        return f"{self.element(store.buffer, store.position)} = {stored}"
 
     def listed(self, axes: frozenset[Axis]) -> str:
         return " ".join(name for axis, name in self.axes.items() if axis in axes)
@@ -114,7 +120,10 @@ class _Printer:
             case Apply():
                 return " ".join([value.op.name, *(self.names[a] for a in value.arguments)])
             case Reduce():
-                return f"reduce {value.monoid.op.name} {self.names[value.operand]}"
+                over = f" over {self.listed(value.over)}" if self.plan.team else ""
+                return f"reduce {value.monoid.op.name} {self.names[value.operand]}{over}"
+            case Published():
+                return f"publish {'; '.join(map(self.assignment, value.stores))}"
             case Final():
                 return f"final {self.names[value.carry]}"
             case AfterLoop():

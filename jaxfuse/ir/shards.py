@@ -23,7 +23,9 @@ from jaxfuse.ir.plan import (
     Loop,
     Partial,
     Plan,
+    Published,
     Reduce,
+    SharedBuffer,
     Store,
     Value,
     extent_of,
@@ -129,7 +131,7 @@ class Rewriter:
         number_of: Callable[[Axis], Buffer],
     ) -> None:
         self.split, self.pieces = split, dict(pieces)
-        for local in split.plan.local_buffers:
+        for local in (*split.plan.local_buffers, *split.plan.shared_buffers):
             owners = frozenset(split.kept(local.owners))
             self.pieces[local] = replace(local, owners=owners), (None,) * len(local.shape)
         self.pieces |= {table: (table, (None,) * len(table.shape)) for table in split.plan.tables}
@@ -171,6 +173,9 @@ class Rewriter:
                 return replace(old, arguments=tuple(map(self._value, old.arguments)))
             case Reduce():
                 return replace(old, operand=self._value(old.operand))
+            case Published():
+                stores = tuple(map(self._store, old.stores))
+                return replace(old, buffer=cast(SharedBuffer, stores[0].buffer), stores=stores)
             case Final():
                 return replace(old, loop=self._loop(old.loop), carry=self._value(old.carry))
             case AfterLoop():

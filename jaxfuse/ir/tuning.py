@@ -70,7 +70,7 @@ class Tuning:
     vector_occupancy: int = 96  # at a thread for each lane, from which one loads two lanes at once
     paired_instructions: int = 256  # of a step, up to which those of two lanes overlap in a thread
     few_lanes: int = 4  # whose cache lines stay in the cache however they are walked
-    state_points: int = 16  # the most that several lanes, or a share of a row, give a thread
+    state_points: int = 16  # the most that several lanes give a thread
     loop_working_registers: int = 48  # of a thread, for all but its loads
     load_registers: tuple[int, int] = (32, 128)  # the fewest and the most that it gives to loads
     while_instructions: int = 128  # of an unrolled iteration of a while loop
@@ -78,6 +78,12 @@ class Tuning:
     unrolled_code: int = 8000  # the part of `code_budget` that a plan may grow to by that
     branch_instructions: int = 40  # from which a step's work for one condition is behind a branch
     prefetch_iterations: int = 3  # unrolled ones, by which the L2 cache is asked ahead
+
+    # ---- Loops with teams ----
+    team_working_registers: tuple[int, int] = (32, 16)  # of a thread, and more for each problem
+    team_block: int = 128  # threads, where several teams share a block
+    team_instructions: int = 1536  # of an unrolled iteration
+    team_problems: tuple[int, ...] = (2, 4)  # that a team may take side by side, if not one
 
     # ---- While loops that all lanes leave together ----
     shared_fraction: float = 0.25  # of a thread's own work, to which more lanes dilute shared work

@@ -5,6 +5,7 @@ from itertools import chain
 
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.dtypes import BOOL
+from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.plan import (
     AfterLoop,
     Apply,
@@ -12,7 +13,9 @@ from jaxfuse.ir.plan import (
     Kernel,
     Partial,
     Plan,
+    Published,
     Reduce,
+    extent_of,
     innermost_step,
     needs_its_own_end,
     steps_in,
@@ -39,11 +42,23 @@ def _in_values(plan: Plan) -> Iterator[str]:
             yield "a carry belongs to no loop"
         if isinstance(value, Apply) and not _takes_its_operands(value):
             yield f"{value.op.name} does not take these operands"
-        if isinstance(value, Reduce) and not value.axes.isdisjoint(plan.row):
-            yield "a reduction varies over its own row"
-        ends_an_axis = isinstance(value, Reduce | AfterLoop)
+        if isinstance(value, Reduce) and not value.axes.isdisjoint(value.over):
+            yield "a reduction varies over what it combines"
+        if isinstance(value, Reduce) and not _can_combine(plan, value):
+            yield "a reduction is neither over the row nor over threads of one warp"
+        if isinstance(value, Published) and not (plan.team and value.axes.isdisjoint(plan.row)):
+            yield "an array is published by less than a team"
+        ends_an_axis = isinstance(value, Reduce | AfterLoop | Published)
         if not ends_an_axis and not all(operand.axes <= value.axes for operand in value.operands):
             yield "a value varies over less than its operands"
+
+
+def _can_combine(plan: Plan, reduction: Reduce) -> bool:
+    if not plan.team:
+        return reduction.over == set(plan.row)
+    first = min(map(plan.row.index, reduction.over))
+    are_neighbours = reduction.over == set(plan.row[first : first + len(reduction.over)])
+    return are_neighbours and extent_of(plan.row[first:]) <= WARP
 
 
 def _takes_its_operands(value: Apply) -> bool:
@@ -52,8 +67,8 @@ def _takes_its_operands(value: Apply) -> bool:
 
 def _in_loops(plan: Plan) -> Iterator[str]:
     for loop in plan.loops:
-        if loop.condition and (loop.condition.dtype != BOOL or plan.row):
-            yield "a loop's condition is not a boolean of one thread"
+        if (test := loop.condition) and (test.dtype != BOOL or test.axes.intersection(plan.row)):
+            yield "a loop's condition is not one boolean for the whole team"
         for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True):
             if not carry.dtype == init.dtype == following.dtype:
                 yield "a carry changes its dtype"
@@ -67,7 +82,7 @@ def _in_stores(plan: Plan) -> Iterator[str]:
             yield "a store is outside the loop that its value lives in"
         if isinstance(store, Partial) and store.buffer.shape[0] != plan.partials:
             yield "split reductions differ in their number of partial results"
-    written = {store.buffer for store in plan.stores}
+    written = {*plan.shared_buffers, *(store.buffer for store in plan.stores)}
     if any((load.buffer in written) != (load.after is not None) for load in plan.loads):
         yield "a load is ordered although nothing writes its buffer, or the reverse"
     if needs_its_own_end(plan.stores):

@@ -11,6 +11,7 @@ from jaxfuse.launch.loops import schedule_loop
 from jaxfuse.launch.rows import schedule_rows
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.launch.scratch import with_scratch
+from jaxfuse.launch.teams import schedule_team
 
 
 def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
@@ -23,8 +24,10 @@ def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
 def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:
     lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
     block = gpu.tuning.block if shares_launch else None
-    if plan.loops:
-        schedule = with_scratch(plan, schedule_loop(plan, lanes, row, gpu))
+    if plan.team:
+        schedule = with_scratch(plan, schedule_team(plan, plan.team, lanes, gpu))
+    elif plan.loops:
+        schedule = with_scratch(plan, schedule_loop(plan, lanes, gpu))
     elif not row:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
     elif plan.splits_lanes:

@@ -66,10 +66,10 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
         yield "the blocks of a row are not one cluster"
     if schedule.staged and (plan.row or plan.loops):
         yield "only independent points may be staged"
-    if plan.row and not _can_combine(plan, schedule):
+    if plan.row and not plan.team and not _can_combine(plan, schedule):
         yield "the threads cannot combine their totals"
-    if any(loop.condition for loop in plan.loops) and row.threads > 1:
-        yield "a while loop needs one thread for each lane"
+    if plan.team:
+        yield from _team_faults(plan, schedule)
     if plan.diverges and lanes.points > 1:
         yield "a thread has lanes that leave a loop at different times"
     if plan.overruns and (lanes.unroll > 1 or lanes.extent % lanes.width):
@@ -78,6 +78,21 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
         yield "a while loop has no number of steps to unroll"
     if schedule.index_bits < traffic.index_bits(plan, schedule):
         yield "the indices overflow"
+
+
+def _team_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
+    lanes, row = schedule.lanes, schedule.row
+    is_in_order = [axis for run in row.runs for axis in run] == list(plan.row)
+    if row.threads * row.blocks != row.extent or row.points > 1 or not is_in_order:
+        yield "the points of a team's row are not its threads"
+    if lanes.points > 1 and any(lanes.axes & plan.values[n].axes for n in schedule.stashed):
+        yield "a thread stashes the weights of several problems"
+    if (
+        schedule.lanes_adjacent
+        or schedule.threads % WARP
+        or (row.threads > WARP and lanes.threads > 1)
+    ):
+        yield "a block is neither one team nor whole warps of teams"
 
 
 def _can_combine(plan: Plan, schedule: Schedule) -> bool:

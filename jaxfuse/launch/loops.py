@@ -1,6 +1,7 @@
-"""Schedules for loops. With few lanes they wait for memory, so they load many steps ahead.
+"""Schedules for loops with a thread for each lane.
 
-Occupancy is the number of threads for each multiprocessor.
+With few lanes they wait for memory, so they load many steps ahead. Occupancy is the number of
+threads for each multiprocessor.
 """
 
 import math
@@ -8,67 +9,63 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.gpu import LOCAL_BYTES, VECTOR_WORDS, WARP, WORD, Gpu
+from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
 from jaxfuse.ir.plan import Load, Plan, Store, extent_of, innermost_step
-from jaxfuse.ir.powers import ceil_div, power_above, power_below
+from jaxfuse.ir.powers import power_above, power_below
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
 
 
-def schedule_loop(
-    plan: Plan, runs: tuple[Run, ...], row_runs: tuple[Run, ...], gpu: Gpu
-) -> Schedule:
-    row = _row(row_runs, extent_of(plan.lanes), gpu)
-    unrolled = unrolled_loops(plan, row, gpu)
+def schedule_loop(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
+    unrolled = unrolled_loops(plan, gpu)
     # How often the code may be repeated, for several lanes of a thread and several steps.
-    copies = gpu.tuning.code_budget / unrolled_size(plan, row, unrolled)
-    schedule = _fastest(plan, runs, row, power_below(copies), gpu)
+    copies = gpu.tuning.code_budget / unrolled_size(plan, unrolled)
+    schedule = _fastest(plan, runs, power_below(copies), gpu)
     steps = min(schedule.steps, power_below(copies / schedule.lanes.points - 1))
     inner = [loop.step.extent for loop in plan.loops if loop.step.parent and not loop.condition]
     if steps < max(inner, default=0) < min(2 * steps, copies / schedule.lanes.points):
         steps = max(inner)  # with no loop for the rest, all indices into its arrays are constants
-    state = row.points * sum(len(loop.carries) for loop in plan.loops)
-    streamed = _registers_for(_streamed_loads(plan), schedule.lanes, row)
+    state = sum(len(loop.carries) for loop in plan.loops)
+    streamed = _registers_for(_streamed_loads(plan), schedule.lanes)
     return replace(
         schedule,
         steps=steps,
         unrolled=unrolled,
         loads_ahead=gpu.can_load_ahead(streamed, state),
-        branches=_branches(plan, steps, gpu),
+        branches=branch_size(plan, steps, gpu),
     )
 
 
-def _branches(plan: Plan, steps: int, gpu: Gpu) -> int:
+def branch_size(plan: Plan, steps: int, gpu: Gpu) -> int:
     """The unrolled steps of a lone scan overlap, which a branch in each would put an end to."""
     overlapping = steps if len(plan.loops) == 1 and not plan.loops[0].condition else 1
     worth = gpu.tuning.branch_instructions * overlapping
     return worth if plan.selects and (plan.instructions > worth or len(plan.loops) > 1) else 0
 
 
-def _fastest(plan: Plan, runs: tuple[Run, ...], row: Spread, widest: int, gpu: Gpu) -> Schedule:
+def _fastest(plan: Plan, runs: tuple[Run, ...], widest: int, gpu: Gpu) -> Schedule:
     tuning = gpu.tuning
     ends_apart = plan.diverges or plan.overruns
     is_divergent = ends_apart and plan.instructions > tuning.divergent_instructions
-    if _walks_along_memory(plan, gpu) and not (row.runs or is_divergent):
+    if _walks_along_memory(plan, gpu) and not is_divergent:
         # Each lane has cache lines of its own. They are moved whole only if few are open at once.
         is_cheap = plan.instructions <= tuning.cheap_instructions
         occupancy = extent_of(plan.lanes) / gpu.multiprocessors
-        narrowest = _narrowest_warp(plan, occupancy, gpu.l1_bytes // 2)  # those lines take the rest
+        narrowest = _narrowest_warp(plan, occupancy, gpu.cached_local_bytes)
         lanes = Spread(runs, threads=max(tuning.smallest_block, narrowest) if is_cheap else WARP)
-        steps = _unrolled_steps(plan, lanes, row, gpu, occupancy=1, enough_bytes=math.inf)
+        steps = _unrolled_steps(plan, lanes, gpu, occupancy=1, enough_bytes=math.inf)
         return Schedule(lanes, steps=steps)
-    width = min(_width(plan, runs[-1], gpu), widest) if runs and not row.runs else 1
-    occupancy = extent_of(plan.lanes) // width * row.threads / gpu.multiprocessors
-    block = _divergent_block(plan, occupancy, gpu) if is_divergent else _block(occupancy, row, gpu)
-    lanes = Spread(runs, width, threads=block // row.threads)
+    width = min(_width(plan, runs[-1], gpu), widest) if runs else 1
+    occupancy = extent_of(plan.lanes) // width / gpu.multiprocessors
+    block = _divergent_block(plan, occupancy, gpu) if is_divergent else _block(occupancy, gpu)
+    lanes = Spread(runs, width, threads=block)
     if all(loop.condition for loop in plan.loops):
         steps = power_below(tuning.while_instructions / max(plan.instructions * width, 1))
         return Schedule(lanes, steps=min(steps, tuning.unroll))
     return Schedule(
         lanes,
-        row,
-        steps=_unrolled_steps(plan, lanes, row, gpu, occupancy, gpu.bytes_in_flight),
+        steps=_unrolled_steps(plan, lanes, gpu, occupancy, gpu.bytes_in_flight),
         prefetch_iterations=tuning.prefetch_iterations if occupancy <= tuning.low_occupancy else 0,
     )
 
@@ -80,12 +77,10 @@ def _walks_along_memory(plan: Plan, gpu: Gpu) -> bool:
     return step is not None and traffic.is_contiguous(leader, step) and many_lanes
 
 
-def _block(occupancy: float, row: Spread, gpu: Gpu) -> int:
-    """Small blocks spread few lanes over all the multiprocessors. Shuffles need whole warps."""
+def _block(occupancy: float, gpu: Gpu) -> int:
+    """Small blocks spread few lanes over all the multiprocessors."""
     if occupancy >= gpu.busy_threads:
         return gpu.small_block
-    if row.threads > 1:
-        return WARP
     return min(max(power_above(occupancy), gpu.tuning.smallest_block), WARP)
 
 
@@ -137,16 +132,8 @@ def _shared_and_own_work(plan: Plan) -> tuple[int, int]:
     return shared, sum(value.cost for value in in_loops) - shared
 
 
-def _row(runs: tuple[Run, ...], lanes: int, gpu: Gpu) -> Spread:
-    """The row is held whole, within one warp, so that a step needs no barrier."""
-    length = extent_of(axis for run in runs for axis in run)
-    threads = gpu.team_threads(lanes, length)
-    width = math.gcd(length, VECTOR_WORDS, power_above(length / threads))
-    return Spread(runs, width, ceil_div(length, width * threads), threads)
-
-
 def _unrolled_steps(
-    plan: Plan, lanes: Spread, row: Spread, gpu: Gpu, occupancy: float, enough_bytes: float
+    plan: Plan, lanes: Spread, gpu: Gpu, occupancy: float, enough_bytes: float
 ) -> int:
     """As many as the instruction cache and the registers have room for.
 
@@ -154,13 +141,12 @@ def _unrolled_steps(
     """
     if not _streams(plan):
         return 1
-    by_code = gpu.cached_instructions / max(plan.instructions * lanes.points * row.points, 1)
+    by_code = gpu.cached_instructions / max(plan.instructions * lanes.points, 1)
     if not (loads := _streamed_loads(plan)):
         return power_below(min(gpu.tuning.unroll, by_code))
-    axes = lanes.axes | row.axes
-    loaded = sum(extent_of(load.axes & axes) * load.buffer.dtype.itemsize for load in loads)
+    loaded = sum(extent_of(load.axes & lanes.axes) * load.buffer.dtype.itemsize for load in loads)
     # They hold the loads of two iterations: this one's and the next one's.
-    by_registers = _load_registers(occupancy, gpu) / (2 * _registers_for(loads, lanes, row))
+    by_registers = _load_registers(occupancy, gpu) / (2 * _registers_for(loads, lanes))
     by_memory = max(enough_bytes / loaded, gpu.tuning.unroll)
     return power_below(min(by_code, by_registers, by_memory))
 
@@ -177,11 +163,11 @@ def _streamed_loads(plan: Plan) -> list[Load]:
     return [access for access in _streams(plan) if isinstance(access, Load) and not access.after]
 
 
-def _registers_for(loads: Iterable[Load], lanes: Spread, row: Spread) -> float:
+def _registers_for(loads: Iterable[Load], lanes: Spread) -> float:
     """Those of a thread, for one step."""
 
     def points(load: Load) -> int:
-        return math.prod(spread.points for spread in (lanes, row) if spread.axes & load.axes)
+        return lanes.points if lanes.axes & load.axes else 1
 
     return sum(max(points(load) * load.buffer.dtype.itemsize / WORD, 1) for load in loads)
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from jaxfuse.ir.affine import Axis, Step
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.gpu import WARP
+from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.ir.powers import ceil_div
 
 Run = tuple[Axis, ...]
@@ -75,6 +76,9 @@ class Schedule:
     branches: int = 0  # the fewest instructions of a point that a branch may skip; 0: no branches
     staged: bool = False  # a warp gathers its threads' records in shared memory before storing them
     scratch: tuple[int, ...] = ()  # the local buffers, by number, that are in global memory
+    stashed: tuple[
+        int, ...
+    ] = ()  # the weights, by their numbers among the values, in shared memory
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 
@@ -92,5 +96,11 @@ class Schedule:
         phrases += [f"{self.steps} steps unrolled"] * (self.steps > 1)
         phrases += [f"{len(self.unrolled)} inner loops unrolled"] * bool(self.unrolled)
         phrases += ["branches"] * bool(self.branches) + ["staged stores"] * self.staged
+        phrases += [f"{len(self.stashed)} weights of each thread stashed"] * bool(self.stashed)
         phrases += ["global scratch"] * bool(self.scratch)
         return "; ".join([*phrases, f"{self.index_bits}-bit indices"])
+
+
+def converged_threads(plan: Plan, schedule: Schedule) -> int:
+    """How many neighbours in a warp take the same way through the loops."""
+    return min(schedule.row.threads, WARP) if plan.team and plan.diverges else WARP

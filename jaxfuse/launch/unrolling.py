@@ -11,12 +11,11 @@ from jaxfuse.ir.code_size import code_size
 from jaxfuse.ir.dtypes import is_exact
 from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.ir.plan import Apply, Buffer, Computed, Const, Index, Load, Plan, Store, Table, Value
-from jaxfuse.launch.schedule import Spread
 
 Steps = frozenset[Step]
 
 
-def unrolled_loops(plan: Plan, row: Spread, gpu: Gpu) -> Steps:
+def unrolled_loops(plan: Plan, gpu: Gpu) -> Steps:
     tuning = gpu.tuning
     inner = (loop for loop in plan.loops if loop.step.parent and not loop.condition)
     scans = [loop.step for loop in inner if not (loop.is_phase or loop.reduces)]
@@ -33,7 +32,7 @@ def unrolled_loops(plan: Plan, row: Spread, gpu: Gpu) -> Steps:
     chosen: Steps = frozenset()
 
     def take(steps: Steps) -> Steps:
-        fits = unrolled_size(plan, row, chosen | steps) <= tuning.unrolled_code
+        fits = unrolled_size(plan, chosen | steps) <= tuning.unrolled_code
         return chosen | steps if fits else chosen
 
     for step in sorted(short, key=lambda step: -len(step.axes)):  # from the innermost out
@@ -45,10 +44,10 @@ def unrolled_loops(plan: Plan, row: Spread, gpu: Gpu) -> Steps:
     return chosen
 
 
-def unrolled_size(plan: Plan, row: Spread, steps: Steps) -> int:
+def unrolled_size(plan: Plan, steps: Steps) -> int:
     """Of the code for one lane and one step of each loop that is left."""
     copies = {frozenset[Axis]([step]): step.extent for step in steps}
-    return code_size(plan).unrolled({row.axes: row.points, **copies})
+    return code_size(plan).unrolled(copies)
 
 
 class _Constants:

@@ -16,7 +16,13 @@ from jaxfuse.planner.read.support import outside_loops, var_of
 from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rewrite.recheck import recheck_traps
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
-from jaxfuse.planner.rewrite.versions import simplified, sunk_versions, with_lanes_apart
+from jaxfuse.planner.rewrite.versions import (
+    added_memory,
+    simplified,
+    sunk_versions,
+    with_lanes_apart,
+    with_products_ahead,
+)
 from jaxfuse.planner.setting import Target
 
 
@@ -66,8 +72,9 @@ def map_loop(
     xla_us = xla_time(plain.loop, facts, gpu)
 
     def options_for(version: Version) -> Iterator[Option]:
-        version = with_lanes_apart(version, facts_of(version.loop), notes)
-        return options(version, facts_of(version.loop), gpu)
+        for each in with_products_ahead(version, notes):
+            apart = with_lanes_apart(each, facts_of(each.loop), notes)
+            yield from options(apart, facts_of(apart.loop), gpu, added_memory(apart, plain))
 
     listed = [found for each in sunk_versions(plain, facts, notes) for found in options_for(each)]
     # A sum over lanes may be one over devices, which a kernel cannot wait for.

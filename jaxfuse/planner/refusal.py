@@ -68,11 +68,18 @@ class Bound(Enum):
     """What holds a mapping back. First the limits, from the nearest miss to the farthest."""
 
     LOCAL_MEMORY = auto()
+    SHARED_MEMORY = auto()
     CODE_SIZE = auto()
     CROSSES_LANES = auto()
     LATENCY = auto()  # of one thread that does what XLA spreads over many
     THROUGHPUT = auto()  # of all threads, which repeat work or do that of tensor cores
     SPILLS = auto()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    us: float  # infinite past a limit
+    bound: Bound
 
 
 @dataclass(frozen=True)

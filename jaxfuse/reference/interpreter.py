@@ -21,17 +21,20 @@ from jaxfuse.ir.plan import (
     Index,
     Kernel,
     Load,
+    LocalBuffer,
     Loop,
     Monoid,
     NonNegative,
     Partial,
     Plan,
+    Published,
     Reduce,
     StepStart,
     Store,
     Value,
     extent_of,
     steps_in,
+    stride_in,
 )
 
 BLOCK_ELEMENTS = 1 << 22  # over all the values of a plan, which bounds the extra memory
@@ -50,9 +53,10 @@ def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarra
         phases = {loop.step for loop in plan.loops if loop.is_phase}
         widest = max((phase.extent for phase in phases), default=1)
         held = sum(extent_of(value.axes & phases) for value in plan.values)
-        held += sum(buffer.size for buffer in plan.local_buffers)
-        points = max(FEWEST_POINTS // widest, BLOCK_ELEMENTS // held, 1)
         row, order = extent_of(plan.row), Order(plan)
+        held += sum(buffer.size for buffer in plan.local_buffers)
+        held += sum(buffer.size for buffer in plan.shared_buffers) // row
+        points = max(FEWEST_POINTS // widest, BLOCK_ELEMENTS // held, 1)
         row_blocks = _blocks(row, row if plan.reductions or plan.loops else points)
         for lanes in _blocks(extent_of(plan.lanes), max(1, points // row)):
             for row_points in row_blocks:
@@ -101,9 +105,11 @@ class _Block:
         self.coordinates = _coordinates(plan.lanes, lanes, 0) | _coordinates(plan.row, row, 1)
         self.arrays: dict[Value, np.ndarray] = {}
         self.memory = memory | {table: table.entries for table in plan.tables}
-        self.bases: dict[Buffer, np.ndarray] = {}  # where each point's own local array starts
-        for buffer in plan.local_buffers:
-            points = np.arange(math.prod(self.shape)).reshape(self.shape)
+        self.bases: dict[Buffer, np.ndarray] = {}  # where each owner's temporary starts
+        stored = {store.buffer for store in plan.stores}
+        for buffer in filter(stored.__contains__, (*plan.local_buffers, *plan.shared_buffers)):
+            owners = self.shape if isinstance(buffer, LocalBuffer) else (len(lanes), 1)
+            points = np.arange(math.prod(owners)).reshape(owners)
             self.bases[buffer] = points * buffer.size
             self.memory[buffer] = np.empty(points.size * buffer.size, buffer.dtype)
         self.inside: dict[Axis, list[Value]] = {loop.step: [] for loop in plan.loops}
@@ -171,19 +177,53 @@ class _Block:
             case Index():
                 return self.affine(value.affine).astype(value.dtype)
             case Load():
-                inside = np.ones((1, 1), bool)
-                for guard in value.guards:
-                    inside = inside & (self.affine(guard) >= 0)
-                loaded = self.memory[value.buffer][np.where(inside, self.address(value), 0)]
-                return np.where(inside, loaded, np.zeros((), value.dtype))
+                return self.load(value)
             case Reduce():
-                operand = self.arrays[value.operand]
-                whole_rows = np.broadcast_to(operand, (*operand.shape[:-1], self.shape[1]))
-                return _combine(value.monoid, whole_rows, -1)
+                return self.reduce(value)
+            case Published():
+                return self.publish(value)
             case StepStart():
                 return _MOMENT
         assert isinstance(value, Apply)
         return value.op.evaluate(value.dtype, *(self.arrays[a] for a in value.arguments))
+
+    def load(self, load: Load) -> np.ndarray:
+        inside = self.is_inside(load)
+        offset = np.where(inside, self.address(load), 0)
+        if isinstance(load.after, Published):
+            array = self.arrays[load.after]
+            leading: Sequence[np.ndarray] = np.indices(array.shape[:-1], sparse=True)
+            loaded = array[(*(index[..., None] for index in leading), offset)]
+        else:
+            loaded = self.memory[load.buffer][offset]
+        return np.where(inside, loaded, np.zeros((), load.dtype))
+
+    def reduce(self, reduction: Reduce) -> np.ndarray:
+        operand, row = self.arrays[reduction.operand], self.plan.row
+        leading, count = operand.shape[:-1], extent_of(reduction.over)
+        whole_rows = np.broadcast_to(operand, (*leading, self.shape[1]))
+        if count == self.shape[1]:
+            return _combine(reduction.monoid, whole_rows, -1)
+        grouped = whole_rows.reshape(*leading, -1, count, stride_in(row, reduction.over))
+        totals = _combine(reduction.monoid, grouped, -2)
+        return np.broadcast_to(totals, grouped.shape).reshape(whole_rows.shape)
+
+    def publish(self, published: Published) -> np.ndarray:
+        """The array itself, in the place of the row. What is outside goes to one more element."""
+        buffer = published.buffer
+        parts = [
+            np.broadcast_arrays(
+                np.where(self.is_inside(store), self.affine(store.offset), buffer.size),
+                self.arrays[store.value],
+            )
+            for store in published.stores
+        ]
+        leading = np.broadcast_shapes(*(offset.shape[:-1] for offset, _ in parts))
+        array = np.zeros((*leading, buffer.size + 1), buffer.dtype)
+        for part in parts:
+            offset, value = (np.broadcast_to(x, (*leading, x.shape[-1])) for x in part)
+            np.put_along_axis(array, offset, value, -1)
+        return array
 
     def store(self, store: Store, active: np.ndarray) -> None:
         target, offset = self.memory[store.buffer], self.address(store)
@@ -192,8 +232,14 @@ class _Block:
             dimension = 1 if self.plan.split == self.plan.row else 0
             part = _combine(store.monoid, np.broadcast_to(value, self.shape), dimension)
             value = store.monoid.op.evaluate(part.dtype, target[offset], part)
-        offset, value, active = np.broadcast_arrays(offset, value, active)
+        offset, value, active = np.broadcast_arrays(offset, value, active & self.is_inside(store))
         target[offset[active]] = value[active]
+
+    def is_inside(self, access: Load | Store) -> np.ndarray:
+        inside = np.ones((1, 1), bool)
+        for guard in access.guards:
+            inside = inside & (self.affine(guard) >= 0)
+        return inside
 
     def address(self, access: Load | Store) -> np.ndarray:
         return self.affine(access.offset) + self.bases.get(access.buffer, 0)

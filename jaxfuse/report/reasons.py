@@ -60,10 +60,16 @@ _WORDS = {
     Cause.COUPLED_LANES: "it mixes {extent} values, which so belong to one problem",
     Cause.NO_FASTER: "no kernel would be faster",
 }
-_TEAMS = {Scope.THREAD: "a thread", Scope.WARP: "part of a warp"}
+TEAMS = {
+    Scope.THREAD: "a thread",
+    Scope.WARP: "a warp or a part of one",
+    Scope.BLOCK: "a block",
+    Scope.CLUSTER: "a cluster",
+}
 _BOUNDS = {
     Bound.CODE_SIZE: "its code would take too long to compile",
     Bound.LOCAL_MEMORY: "its arrays would take more memory than they do in XLA",
+    Bound.SHARED_MEMORY: "its arrays would not fit in shared memory",
     Bound.CROSSES_LANES: "a thread would need the state of another",
     Bound.LATENCY: "one thread would do work that XLA spreads over many",
     Bound.THROUGHPUT: "its lanes would repeat work that XLA does once or on tensor cores",
@@ -105,7 +111,7 @@ def _brief(fact: object) -> str:
 
 
 def _nearest(miss: Miss) -> str:
-    words = f"with {_TEAMS[miss.team]} for each problem, {_BOUNDS[miss.bound]}"
+    words = f"with {TEAMS[miss.team]} for each problem, {_BOUNDS[miss.bound]}"
     if math.isinf(miss.estimate_us):
         return words
     return f"{words} (about {miss.estimate_us:,.0f} us against {miss.xla_us:,.0f})"

@@ -4,13 +4,11 @@ import math
 
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
-from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID
+from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID, SHARED_KIB
 from jaxfuse.runtime.binary import POINTER_BYTES, Binary
 
 MAX_GRID = (LARGEST_GRID, 65535, 65535)
 MAX_BLOCK = (LARGEST_BLOCK, LARGEST_BLOCK, 64)
-# Shared memory that one block may opt in to. For other GPUs the driver has the last word.
-_SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def check_launch(code: DeviceCode) -> None:
@@ -32,7 +30,8 @@ def check_call(code: DeviceCode, binary: Binary, operands: int, results: int) ->
     check_launch(code)
     _check_parameters(binary, operands, results)
     shared = code.shared_bytes + binary.static_shared_bytes
-    if binary.arch in _SHARED_KIB and shared > (most := _SHARED_KIB[binary.arch] << 10):
+    # For other GPUs the driver has the last word.
+    if binary.arch in SHARED_KIB and shared > (most := SHARED_KIB[binary.arch] << 10):
         raise JaxfuseError(
             f"Kernel {code.name} asks for {shared} bytes of shared memory, static and dynamic, "
             f"and a block on sm_{binary.arch} can have {most}."

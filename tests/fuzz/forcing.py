@@ -6,6 +6,8 @@ from dataclasses import replace
 from random import Random
 from unittest import mock
 
+import numpy as np
+
 from jaxfuse.codegen.kernel import generate
 from jaxfuse.codegen.lowering import records
 from jaxfuse.ir.gpu import Gpu
@@ -15,13 +17,15 @@ from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.launch.grid import completed
 from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.teams import team_row, weights_of
 from jaxfuse.launch.unrolling import unrolled_size
 from jaxfuse.planner import limits, loops, program
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import verifier
-from jaxfuse.planner.mapping import candidates, rank
+from jaxfuse.planner.mapping import candidates, rank, team_sizes, teams
 from jaxfuse.planner.partition import materialize
 from jaxfuse.planner.refusal import Cause, refusal
+from jaxfuse.planner.rewrite import products
 from jaxfuse.reference import interpreter
 
 _LOW_LIMITS = (
@@ -65,6 +69,11 @@ def forced_planning(seed):
         chooser = Random(f"{seed} {len(possible)} {xla_us}")
         return chooser.choice(possible) if possible else rank.choose(options, xla_us)
 
+    if rng.random() < 0.5:  # teams for the short dimensions of small programs
+        patches += [(team_sizes, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
+        patches += [(limits, "LONG_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
+        patches.append((rank, "may_gain_by_inner_loops", lambda *_: True))
+        patches.append((team_sizes, "_shapes", _odd_shapes(seed)))
     if rng.random() < 0.4:
         patches.append((materialize, "partials_for", partials_for))
     if rng.random() < 0.6:
@@ -75,6 +84,16 @@ def forced_planning(seed):
         for module, name, value in [*patches, (program, "left_to_xla", verdict)]:
             stack.enter_context(mock.patch.object(module, name, value))
         yield
+
+
+def _odd_shapes(seed):
+    """Grids that need not suit the arrays: with idle threads, or an odd number of warps."""
+    grids = [(2, 1), (4, 1), (8, 1), (2, 2), (4, 2), (2, 4), (32, 1), (24, 4), (4, 16), (64, 1)]
+
+    def shapes(problem, threads, blocks):
+        return [Random(f"{seed} {threads}").choice(grids)] if blocks == 1 else []
+
+    return shapes
 
 
 def _is_quick(phased):
@@ -98,8 +117,10 @@ def forced_code(kernel, seed, gpu: Gpu):
     schedules = []
     for plan in kernel.plans:
         lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
-        if plan.loops:
-            schedule = _loop(rng, plan, lanes, row, block)
+        if plan.team:
+            schedule = _team(rng, plan, lanes)
+        elif plan.loops:
+            schedule = _loop(rng, plan, Spread(lanes, threads=block), plan.overruns)
         elif row:
             schedule = _rows(rng, plan, lanes, row, block, clusters)
         else:
@@ -157,28 +178,37 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
     return Schedule(lanes, row, lanes_adjacent=style == "columns" and bool(runs))
 
 
-def _loop(rng, plan, runs, row_runs, block):
-    row = _whole(_spread(rng, row_runs, _threads(rng, block), 2), 32) if row_runs else Spread()
-    one_lane = row_runs or plan.diverges or (plan.overruns and Spread(runs).extent % 2)
-    width = 1 if one_lane or not runs else rng.choice([1, 1, 2])
-    lanes = Spread(runs, width=width, threads=block // row.threads)
+def _team(rng, plan, runs):
+    row = team_row(plan, plan.team)
+    teams = 1 if row.threads > 32 else rng.choice([32, 64]) // row.threads
+    weights = [x for some in weights_of(plan) for x in some if x.dtype == np.float32]
+    stashed = set(rng.sample(weights, rng.choice([0, len(weights) // 2, len(weights)])))
+    schedule = _loop(rng, plan, Spread(runs, threads=teams), must_divide=False)
+    if schedule.lanes.width > 1:
+        stashed = {x for x in stashed if x.axes.isdisjoint(plan.lanes)}
+    numbers = tuple(n for n, value in enumerate(plan.values) if value in stashed)
+    return replace(schedule, row=row, cluster=row.blocks, stashed=numbers)
+
+
+def _loop(rng, plan, lanes, must_divide):
+    if lanes.runs and not plan.diverges and not (must_divide and lanes.extent % 2):
+        lanes = replace(lanes, width=rng.choice([1, 1, 2]))
     steps, ahead = rng.choice([1, 2, 2, 4]), rng.choice([0, 0, 2])
     return Schedule(
         lanes,
-        row,
         steps=steps,
-        unrolled=_some_loops(rng, plan, row),
+        unrolled=_some_loops(rng, plan),
         scratch=tuple(n for n in range(len(plan.local_buffers)) if rng.random() < 0.4),
         prefetch_iterations=ahead,
         loads_ahead=rng.random() < 0.8,
     )
 
 
-def _some_loops(rng, plan, row):
+def _some_loops(rng, plan):
     """To unroll wholly, whether that folds anything or not."""
     chosen, share = frozenset(), rng.choice([0, 0.5, 1])
     for loop in plan.loops:
         more = chosen | {loop.step}
-        if not loop.condition and rng.random() < share and unrolled_size(plan, row, more) < 1500:
+        if not loop.condition and rng.random() < share and unrolled_size(plan, more) < 1500:
             chosen = more
     return chosen

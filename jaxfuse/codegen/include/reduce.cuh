@@ -5,23 +5,30 @@
 
 namespace jf {
 
+// The threads of this one's team, where the teams of a warp may go different ways.
+template <int Threads>
+JF_INLINE u32 team_mask() {
+  return ((1u << Threads) - 1) << (threadIdx.x % 32 / Threads * Threads);
+}
+
 template <class T>
-JF_INLINE T from_lane(T value, int distance) {
+JF_INLINE T from_lane(T value, int distance, u32 mask) {
   if constexpr (sizeof(T) <= 4) {
     const u32 word = bit_cast<Unsigned<T>>(value);
-    return bit_cast<T>(Unsigned<T>(__shfl_xor_sync(~0u, word, distance)));
+    return bit_cast<T>(Unsigned<T>(__shfl_xor_sync(mask, word, distance)));
   } else {
     struct Halves { typename UnsignedOfSize<sizeof(T) / 2>::Type low, high; };
     const Halves halves = bit_cast<Halves>(value);
-    return bit_cast<T>(Halves{from_lane(halves.low, distance), from_lane(halves.high, distance)});
+    return bit_cast<T>(
+        Halves{from_lane(halves.low, distance, mask), from_lane(halves.high, distance, mask)});
   }
 }
 
 template <int From, int To, class T, class Combine>
-JF_INLINE T butterfly(T value, Combine combine) {
+JF_INLINE T butterfly(T value, Combine combine, u32 mask = ~0u) {
 #pragma unroll
   for (int distance = From; distance < To; distance *= 2) {
-    value = combine(value, from_lane(value, distance));
+    value = combine(value, from_lane(value, distance, mask));
   }
   return value;
 }

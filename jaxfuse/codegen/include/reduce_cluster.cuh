@@ -17,4 +17,13 @@ JF_INLINE T across_cluster(T value, Combine combine) {
   return in_order<Blocks, 1>(of_block, combine);
 }
 
+// Each block of a team has its own copy of a shared array, so a writer sends its value to all.
+template <int Blocks, class T, class Value>
+JF_INLINE void store_in_cluster(T* address, Value value) {
+#pragma unroll
+  for (int rank = 0; rank < Blocks; ++rank) {
+    *reinterpret_cast<Value*>(cluster_peer(address, rank)) = value;
+  }
+}
+
 }  // namespace jf

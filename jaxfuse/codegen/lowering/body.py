@@ -1,6 +1,6 @@
 """Lowers one plan: its sweeps over the row, its reductions and its stores."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from jaxfuse.codegen import statements as s
@@ -13,32 +13,36 @@ from jaxfuse.codegen.lowering.records import emit_staged
 from jaxfuse.codegen.lowering.thread import LOADS_AHEAD, Thread
 from jaxfuse.codegen.signature import INDEX_TYPES, pointers_of
 from jaxfuse.ir.affine import ZERO, Affine
-from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
-from jaxfuse.ir.order import Order, rewritten_buffers
+from jaxfuse.ir.order import rewritten_buffers
 from jaxfuse.ir.plan import (
     AfterLoop,
+    Buffer,
     Load,
     Monoid,
     Partial,
     Plan,
     Reduce,
     Value,
+    extent_of,
     innermost_step,
     steps_in,
+    stride_in,
 )
 from jaxfuse.ir.sweeps import sweep_numbers
-from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.schedule import Schedule, Spread, converged_threads
 from jaxfuse.launch.scratch import block_scratch, scratch_offsets
 
 Totals = dict[tuple[Partial, Point], s.Variable]
 
 
-def lower(plan: Plan, schedule: Schedule, resized: Spread | None = None) -> s.Body:
+def lower(
+    plan: Plan, schedule: Schedule, resized: Spread | None, in_place: Mapping[Buffer, Buffer]
+) -> s.Body:
     """`resized` is the spread whose size is a parameter, if plans of other sizes share the code."""
     body = _Body(plan, schedule, resized)
-    body.emit()
-    return body.builder.body
+    body.emit(in_place)
+    return [*body.thread.shared.allocations, *body.builder.body]
 
 
 class _Body:
@@ -46,7 +50,7 @@ class _Body:
         self.plan, self.schedule = plan, schedule
         self.builder = Builder(INDEX_TYPES[schedule.index_bits])
         self.lanes, self.row = shares_of(schedule, self.builder, resized)
-        self.thread = Thread(self.builder, Order(plan), self.lanes, self.row, self._finish)
+        self.thread = Thread(plan, self.builder, self.lanes, self.row, self._finish)
         self.thread.lazy = LazyOperands(plan) if schedule.branches else None
         self.loops = Loops(plan, self.thread, schedule)
         self.sweep_of = sweep_numbers(plan)
@@ -54,8 +58,8 @@ class _Body:
         self.splits_lanes = plan.splits_lanes
         self.sites = 0  # how many exchanges across a cluster have been emitted
 
-    def emit(self) -> None:
-        self._name_parameters()
+    def emit(self, in_place: Mapping[Buffer, Buffer]) -> None:
+        self._name_parameters(in_place)
         self._allocate_local_arrays()
         self._define_tables()
         if self.splits_lanes:
@@ -69,24 +73,41 @@ class _Body:
             for point in self.thread.distinct(partial.axes, self.thread.points())
         }
         with self._over_lanes():
-            if not self.row.repeats:
+            if self.plan.team:
+                self._enter_team()
+            elif not self.row.repeats:
                 self._load_early(self.plan.loads)
                 self._prefetch_later_rows()
             self.loops.emit_storing(None)
             self._emit_stores(totals)
         self._store_totals(totals)
 
-    def _name_parameters(self) -> None:
-        plan, thread, threads = self.plan, self.thread, self.row.spread.threads
-        rewritten = rewritten_buffers(plan)
-        # Where an array lacks the row, the row's first thread writes it and all of them read it.
+    def _name_parameters(self, in_place: Mapping[Buffer, Buffer]) -> None:
+        """Where threads have the same element of a result, one writes it and all may read it."""
+        plan, arrays, row = self.plan, self.thread.arrays, self.row.spread
+        rewritten, team = rewritten_buffers(plan), Scope.of(row.threads, row.blocks)
+        replicated = {store.buffer for store in plan.stores if not store.axes >= row.axes}
+        taken = {in_place[b]: b for b in plan.inputs if in_place.get(b) in replicated}
         read_back = {load.buffer for load in plan.loads if load.after}
-        shared = read_back.intersection(x.buffer for x in plan.stores if not x.axes & self.row.axes)
-        team = Scope.THREAD if threads == 1 else Scope.WARP if threads <= WARP else Scope.BLOCK
+        shared = {*taken, *taken.values(), *read_back.intersection(replicated)}
         for buffer, name in pointers_of(plan).items():
             scope = team if buffer in shared else Scope.THREAD
-            array = s.Array(buffer.dtype, buffer.size, name, buffer in rewritten, scope)
-            thread.arrays[buffer, Point()] = array
+            takes = arrays[taken[buffer], Point()] if buffer in taken else None
+            arrays[buffer, Point()] = s.Array(
+                buffer.dtype, buffer.size, name, buffer in rewritten, scope, takes=takes
+            )
+
+    def _enter_team(self) -> None:
+        plan, thread = self.plan, self.thread
+        if self.schedule.cluster > 1:  # a block can be written to only once it has started
+            self.builder.add(s.Barrier(Scope.CLUSTER))
+        stashed = [plan.values[number] for number in self.schedule.stashed]
+        for are_common in (True, False):
+            weights = [x for x in stashed if x.axes.isdisjoint(plan.lanes) == are_common]
+            thread.shared.set_aside(weights, are_common)
+        for first in range(0, len(stashed), LOADS_AHEAD):
+            thread.evaluate(some := stashed[first : first + LOADS_AHEAD], thread.points())
+            thread.shared.stash((weight, thread.operand(weight, Point())) for weight in some)
 
     def _allocate_local_arrays(self) -> None:
         plan, schedule, thread = self.plan, self.schedule, self.thread
@@ -245,7 +266,7 @@ class _Body:
             return
         assert isinstance(value, Reduce)
         thread = self.thread
-        if self.plan.loops:  # within a step, or after the last one
+        if self.plan.loops or self.plan.team:  # within a step, or after the last one
             reductions = [value]
             rows = list({p._replace(row=j): None for p in points for j in self.row.slots})
         else:
@@ -266,7 +287,10 @@ class _Body:
 
         self._sweep(operands, rows, visit)
         for (reduction, point), total in totals.items():
-            thread.bind(reduction, point, self._across(total, reduction.monoid, self.row))
+            if self.plan.team:
+                thread.bind(reduction, point, self._within_warp(total, reduction))
+            else:
+                thread.bind(reduction, point, self._across(total, reduction.monoid, self.row))
 
     def _accumulator(self, monoid: Monoid) -> s.Variable:
         identity = monoid.identity
@@ -293,6 +317,12 @@ class _Body:
             combined = [self.builder.let(dtype, _combined(monoid, *pair)) for pair in pairs]
             terms = [*combined, *terms[2 * len(combined) :]]
         return terms[0]
+
+    def _within_warp(self, total: s.Variable, reduction: Reduce) -> s.Operand:
+        over, op, dtype = reduction.over, reduction.monoid.op, reduction.dtype
+        shape = extent_of(over), stride_in(self.plan.row, over), self.schedule.threads
+        converged = converged_threads(self.plan, self.schedule)
+        return self.builder.let(dtype, s.Exchange((total,), op, dtype, *shape, converged=converged))
 
     def _across(self, total: s.Variable, monoid: Monoid, share: Share) -> s.Operand:
         """Combine the totals of all the threads that have a share of the same thing."""

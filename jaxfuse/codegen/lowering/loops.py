@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxfuse.codegen import statements as s
-from jaxfuse.codegen.lowering.builder import negated
+from jaxfuse.codegen.lowering.builder import holds, negated
 from jaxfuse.codegen.lowering.points import Point
 from jaxfuse.codegen.lowering.thread import BATCH, Thread
 from jaxfuse.ir.affine import ZERO, Affine, Step
@@ -16,6 +16,7 @@ from jaxfuse.ir.plan import (
     Load,
     Loop,
     Plan,
+    Published,
     Reduce,
     StepStart,
     Value,
@@ -45,6 +46,9 @@ class Loops:
         self._temporaries = temporaries_of(plan)
         self._varying = {innermost_step(value.axes) for value in plan.values if plan.loops}
         self._parents = {loop.step.parent for loop in plan.loops}
+        # A team's step has few threads to wait with, so it loads ahead though it has inner loops.
+        inner = (x for x in plan.loops if not (plan.team and (x.is_phase or x.reduces)))
+        self._outer = {loop.step.parent for loop in inner}
 
     def emit_storing(self, parent: Step | None) -> None:
         """Emit the loops directly inside `parent` that store, unless a value has needed them."""
@@ -105,6 +109,12 @@ class Loops:
                     goes_on = tests[0]
                     if len(tests) > 1:
                         goes_on = builder.let(BOOL, s.Logical(tests, s.Logical.Kind.ANY))
+                    if self.plan.team and self.plan.diverges:
+                        # A team past the last problem is still here, and might never end.
+                        inside = holds(builder.guards(thread.lanes.inside(0)))
+                        goes_on = builder.let(
+                            BOOL, s.Logical((goes_on, inside), s.Logical.Kind.ALL)
+                        )
                     builder.add(s.If(negated(goes_on), [s.Jump.BREAK]))
                     self._assign(carries, self._steps(loop, carries, 1))
         builder.add(s.Forever(body))
@@ -119,7 +129,7 @@ class Loops:
         self, loop: Loop, carries: CarryVariables, first: int, iterations: int, steps: int
     ) -> None:
         thread, builder = self.thread, self.builder
-        is_main = loop.step not in self._parents and iterations > 1 and first == 0
+        is_main = loop.step not in self._outer and iterations > 1 and first == 0
         pipelined = is_main and self.schedule.loads_ahead
         copies = self.schedule.steps if loop.step in self._parents else 1
         is_small = steps == 1 and copies * self.plan.instructions < SMALL_STEP
@@ -153,6 +163,9 @@ class Loops:
         thread, reads = self.thread, self.order.reads(loop)
         following = dict(zip(loop.carries, loop.nexts, strict=True))
         early = _free_of_state(reads, loop.step) if count > 1 else []
+        if self.plan.team and not (loop.is_phase or loop.reduces):
+            # These save waits. What is read back from shared memory would fill the registers.
+            early = [value for value in early if isinstance(value, Published | Reduce)]
         at_once = max(1, BATCH // len(thread.points()))
         for t in range(count):
             if t % at_once == 0:
@@ -186,7 +199,7 @@ def _free_of_state(roots: Sequence[Value], step: Step) -> list[Value]:
     for value in postorder(roots, lambda value: step in value.axes):
         if step not in value.axes:
             continue
-        if isinstance(value, Carry | StepStart | Reduce) or not waiting.isdisjoint(value.operands):
+        if isinstance(value, Carry | StepStart) or not waiting.isdisjoint(value.operands):
             waiting.add(value)
         else:
             free[value] = None

@@ -14,6 +14,7 @@ from jaxfuse.codegen.lowering.branches import Column, LazyOperands
 from jaxfuse.codegen.lowering.builder import Builder, holds
 from jaxfuse.codegen.lowering.folding import folded
 from jaxfuse.codegen.lowering.points import Point, Share
+from jaxfuse.codegen.lowering.shared_memory import SharedMemory
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
 from jaxfuse.ir.order import Order
@@ -27,10 +28,14 @@ from jaxfuse.ir.plan import (
     Load,
     LocalBuffer,
     NonNegative,
+    Plan,
+    Published,
     Reduce,
+    SharedBuffer,
     StepStart,
     Store,
     Table,
+    Temporary,
     Value,
     postorder,
 )
@@ -38,16 +43,18 @@ from jaxfuse.ir.plan import (
 BATCH = 8  # points computed side by side: enough to fill the pipelines, and few registers
 LOADS_AHEAD = 96  # elements asked for before the first is used
 
+Collective = Reduce | AfterLoop | Published
 Finish = Callable[[Value, Sequence[Point]], None]
 """Emits a value that needs other points first: a reduction, or the end of a loop."""
 
 
 class Thread:
     def __init__(
-        self, builder: Builder, order: Order, lanes: Share, row: Share, finish: Finish
+        self, plan: Plan, builder: Builder, lanes: Share, row: Share, finish: Finish
     ) -> None:
-        self.builder, self.order, self.lanes, self.row = builder, order, lanes, row
-        self.finish = finish
+        self.builder, self.order, self.lanes, self.row = builder, Order(plan), lanes, row
+        self.finish, self.is_in_team = finish, plan.team is not None
+        self.shared = SharedMemory(plan, builder, lanes, row)
         self.arrays: dict[tuple[Buffer, Point], s.Array] = {}  # a local one for each of its owners
         self.lazy: LazyOperands | None = None  # if the schedule has branches
         self.steps: dict[Step, list[Affine]] = {}  # of each open loop: those of this iteration
@@ -101,10 +108,10 @@ class Thread:
 
     def evaluate(self, roots: Iterable[Value], points: Sequence[Point]) -> None:
         pending = self.pending(roots, points)
-        collective = [value for value in pending if isinstance(value, Reduce | AfterLoop)]
-        # Each after those that it needs, so that a long chain of them nests no calls.
-        for value in self.order.prerequisites(collective, lambda v: self._is_due(v, points)):
-            if isinstance(value, Reduce | AfterLoop):
+        for value in self._collectives(pending, points):
+            if isinstance(value, Published):
+                self._publish(value, points)
+            elif self._is_due(value, points):
                 self.finish(value, points)
         loads = [value for value in reversed(pending) if isinstance(value, Load)]
         for value in pending:
@@ -112,7 +119,9 @@ class Thread:
                 loads.pop()
             if not (todo := self.missing(value, points)):
                 continue
-            if isinstance(value, Load):
+            if isinstance(value, Load) and isinstance(value.buffer, SharedBuffer):
+                self.load(self.shared.beside(value), points)
+            elif isinstance(value, Load):
                 later = (load for load in reversed(loads) if not load.operands)
                 self.load(islice(chain([value], later), max(1, LOADS_AHEAD // len(points))), points)
             elif isinstance(value, Apply):
@@ -122,12 +131,29 @@ class Thread:
                 for point in todo:
                     self.bind(value, point, self._index(value, point))
 
+    def _collectives(self, pending: Sequence[Value], points: Sequence[Point]) -> list[Value]:
+        """Each after those that it needs, so that a long chain of them nests no calls.
+
+        A team publishes all that it can before it reads any of that, so that one barrier will do.
+        """
+        roots = (value for value in pending if isinstance(value, Collective))
+        needed = self.order.prerequisites(roots, lambda value: self._is_due(value, points))
+        found: list[Value] = [value for value in needed if isinstance(value, Collective)]
+        return sorted(found, key=self.order.rounds.__getitem__) if self.is_in_team else found
+
+    def _publish(self, published: Published, points: Sequence[Point]) -> None:
+        if todo := self.missing(published, points):
+            self.evaluate(published.operands, points)
+            for point in todo:
+                self.bind(published, point, self.shared.array(published.buffer, point))
+            self.store(published.stores, points, published)
+
     def _is_due(self, value: Value, points: Sequence[Point]) -> bool:
         return bool(self.missing(value, points))
 
     def pending(self, roots: Iterable[Value], points: Sequence[Point]) -> list[Value]:
         def needs_operands(value: Value) -> bool:
-            return not isinstance(value, Reduce | AfterLoop) and self._is_due(value, points)
+            return not isinstance(value, Collective) and self._is_due(value, points)
 
         return list(postorder(roots, needs_operands))
 
@@ -153,7 +179,7 @@ class Thread:
         return self.builder.let(value.dtype, index)
 
     def _apply(self, value: Apply, points: Sequence[Point]) -> None:
-        columns: list[Column] = [[self.operand(x, p) for p in points] for x in value.arguments]
+        columns = [self._column(argument, points) for argument in value.arguments]
         marked = self.lazy.marked(value, columns) if self.lazy else columns
         has_fast_path = value.arguments[-1].dtype in value.op.fast_dtypes
         for n, point in enumerate(points):
@@ -162,6 +188,11 @@ class Thread:
                 call = s.Call(operands, value.op, value.dtype, has_fast_path)
                 result = self.builder.let(value.dtype, call)
             self.bind(value, point, result)
+
+    def _column(self, value: Value, points: Sequence[Point]) -> Column:
+        if not self.steps or value not in self.shared.stashed:
+            return [self.operand(value, point) for point in points]
+        return [self.shared.reloaded(value, (len(self.steps), points[0].step))] * len(points)
 
     def resolve(self, affine: Affine, point: Point) -> Affine:
         """An index at a point, in terms of the kernel's symbols."""
@@ -193,8 +224,29 @@ class Thread:
     # ---- Memory ----
 
     def array(self, buffer: Buffer, point: Point) -> s.Array:
-        owners = buffer.owners if isinstance(buffer, LocalBuffer) else frozenset()
-        return self.arrays[buffer, self.distinct(owners, [point])[0]]
+        (owner,) = self.distinct(
+            buffer.owners if isinstance(buffer, Temporary) else frozenset(), [point]
+        )
+        if isinstance(buffer, SharedBuffer):
+            return self.shared.array(buffer, owner)
+        return self.arrays[buffer, owner]
+
+    def _access(
+        self, node: Load | Store, checks: Iterable[Affine], point: Point, moment: Value | None
+    ) -> s.Access | None:
+        bounds = [self.resolve(guard, point) for guard in node.guards]
+        if (guards := self.builder.guards([*bounds, *checks])) is None:
+            return None
+        buffer, offset = node.buffer, self.resolve(node.offset, point)
+        if isinstance(buffer, SharedBuffer):
+            offset += self.shared.start(buffer)
+        array = (
+            self.operand(moment, point)
+            if isinstance(moment, Published)
+            else self.array(buffer, point)
+        )
+        assert isinstance(array, s.Array)
+        return s.Access(array, offset, (guards,))
 
     def load(self, loads: Iterable[Load], points: Sequence[Point]) -> None:
         """All addresses come first, so that the loads stand in one run."""
@@ -210,12 +262,8 @@ class Thread:
 
     def access(self, load: Load, point: Point) -> s.Access | None:
         """What a load reads at a point, or None if that is sure to be outside its buffer."""
-        checks = [self.resolve(guard, point) for guard in load.guards]
-        is_local = isinstance(load.buffer, LocalBuffer)
-        checks += self._inside(load.offset.axes if is_local else load.axes, point)
-        if (guards := self.builder.guards(checks)) is None:
-            return None
-        return s.Access(self.array(load.buffer, point), self.resolve(load.offset, point), (guards,))
+        axes = load.offset.axes if isinstance(load.buffer, Temporary) else load.axes
+        return self._access(load, self._inside(axes, point), point, load.after)
 
     def _inside(self, axes: frozenset[Axis], point: Point) -> list[Affine]:
         """A thread past the end of its lanes or its row has coordinates that index nothing."""
@@ -224,10 +272,14 @@ class Thread:
             check for share, slot in shares if share.axes & axes for check in share.inside(slot)
         ]
 
-    def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
-        self.builder.body += self.stored(stores, points)
+    def store(
+        self, stores: Sequence[Store], points: Sequence[Point], of: Published | None = None
+    ) -> None:
+        self.builder.body += self.stored(stores, points, of)
 
-    def stored(self, stores: Sequence[Store], points: Sequence[Point]) -> list[s.Store]:
+    def stored(
+        self, stores: Sequence[Store], points: Sequence[Point], of: Published | None = None
+    ) -> list[s.Store]:
         """Computes what the stores write, and gives their statements."""
         self.evaluate([value for store in stores for value in store.operands], points)
         statements = []
@@ -235,12 +287,12 @@ class Thread:
             for point in self.distinct(store.axes, points):
                 if isinstance(store.buffer, LocalBuffer):
                     checks = self._inside(store.offset.axes, point)
+                elif isinstance(store.buffer, SharedBuffer):
+                    checks = self.row.writes(point.row, store.axes)
                 else:
                     checks = [*self.lanes.writes(point.lane, store.axes)]
                     checks += self.row.writes(point.row, store.axes)
-                if (guards := self.builder.guards(checks)) is not None:
-                    offset = self.resolve(store.offset, point)
-                    access = s.Access(self.array(store.buffer, point), offset, (guards,))
+                if access := self._access(store, checks, point, of):
                     statements.append(s.Store(access, (self.operand(store.value, point),)))
         return statements
 

@@ -5,6 +5,7 @@ thread's points differ mostly in the constants, so CSE then leaves them one poin
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,18 +13,19 @@ from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import Guards, guards_for
 from jaxfuse.ir.affine import Affine, Atom, Division, Remainder
 from jaxfuse.ir.dtypes import BOOL, U32, U64
+from jaxfuse.ir.hierarchy import Scope
 
 
-def spell_addresses(body: s.Body, index_type: np.dtype) -> s.Body:
-    speller = _Speller(index_type)
+def spell_addresses(body: s.Body, index_type: np.dtype, cluster: int = 1) -> s.Body:
+    speller = _Speller(index_type, cluster)
     for statement in body:
         speller.statement(statement)
     return speller.body
 
 
 class _Speller:
-    def __init__(self, index_type: np.dtype) -> None:
-        self.index_type = index_type
+    def __init__(self, index_type: np.dtype, cluster: int) -> None:
+        self.index_type, self.cluster = index_type, cluster
         self.body: list[s.Statement] = []
 
     def statement(self, statement: s.Statement) -> None:
@@ -52,7 +54,8 @@ class _Speller:
                 self.nested(statement)
 
     def nested(self, statement: s.Statement) -> None:
-        self.body.append(s.with_bodies(statement, lambda x: spell_addresses(x, self.index_type)))
+        spell = partial(spell_addresses, index_type=self.index_type, cluster=self.cluster)
+        self.body.append(s.with_bodies(statement, spell))
 
     def let(self, type_: s.Type, value: s.Operand, prefix: str) -> s.Register:
         register = s.Register(type_, prefix)
@@ -120,7 +123,7 @@ class _Speller:
             # accesses meet, and then moves loads past the stores that they read. Hiding an index
             # can slow a kernel, so it is done only where order matters.
             index = self.let(self.index_type, s.Opaque((index,)), "i")
-        if not array.parameter:
+        if array.is_private:
             # The compiler knows this array's bounds, so no pointer may pass them.
             index, offset = self.let(self.index_type, s.Linear((index,), (1,), offset), "i"), 0
         pointer = self.let(None, s.Linear((array, index), (1, 1)), "p")
@@ -145,15 +148,23 @@ class _Speller:
 
     def store(self, access: s.Access, values: tuple[s.Operand, ...]) -> None:
         whole = self.place(access)
-        at_once = s.Assign(whole, s.Packed(values) if access.width > 1 else values[0])
+        at_once = self.written(
+            access.array, whole, s.Packed(values) if access.width > 1 else values[0]
+        )
         condition = self.condition(_of_all(access))
         if _is_uniform(access):
             self.add_if(condition, at_once)
             return
-        apart = _Speller(self.index_type)
+        apart = _Speller(self.index_type, self.cluster)
         for k, (guards, value) in enumerate(zip(access.guards, values, strict=True)):
-            apart.add_if(apart.condition(guards), s.Assign(_one(whole, k), value))
+            apart.add_if(apart.condition(guards), self.written(access.array, _one(whole, k), value))
         self.body.append(s.If(condition, [at_once], apart.body))
+
+    def written(self, array: s.Array, place: s.Dereference, value: s.Operand) -> s.Statement:
+        if not array.is_in_shared_memory or array.shared_by is not Scope.CLUSTER:
+            return s.Assign(place, value)
+        address = s.Linear(place.operands, (1,), place.offset)
+        return s.Intrinsic(f"jf::store_in_cluster<{self.cluster}>", (address, value))
 
 
 def _may_run_backwards(index: Affine) -> bool:

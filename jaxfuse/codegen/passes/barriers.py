@@ -2,47 +2,46 @@
 
 Each element of a shared array has one writer, so only a read and a write can race. All threads of
 a team take the same way through the statements, and differ only in the guards of their accesses.
+A barrier comes as late as it can, so that one serves for all the accesses before it.
 """
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 
 from jaxfuse.codegen import statements as s
-from jaxfuse.codegen.passes.dependence import read_in, written_in
-from jaxfuse.ir.hierarchy import Scope
+from jaxfuse.codegen.passes.dependence import SharedAccess, shared_accesses
+from jaxfuse.ir.gpu import WARP
+
+Pending = frozenset[SharedAccess]
+"""What some thread may have done since the threads that it concerns last waited for each other."""
 
 
-@dataclass
-class _SinceBarrier:
-    """The arrays that some thread may have touched since the team last waited."""
-
-    read: set[s.Array] = field(default_factory=set)
-    written: set[s.Array] = field(default_factory=set)
-
-    def also(self, body: s.Body) -> "_SinceBarrier":
-        return _SinceBarrier(self.read | read_in(body), self.written | written_in(body))
+def insert_barriers(body: s.Body, converged: int = WARP) -> s.Body:
+    return _Inserter(converged).body(body, frozenset())[0] if shared_accesses(body) else body
 
 
-def insert_barriers(body: s.Body) -> s.Body:
-    if all(array.shared_by is Scope.THREAD for array in written_in(body)):
-        return body
-    return _with_barriers(body, _SinceBarrier())
+class _Inserter:
+    def __init__(self, converged: int) -> None:
+        self.converged = converged
 
+    def body(self, body: s.Body, pending: Pending) -> tuple[s.Body, Pending]:
+        result: list[s.Statement] = []
+        for statement in body:
+            own = shared_accesses([statement])
+            racing = (x.scope for x in own if any(map(x.races_with, pending)))
+            if scope := max(racing, default=None):
+                result.append(s.Barrier(scope, self.converged))
+                pending = frozenset(x for x in pending if x.scope > scope)
+            if own and isinstance(statement, s.For | s.Forever):
+                statement = replace(statement, body=self.iteration(statement.body))
+            result.append(statement)
+            pending |= own
+        return result, pending
 
-def _with_barriers(body: s.Body, pending: _SinceBarrier) -> s.Body:
-    result: list[s.Statement] = []
-    for statement in body:
-        if isinstance(statement, s.Load | s.Store):
-            array, is_load = statement.access.array, isinstance(statement, s.Load)
-            races = array in (pending.written if is_load else pending.read)
-            if races and array.shared_by is not Scope.THREAD:
-                result.append(s.Barrier(array.shared_by))
-                pending = _SinceBarrier()
-        elif isinstance(statement, s.For | s.Forever):  # an iteration follows the one before
-            inside = _with_barriers(statement.body, pending.also(statement.body))
-            statement = replace(statement, body=inside)
-        elif isinstance(statement, s.If):
-            statement = s.with_bodies(statement, partial(_with_barriers, pending=pending))
-        pending = pending.also([statement])
-        result.append(statement)
-    return result
+    def iteration(self, body: s.Body) -> s.Body:
+        """It follows the one before, and so starts with what that has left pending."""
+        carried: Pending = frozenset()
+        while True:
+            result, left = self.body(body, carried)
+            if left <= carried:
+                return result
+            carried |= left

@@ -130,7 +130,7 @@ def _accessed(summary: Summary, access: s.Access) -> Place:
     for symbol in symbols_in([access.start, *checks]):
         summary.read(symbol)
     summary.cost += access.width
-    return MEMORY if access.array.parameter else access.array
+    return access.array if access.array.is_private else MEMORY
 
 
 class _Phi(NamedTuple):

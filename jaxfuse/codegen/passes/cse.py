@@ -46,7 +46,8 @@ class _Eliminator:
                     yield s.Let(target, value)
             case s.Load(target, access):
                 access = self.access(access)
-                if self.is_new((access, self.writes.get(access.array)), target):
+                version = self.writes.get(access.array)
+                if access.array.is_stash or self.is_new((access, version), target):
                     yield s.Load(target, access)
             case s.Store(access, values, staged):
                 self.count_write(access.array)

@@ -9,9 +9,11 @@ its elements is read before it is written, and passes move loads only up and sto
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jaxfuse.codegen.statements import Access, Array, Body, Load, Store, walk
 from jaxfuse.ir.affine import Affine
+from jaxfuse.ir.hierarchy import Scope
 
 
 class Touched:
@@ -26,6 +28,11 @@ class Touched:
         if access.array.is_rewritten:
             base, offsets = _elements(access)
             self._offsets.setdefault(access.array, {}).setdefault(base, set()).update(offsets)
+
+    def may_reach(self, load: Access) -> bool:
+        """Whether a load could see one of them, perhaps as another thread's."""
+        is_shared = load.array.shared_by is not Scope.THREAD and load.array in self._offsets
+        return is_shared or self.may_overlap(load)
 
     def may_overlap(self, access: Access) -> bool:
         """Addresses are known to differ only if they do by a constant, as `i` and `i + 1` do."""
@@ -46,8 +53,26 @@ def written_in(body: Body) -> set[Array]:
     return {s.access.array for s in walk(body) if isinstance(s, Store)}
 
 
-def read_in(body: Body) -> set[Array]:
-    return {s.access.array for s in walk(body) if isinstance(s, Load)}
+class SharedAccess(NamedTuple):
+    """A read or a write of an array that other threads use too. Addresses tell nothing here."""
+
+    array: Array
+    is_write: bool
+
+    @property
+    def scope(self) -> Scope:
+        return self.array.shared_by
+
+    def races_with(self, earlier: "SharedAccess") -> bool:
+        if earlier.array is self.array.takes:
+            return self.is_write
+        return earlier.array is self.array and earlier.is_write != self.is_write
+
+
+def shared_accesses(body: Body) -> frozenset[SharedAccess]:
+    accesses = (s for s in walk(body) if isinstance(s, Load | Store))
+    found = (SharedAccess(s.access.array, isinstance(s, Store)) for s in accesses)
+    return frozenset(access for access in found if access.scope is not Scope.THREAD)
 
 
 def _elements(access: Access) -> tuple[Affine, range]:

@@ -49,7 +49,7 @@ def _gathered(body: s.Body, batch: int) -> Iterator[s.Statement]:
 
 def _must_follow(statement: s.Statement, written: Touched) -> bool:
     if isinstance(statement, s.Load):
-        return written.may_overlap(statement.access)
+        return written.may_reach(statement.access)
     return not isinstance(statement, s.Let | s.Declare | s.Assign)
 
 
@@ -125,7 +125,7 @@ def _merged(singles: Iterable[s.Access], may_skip: bool) -> Iterator[tuple[s.Acc
         sample = next(iter(line.values()))
         array, base = sample.array, sample.start - sample.start.offset
         # The compiler can keep a local array in registers only if it sees single elements.
-        width = WIDEST_ACCESS // array.dtype.itemsize if array.parameter else 1
+        width = 1 if array.is_private else WIDEST_ACCESS // array.dtype.itemsize
         while line:
             # An aligned window lies wholly in an array of whole windows if any of it does.
             needed = max(2, width // 2) if may_skip and array.size % width == 0 else width

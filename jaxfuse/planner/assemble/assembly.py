@@ -9,7 +9,16 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from itertools import chain
 
-from jaxfuse.ir.affine import ZERO, Axis, Position, along, flatten, reshaped, unflatten
+from jaxfuse.ir.affine import (
+    ZERO,
+    Axis,
+    Position,
+    along,
+    bounds_checks,
+    flatten,
+    reshaped,
+    unflatten,
+)
 from jaxfuse.ir.plan import (
     Monoid,
     Partial,
@@ -97,6 +106,7 @@ class Assembly:
             stores=(*(self.loop.stores if self.loop else ()), *stores),
             loops=self.loop.loops if self.loop else (),
             split=tuple(axis for axis in self.axes if is_split and axis in self.split),
+            team=self.loop.mapping.team.form if self.loop and self.reduced else None,
         )
 
     def better_pieces(self) -> dict[int, int] | None:
@@ -235,4 +245,7 @@ def _forward(node: Node, source: Var, position: Position) -> Position:
         return tuple(position[d] for d in node.params["permutation"])
     if node.kind == "rev":
         return mirrored(node, position)
+    before, after = ([n for n in var.shape if n > 1] for var in (source, node.output))
+    if before != after and bounds_checks(position, source.shape):
+        raise Misfit("a slot past the end of its dimension would become an element")
     return reshaped(position, source.shape, node.output.shape)

@@ -46,10 +46,8 @@ class LoopBuilder:
         self._commits: set[Loop] = set()
         self._memory: dict[Var, InMemory] = {}  # of the carries that have some
         self._returned: dict[Var, AfterLoop] = {}  # when each borrower's final value is there
-        # What follows from a vote or a trap differs between threads, even where it has no lanes.
         self._overruns = self.mapping.may_overrun(loop)
-        differs = (self.mapping.votes and not self._overruns) or loop.trapped
-        self._threads = frozenset(self.mapping.lanes if differs else ())
+        self._threads = frozenset(self.mapping.lanes if self.mapping.decides_apart(loop) else ())
         self._trapped: Value = self.values.const(False, BOOL)  # at the point that is being built
         self._build(loop, self._threads)
 
@@ -102,7 +100,12 @@ class LoopBuilder:
             results = stacked | {carry.final: place for carry, place in places.items()}
             evaluator.held |= {var: x.after_loop(built, outside) for var, x in results.items()}
             for carry, place in places.items():
-                if isinstance(place, InMemory) and place.placement.lender:
+                if loop is self.outermost and isinstance(place, InRegisters):
+                    # The mapping has set no shared memory aside for what joins the loop's kernel.
+                    evaluator.held[carry.final] = replace(place, team=None).after_loop(
+                        built, outside
+                    )
+                elif isinstance(place, InMemory) and place.placement.lender:
                     self._returned[carry.final] = place.after(built, outside)
                     evaluator.held[carry.final] = place.reader(self._returned[carry.final])
 
@@ -123,7 +126,8 @@ class LoopBuilder:
         if placement.storage is Storage.REGISTERS:
             positions, _ = self.phases.over(placement, around)
             scalars = {at: Carry(current.dtype, axes_of(at) | around) for at in positions}
-            self.evaluator.held[current] = registers = InRegisters(self.values, placement, scalars)
+            registers = InRegisters(self.values, placement, scalars, self.mapping.team)
+            self.evaluator.held[current] = registers
             return registers
         if placement.lender:
             memory = replace(self._memory[placement.lender], placement=placement)
@@ -245,7 +249,7 @@ class LoopBuilder:
         boxes = [(origin, placement.extents)] if placement.updates is None else []
         for update in placement.updates or ():
             found = self.evaluator.run(windows(self.values, update, placement.at(origin)))
-            boxes += ((placement.own(w.corner), placement.own(w.sizes)) for w, _ in found)
+            boxes += ((placement.own(w.corner), placement.own_extents(w.sizes)) for w, _ in found)
         return list(dict.fromkeys(boxes))
 
 

@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxfuse.ir.affine import Axis, Position, Step, all_positions, along, unflatten
+from jaxfuse.ir.affine import Axis, Position, Step, all_positions, along, bounds_checks, unflatten
+from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.plan import Carry, Final, Loop, Monoid, Store, Value, axes_of, innermost_step
 from jaxfuse.planner.assemble.places import InMemory, InRegisters
+from jaxfuse.planner.assemble.sharing import combined
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.mapping import Mapping, Placement
+from jaxfuse.planner.mapping.teams import partial_sums
 from jaxfuse.planner.rules.evaluator import Evaluator
 from jaxfuse.planner.rules.reductions import Accumulate, Reduction, Sweep
 from jaxfuse.planner.rules.table import Asking, ask_all
@@ -53,19 +56,22 @@ class Phases:
         positions, loop = self.over(placement, around)
         elements = {at: self.evaluator.compute(var, at) for at in positions}
         if loop is None:
-            self.evaluator.held[var] = InRegisters(self.values, placement, elements)
+            self.evaluator.held[var] = InRegisters(
+                self.values, placement, elements, self.mapping.team
+            )
         else:
-            memory = InMemory.local(self.values, placement, var.dtype, around)
+            make = InMemory.shared if placement.storage is Storage.SHARED else InMemory.local
+            memory = make(self.values, placement, var.dtype, around)
             self.stores += memory.stores(elements, around)
             self.evaluator.held[var] = memory.after_loop(loop, around)
 
     def reduce(
         self, around: Axes, values: Values, node: Node, out: Var, at: Position
     ) -> Asking[Value]:
-        """The rule of a reduction in a loop. The team may share one dimension of its terms."""
-        reduction, row = Reduction(node), self.mapping.row
-        shared, terms = self.mapping.team.reductions.get(out), self.mapping.of_terms(reduction)
-        extents, term_at = terms.extents, terms.at
+        """The rule of a reduction in a loop. The team may deal out its terms."""
+        reduction, team = Reduction(node), self.mapping.team
+        terms = self.mapping.of_terms(reduction, at)
+        extents, term_at, sides = terms.extents, terms.at, [x.side for x in terms.dealt.values()]
 
         def in_a_loop(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
             outside = around | axes_of(at)
@@ -81,11 +87,17 @@ class Phases:
 
         own: Sweep = in_a_loop
         if self.mapping.is_unrolled(extents):
-            own = reduction.term_by_term(
-                values, at, list(map(term_at, all_positions(extents))), shared is None
-            )
+            positions = list(map(term_at, all_positions(extents)))
+            chains = partial_sums(terms.held) if team.sides else 1
+            own = reduction.term_by_term(values, at, positions, not sides, chains)
 
         def with_the_team(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            return values.reduce(monoid, (yield from own(monoid, accumulate)), row)
+            def if_inside(total: Value | None, elements: Sequence[Value], term: Position) -> Value:
+                inside = values.holds(bounds_checks(term, terms.shape))
+                return values.select(
+                    inside, accumulate(total, elements, term), total or monoid.identity
+                )
 
-        return reduction.result(values, own if shared is None else with_the_team)
+            return combined(values, team, monoid, (yield from own(monoid, if_inside)), sides)
+
+        return reduction.result(values, with_the_team if sides else own)

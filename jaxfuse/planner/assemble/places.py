@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along
+from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step, along
 from jaxfuse.ir.plan import (
     NO_DATA,
     AfterLoop,
@@ -14,14 +15,18 @@ from jaxfuse.ir.plan import (
     Final,
     LocalBuffer,
     Loop,
+    SharedBuffer,
     StepStart,
     Store,
+    Temporary,
     Value,
     axes_of,
     extent_of,
     steps_in,
 )
+from jaxfuse.planner.assemble.sharing import Neighbours
 from jaxfuse.planner.mapping.mapping import Placement
+from jaxfuse.planner.mapping.teams import Team, padded
 from jaxfuse.planner.rules.evaluator import foreign
 from jaxfuse.planner.rules.values import Values
 
@@ -33,13 +38,21 @@ class InRegisters:
     values: Values
     placement: Placement
     elements: Mapping[Position, Value]
+    team: Team | None = None  # if its threads may read each other's elements
+
+    @cached_property
+    def _neighbours(self) -> Reader:
+        team = self.team
+        return Neighbours(self.values, team, self.placement, self.elements) if team else foreign
 
     def __call__(self, position: Position) -> Value:
-        """An element. A computed index becomes a chain of selects."""
+        """An element. A computed index among the thread's own becomes a chain of selects."""
         if position in self.elements:
             return self.elements[position]
-        if self.placement.within(position) is None:
+        if not self.placement.is_in_team(position):
             return foreign(position)
+        if self.placement.within(position) is None:
+            return self._neighbours(position)
         chosen: Value | None = None
         for at, element in self.elements.items():
             gaps = [a - b for a, b in zip(position, at, strict=True)]
@@ -59,7 +72,7 @@ class InRegisters:
 
 @dataclass(frozen=True)
 class InMemory:
-    """A result's buffer holds all of an array, and a local one only the thread's part."""
+    """A result holds all of an array, a shared buffer a team's part, a local one a thread's."""
 
     values: Values
     placement: Placement
@@ -73,10 +86,18 @@ class InMemory:
         buffer = LocalBuffer(placement.extents, dtype, axes - steps_in(axes))
         return InMemory(values, placement, buffer)
 
+    @staticmethod
+    def shared(
+        values: Values, placement: Placement, dtype: np.dtype, around: frozenset[Axis]
+    ) -> "InMemory":
+        axes = around.union(*(c.axes for c in placement.coordinates if isinstance(c, Affine)))
+        shape = padded(placement.own(placement.shape), dtype)
+        return InMemory(values, placement, SharedBuffer(shape, dtype, axes - steps_in(axes)))
+
     @property
     def owners(self) -> frozenset[Axis]:
         """The axes along which threads have different parts."""
-        if isinstance(self.buffer, LocalBuffer):
+        if isinstance(self.buffer, Temporary):
             return self.buffer.owners
         return self.placement.axes
 
@@ -85,25 +106,32 @@ class InMemory:
 
     def reader(self, moment: StepStart | AfterLoop) -> Reader:
         def read(position: Position) -> Value:
-            if self.placement.within(position) is None:
+            if (at := self._in_buffer(position)) is None:
                 return foreign(position)
-            return self.values.load(self.buffer, self._in_buffer(position), moment)
+            return self.values.load(self.buffer, at, moment)
 
         return read
 
     def after_loop(self, loop: Loop, around: frozenset[Axis]) -> Reader:
         """What is in a result's buffer may have been written by another thread."""
-        is_local = isinstance(self.buffer, LocalBuffer)
-        return self.reader(self.after(loop, around)) if is_local else foreign
+        is_temporary = isinstance(self.buffer, Temporary)
+        return self.reader(self.after(loop, around)) if is_temporary else foreign
 
     def stores(self, elements: Mapping[Position, Value], around: frozenset[Axis]) -> list[Store]:
-        return [
-            Store(self.buffer, self._in_buffer(at), value, axes_of(at) | self.owners | around)
-            for at, value in elements.items()
-        ]
+        stores = []
+        for at, value in elements.items():
+            place = self._in_buffer(at)
+            assert place is not None, "a thread writes only its own elements"
+            stores.append(Store(self.buffer, place, value, axes_of(at) | self.owners | around))
+        return stores
 
-    def _in_buffer(self, position: Position) -> Position:
-        return self.placement.own(position) if isinstance(self.buffer, LocalBuffer) else position
+    def _in_buffer(self, position: Position) -> Position | None:
+        """None if the thread has no way to that element."""
+        placement = self.placement
+        if isinstance(self.buffer, SharedBuffer):
+            return placement.own(position) if placement.is_in_team(position) else None
+        within = placement.within(position)
+        return within if within is None or isinstance(self.buffer, LocalBuffer) else position
 
 
 def fills(stores: Sequence[Store], step: Step) -> bool:

@@ -92,6 +92,11 @@ class LoopNode(Node):
         return _defined(self.control, self.carries, self.body)
 
     @property
+    def xs(self) -> dict[Var, Var]:
+        """The arrays that a scan walks along, by what a step sees of them."""
+        return {node.output: node.inputs[0] for node in self.body if node.kind == "step"}
+
+    @property
     def is_map(self) -> bool:
         """Whether the steps are independent."""
         return not self.carries and self.control.length is not None

@@ -1,12 +1,12 @@
 """Lists the mappings of a loop: for each team that could run it, unrolled and with inner loops."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Step, along
 from jaxfuse.ir.gpu import Gpu
-from jaxfuse.ir.hierarchy import Scope, Storage
+from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension, Role
@@ -15,32 +15,38 @@ from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.graph.votes import is_vote
-from jaxfuse.planner.mapping.mapping import Coordinates, Mapping, Placement, Team, time_of
+from jaxfuse.planner.mapping.mapping import Coordinates, Mapping, Placement, time_of
+from jaxfuse.planner.mapping.team_sizes import teams_for
+from jaxfuse.planner.mapping.teams import Team
 from jaxfuse.planner.rules.indexing import batch_dims, scattered_places, window_sizes
-from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
-WARP_EXTENTS = range(8, 129)  # of a reduced dimension that the threads of a warp can share
 FEW = 16  # elements that a thread keeps in registers without a second thought
 UNBOUNDED = (1 << 31) - 1
 
 
 def candidates(loop: LoopNode, facts: Facts, gpu: Gpu) -> Iterator[Mapping]:
-    """The smallest team first. Each is a proposal, which `phases` works out and checks."""
-    for spread in (None, *_shared_dimension(loop, facts)):
-        for layout in _layouts(loop, facts, spread):
-            team = _team(layout, facts, spread, gpu)
-            for longest_unrolled in (math.inf, limits.SHORT_DOMAIN):
-                state = layout.placements(longest_unrolled)
-                yield Mapping(
-                    team, layout.lanes, layout.steps, state, longest_unrolled, layout.votes
-                )
+    """One thread comes first. Each is a proposal, which `phases` works out and checks."""
+    swept = {
+        node.output: {n: found for n, found in enumerate(facts.swept_by(Reduction(node))) if found}
+        for node in loop.operations()
+        if terms_of(node)
+    }
+    for layout in _layouts(loop, facts):
+        extents = [axis.extent for axis in layout.lanes]
+        for team in (Team(), *teams_for(loop, facts, layout.coordinate, extents, gpu)):
+            for longest in (math.inf, layout.shortest_unrolled(team)):
+                state = layout.placements(team, longest)
+                yield Mapping(team, layout.lanes, layout.steps, state, longest, swept, layout.votes)
 
 
-def _layouts(loop: LoopNode, facts: Facts, spread: Dimension | None) -> Iterator["_Layout"]:
-    """More threads can share out a large state, at the price of each computing some of it again."""
-    yield (frugal := _Layout(loop, facts, spread, may_repeat=False))
+def _layouts(loop: LoopNode, facts: Facts) -> Iterator["_Layout"]:
+    """More lanes can share out a large state, at the price of each computing some of it again."""
+    yield (frugal := _Layout(loop, facts, may_repeat=False))
     if frugal.carried_values() > 2 * FEW:
-        wide = _Layout(loop, facts, spread, may_repeat=True)
+        if not frugal.of_state.issuperset(frugal.widest):
+            yield _Layout(loop, facts, may_repeat=False, by_state=True)
+        wide = _Layout(loop, facts, may_repeat=True)
         if extent_of(wide.lanes) > extent_of(frugal.lanes):
             yield wide
 
@@ -50,28 +56,11 @@ def _state_of(loop: LoopNode) -> list[Var]:
     return [*carried, *(y.whole for y in loop.ys)]
 
 
-def _shared_dimension(loop: LoopNode, facts: Facts) -> list[Dimension]:
-    """The longest that a warp can share. Its threads stay in step, so there is no while loop."""
-    if any(each.control.predicate for each in loop.nest()):
-        return []
-    dimensions = (found for var in _state_of(loop) for found in facts.dimensions[var].values())
-    reduced = [d for d in dimensions if d.role is Role.REDUCED and d.extent in WARP_EXTENTS]
-    return sorted(reduced, key=lambda found: -found.extent)[:1]
-
-
-def _team(layout: "_Layout", facts: Facts, spread: Dimension | None, gpu: Gpu) -> Team:
-    if spread is None:
-        return Team()
-    places = {n.output: facts.swept_by(Reduction(n)).index(spread) for n in spread.reduced_by}
-    threads = gpu.team_threads(extent_of(layout.lanes), spread.extent)
-    return Team(Scope.WARP, threads, layout.row, places)
-
-
 class _Layout:
-    """Gives each dimension of the state a coordinate, or leaves all of it to each thread."""
+    """Gives each dimension of the state a coordinate, or leaves it to the team."""
 
     def __init__(
-        self, loop: LoopNode, facts: Facts, spread: Dimension | None, may_repeat: bool
+        self, loop: LoopNode, facts: Facts, may_repeat: bool, by_state: bool = False
     ) -> None:
         self.loop, self.facts = loop, facts
         self.steps: dict[Var, Axis] = {}
@@ -93,11 +82,9 @@ class _Layout:
         for found in self.of_state:
             if scan := found.time_of:
                 self.coordinate[found] = time_of(scan, self.steps[scan.control.count])
-        self.row = Axis(spread.extent) if spread else None
-        if spread and self.row:
-            self.coordinate[spread] = along(self.row)
         self.flags = {vote.output: vote.inputs[0] for vote in loop.operations() if is_vote(vote)}
-        self.lanes = (*([step] if loop.is_map else []), *self._choose_lanes(may_repeat))
+        self.widest = self._widest(may_repeat, by_state)
+        self.lanes = (*([step] if loop.is_map else []), *self._lanes_along(self.widest))
         self.votes = {vote: self._own_terms(vote) for vote in self.flags}
 
     def _number_steps(self, loop: LoopNode, step: Axis) -> None:
@@ -108,14 +95,18 @@ class _Layout:
 
     # ---- Lanes ----
 
-    def _choose_lanes(self, may_repeat: bool) -> tuple[Axis, ...]:
-        """The batch dimensions of the widest array. Those of others join them where they can."""
+    def _widest(self, may_repeat: bool, by_state: bool) -> list[Dimension]:
+        """The batch dimensions of the widest array. `by_state` leaves out those of `ys` alone."""
 
         def worth_a_lane(var: Var) -> list[Dimension]:
-            return [d for d in self._free(var) if d in self.of_state or d.extent > FEW]
+            free = self._free(var)
+            return [d for d in free if d in self.of_state or (d.extent > FEW and not by_state)]
 
         widest = max(map(worth_a_lane, self.dimensions), key=_extent, default=[])
-        widest = [d for d in widest if may_repeat or not self._only_repeats(d, widest)]
+        return [d for d in widest if may_repeat or not self._only_repeats(d, widest)]
+
+    def _lanes_along(self, widest: Sequence[Dimension]) -> tuple[Axis, ...]:
+        """The batch dimensions of other arrays join them where they can."""
         axes = tuple(Axis(found.extent) for found in widest)
         self.coordinate |= zip(widest, map(along, axes), strict=True)
         # Two dimensions of one array on one lane would leave the threads only its diagonal.
@@ -165,12 +156,20 @@ class _Layout:
 
     # ---- Storage classes ----
 
-    def placements(self, longest_unrolled: float) -> dict[Var, Placement]:
-        placed = {y.whole: self._placed(y.whole, Storage.GLOBAL) for y in self.loop.ys}
+    def placements(self, team: Team, longest_unrolled: float) -> dict[Var, Placement]:
+        placed = {y.whole: self._placed(y.whole, Storage.GLOBAL, team) for y in self.loop.ys}
         for loop in self.loop.nest():
             for carry in (carry for carry in loop.carries if carry.current not in placed):
-                placed |= self._with_borrowers(carry, self._of_carry(loop, carry, longest_unrolled))
+                placement = self._of_carry(loop, carry, team, longest_unrolled)
+                placed |= self._with_borrowers(carry, placement)
         return placed
+
+    def shortest_unrolled(self, team: Team) -> int:
+        """The least that a mapping can unroll. A team publishes its state from registers."""
+        if not team.sides:
+            return limits.SHORT_DOMAIN
+        state = self.placements(team, math.inf).values()
+        return max([limits.LONG_DOMAIN, *(x.held for x in state if x.storage is Storage.REGISTERS)])
 
     def _with_borrowers(self, carry: Carried, placement: Placement) -> dict[Var, Placement]:
         placed = {carry.current: placement}
@@ -182,21 +181,34 @@ class _Layout:
 
     def carried_values(self) -> int:
         carries = (carry for loop in self.loop.nest() for carry in loop.carries)
-        return sum(self._placed(carry.current, Storage.REGISTERS).held for carry in carries)
+        return sum(self._placed(carry.current, Storage.REGISTERS, Team()).held for carry in carries)
 
-    def _placed(self, var: Var, storage: Storage) -> Placement:
+    def _placed(
+        self, var: Var, storage: Storage, team: Team, whole: Collection[int] = ()
+    ) -> Placement:
+        """The dimensions in `whole` are not dealt out."""
         dims = self.dimensions[var]
+        free = {d: x for d, x in dims.items() if x not in self.coordinate and d not in whole}
+        dealt = team.deal(free)
         coordinates: Coordinates = tuple(
-            self.coordinate.get(dims[d]) if d in dims else ZERO for d in range(len(var.shape))
+            dealt.get(d) or self.coordinate.get(dims[d]) if d in dims else ZERO
+            for d in range(len(var.shape))
         )
         return Placement(storage, var.shape, coordinates)
 
-    def _of_carry(self, loop: LoopNode, carry: Carried, longest_unrolled: float) -> Placement:
-        whole, slices = self._placed(carry.current, Storage.REGISTERS), self.facts.slices.get(carry)
+    def _of_carry(
+        self, loop: LoopNode, carry: Carried, team: Team, longest_unrolled: float
+    ) -> Placement:
+        # A team leaves a while loop together, so each thread needs all of its predicate.
+        stopping = range(_predicate_rank(loop))
+        slices = self.facts.slices.get(carry)
+        sliced = _sliced_dims(slices) if slices else ()
+        whole = self._placed(carry.current, Storage.REGISTERS, team, {*stopping, *sliced})
         if not slices or not _pays_in_place(whole, slices) or not _can_lend(loop, whole, slices):
-            return (
-                whole if whole.held <= longest_unrolled else replace(whole, storage=Storage.LOCAL)
-            )
+            own = range(len(loop.control.predicate.shape) if loop.control.predicate else 0)
+            whole = self._placed(carry.current, Storage.REGISTERS, team, own)
+            is_short = whole.held <= longest_unrolled
+            return whole if is_short else replace(whole, storage=Storage.LOCAL)
         # Lanes that share an array cannot wait for each other, so to read it each needs a copy.
         is_private = all(along(axis) in whole.coordinates for axis in self.lanes)
         may_share = not slices.is_read_back and not slices.borrowers and not self.votes
@@ -209,16 +221,28 @@ class _Layout:
 def _pays_in_place(whole: Placement, slices: Slices) -> bool:
     """Whether a step writes a small part of a large array, at one place for all its lanes."""
     updates = slices.all_updates
-    written = sum(scattered_places(u) * math.prod(whole.own(window_sizes(u))) for u in updates)
-    is_batched = any(whole.coordinates[d] is None for u in updates for d in batch_dims(u))
+    written = sum(
+        scattered_places(u) * math.prod(whole.own_extents(window_sizes(u))) for u in updates
+    )
+    own = whole.own(range(len(whole.shape)))
+    is_batched = any(d in own for u in updates for d in batch_dims(u))
     return whole.held > max(FEW, 2 * written) and not is_batched
 
 
 def _can_lend(loop: LoopNode, whole: Placement, slices: Slices) -> bool:
     """Not if a thread runs a step for some of its lanes only: a borrower would write to all."""
-    predicates = filter(None, (each.control.predicate for each in loop.nest()))
-    rank = max((len(predicate.shape) for predicate in predicates), default=0)
-    return not slices.borrowers or None not in whole.coordinates[:rank]
+    return not slices.borrowers or None not in whole.coordinates[: _predicate_rank(loop)]
+
+
+def _predicate_rank(nest: LoopNode) -> int:
+    predicates = filter(None, (each.control.predicate for each in nest.nest()))
+    return max((len(predicate.shape) for predicate in predicates), default=0)
+
+
+def _sliced_dims(slices: Slices) -> set[int]:
+    """Those along which some update writes only a part."""
+    boxes = (zip(window_sizes(u), u.output.shape, strict=True) for u in slices.all_updates)
+    return {d for box in boxes for d, (size, extent) in enumerate(box) if size < extent}
 
 
 def _extent(dimensions: Iterable[Dimension]) -> int:

@@ -7,8 +7,7 @@ low end of what was measured, so a close call goes to XLA.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
 from jaxfuse.ir.hierarchy import Storage
@@ -19,30 +18,28 @@ from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.phases import Phased
+from jaxfuse.planner.mapping.team_cost import team_time
 from jaxfuse.planner.mapping.work import ThreadWork, expected_steps
 from jaxfuse.planner.read.decompositions import FACTORIZATIONS
-from jaxfuse.planner.refusal import Bound
+from jaxfuse.planner.refusal import Bound, Estimate
+from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.reductions import terms_of
 
 _DIRECT_PASSES, _ITERATIVE_PASSES = 10, 100
 
 
-@dataclass(frozen=True)
-class Estimate:
-    us: float  # infinite past a limit
-    bound: Bound
-
-
 def kernel_time(loop: LoopNode, phased: Phased, gpu: Gpu) -> Estimate:
     work, mapping = phased.work, phased.mapping
     if phased.obstacle:
         return Estimate(math.inf, phased.obstacle)
-    if work.code_size > _code_budget(loop, gpu):
+    if work.code_size * mapping.team.form.problems > _code_budget(loop, gpu):
         return Estimate(math.inf, Bound.CODE_SIZE)
     threads = extent_of(mapping.lanes) * mapping.team.threads
     if work.local_bytes > LOCAL_BYTES and threads * work.local_bytes > _most_scratch(phased):
         return Estimate(math.inf, Bound.LOCAL_MEMORY)
+    if mapping.team.sides:
+        return team_time(phased, gpu)
     times = {
         Bound.LATENCY: _latency(work, gpu),
         Bound.THROUGHPUT: _throughput(work, threads, _lanes_of_thread(loop, phased, gpu), gpu),
@@ -72,7 +69,7 @@ def _latency(work: ThreadWork, gpu: Gpu) -> float:
     """The time of one thread, were it alone."""
     each = gpu.instruction_us + gpu.fetch_us * (work.code_size > gpu.cached_instructions)
     access = gpu.spill_us[1] if work.local_bytes > LOCAL_BYTES else each  # scratch: the L2 cache
-    return work.instructions * each + work.accesses * access + work.exchanges * gpu.shuffle_us
+    return work.instructions * each + work.accesses * access + work.path.misses * gpu.lookup_us
 
 
 def _lanes_of_thread(loop: LoopNode, phased: Phased, gpu: Gpu) -> int:
@@ -88,7 +85,7 @@ def _lanes_of_thread(loop: LoopNode, phased: Phased, gpu: Gpu) -> int:
 def _throughput(work: ThreadWork, threads: int, sharing_lanes: int, gpu: Gpu) -> float:
     instructions = work.instructions - work.shared * (1 - 1 / sharing_lanes)
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
-    slots = gpu.warp_schedulers * (work.accesses + work.exchanges + WARP * work.scattered)
+    slots = gpu.warp_schedulers * (work.accesses + WARP * work.scattered)
     is_cached = work.local_bytes <= LOCAL_BYTES and _stays_cached(work.local_bytes, threads, gpu)
     misses = 0 if is_cached else work.local_traffic
     return gpu.compute_us(threads * (instructions + slots)) + gpu.memory_us(threads * misses)
@@ -112,15 +109,18 @@ def _spills(work: ThreadWork, threads: int, gpu: Gpu) -> float:
 
 
 def _stays_cached(thread_bytes: float, threads: int, gpu: Gpu) -> bool:
-    """Local memory shares the L1 cache with all that is streamed through it."""
     resident = min(threads / gpu.multiprocessors, gpu.resident_threads)
-    return resident * thread_bytes <= gpu.l1_bytes / 2
+    return resident * thread_bytes <= gpu.cached_local_bytes
 
 
-def sunk_time(nodes: Sequence[Node], gpu: Gpu) -> float:
+def moved_time(version: Version, gpu: Gpu) -> float:
     """Each reduction that has left a loop takes a launch, and its terms a way through memory."""
+    number = version.nodes.index(version.loop)
+    xs, nodes = set(version.loop.xs.values()), version.nodes[number + 1 :]
+    ahead = (node for node in version.nodes[:number] if terms_of(node) and node.output in xs)
+    us = sum(gpu.launch_us + gpu.memory_us(_bytes([*n.inputs, n.output, n.output])) for n in ahead)
     reductions = (node for node in nodes if terms_of(node))
-    us = sum(gpu.launch_us + gpu.memory_us(2 * _bytes(node.inputs)) for node in reductions)
+    us += sum(gpu.launch_us + gpu.memory_us(2 * _bytes(node.inputs)) for node in reductions)
     us += sum(_scatter_time(node, gpu) for node in nodes if node.kind == "scatter-add")
     # For a recheck the host reads a predicate, as it does for a step of a while loop.
     return us + gpu.readback_us * sum(node.kind == kinds.RECHECK for node in nodes)

@@ -6,34 +6,28 @@ a step has a *storage class*. A small domain is unrolled, and a large one is an 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from collections.abc import Mapping as Table
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from jaxfuse.ir.affine import Affine, Axis, Position, along
-from jaxfuse.ir.hierarchy import Scope, Storage
+from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.plan import axes_of, extent_of
+from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.mapping.teams import Cyclic, Side, Team
 from jaxfuse.planner.rules.reductions import Reduction
 
 T = TypeVar("T")
 
-Coordinates = tuple[Affine | None, ...]
-"""For each dimension of an array, the one index of it that a thread has. None: it has them all."""
+Coordinate = Affine | Cyclic | None
+"""What a thread has of a dimension: one index, its part of what the team deals out, or all."""
 
-
-@dataclass(frozen=True)
-class Team:
-    """The threads of one problem. They share out the points of `axis`, and combine reductions."""
-
-    scope: Scope = Scope.THREAD
-    threads: int = 1
-    axis: Axis | None = None
-    # The results of the reductions along `axis`, each with its place among their dimensions.
-    reductions: Table[Var, int] = field(default_factory=dict)
+Coordinates = tuple[Coordinate, ...]
+Classes = Table[int, Dimension]
 
 
 @dataclass(frozen=True)
@@ -51,30 +45,54 @@ class Placement:
     @property
     def extents(self) -> tuple[int, ...]:
         """The shape of a thread's part."""
-        return self.own(self.shape)
+        return self.own_extents(self.shape)
 
     @property
     def axes(self) -> frozenset[Axis]:
-        return axes_of(filter(None, self.coordinates))
+        return frozenset().union(*(c.axes for c in self.coordinates if c))
+
+    @property
+    def dealt(self) -> dict[int, Cyclic]:
+        return {d: c for d, c in enumerate(self.coordinates) if isinstance(c, Cyclic)}
 
     def of_one_step(self) -> "Placement":
         return Placement(self.storage, self.shape[1:], self.coordinates[1:])
 
     def own(self, items: Iterable[T]) -> tuple[T, ...]:
-        """Those of the dimensions that a thread has whole."""
-        return tuple(x for x, c in zip(items, self.coordinates, strict=True) if c is None)
+        """Those of the dimensions that belong to one problem."""
+        pairs = zip(items, self.coordinates, strict=True)
+        return tuple(x for x, c in pairs if not isinstance(c, Affine))
+
+    def own_extents(self, sizes: Iterable[int]) -> tuple[int, ...]:
+        """Those of a thread's part of a box, which spans all that is dealt out."""
+        pairs = zip(sizes, self.coordinates, strict=True)
+        return self.own(c.slots if isinstance(c, Cyclic) else size for size, c in pairs)
 
     def at(self, within: Iterable[Affine]) -> Position:
         """The position of one of a thread's elements."""
-        indices = iter(within)
-        return tuple(c or next(indices) for c in self.coordinates)
+        slots = iter(within)
+        return tuple(
+            c.element(next(slots)) if isinstance(c, Cyclic) else c or next(slots)
+            for c in self.coordinates
+        )
 
     def within(self, position: Position) -> Position | None:
         """The inverse of `at`. None for an element of another thread."""
-        pairs = list(zip(self.coordinates, position, strict=True))
-        if any(own is not None and own != asked for own, asked in pairs):
-            return None
-        return tuple(asked for own, asked in pairs if own is None)
+        pairs = zip(self.coordinates, position, strict=True)
+        slots = self.own(c.own_slot(x) if isinstance(c, Cyclic) else x for c, x in pairs)
+        found = tuple(slot for slot in slots if slot is not None)
+        return found if len(found) == len(slots) and self.is_in_team(position) else None
+
+    def is_in_team(self, position: Position) -> bool:
+        pairs = zip(self.coordinates, position, strict=True)
+        return all(c == asked for c, asked in pairs if isinstance(c, Affine))
+
+    def dealt_out(self, team: Team, classes: Classes, taken: Collection[Side] = ()) -> "Placement":
+        """The same problem's part of the array, shared among a team as suits its shape."""
+        dims = self.own(range(len(self.shape)))
+        dealt = team.deal({d: classes.get(d) or Dimension(self.shape[d]) for d in dims}, taken)
+        coordinates = (dealt.get(d) if d in dims else c for d, c in enumerate(self.coordinates))
+        return replace(self, coordinates=tuple(coordinates))
 
 
 @dataclass(frozen=True)
@@ -84,12 +102,14 @@ class Mapping:
     steps: Table[Var, Axis]  # of each loop, by its count. Those of a map are lanes
     state: Table[Var, Placement]  # of the carries, by their current values, and of the outer `ys`
     longest_unrolled: float  # points of a domain, or terms of a reduction
+    swept: Table[Var, Classes] = field(default_factory=dict)  # by the results of reductions
     votes: Table[Var, Coordinates] = field(default_factory=dict)  # of their terms, by their results
     phases: Table[Var, Placement] = field(default_factory=dict)  # by their results
+    published: frozenset[Var] = frozenset()  # the carries and phases that other threads read
 
     @property
     def row(self) -> tuple[Axis, ...]:
-        return (self.team.axis,) if self.team.axis else ()
+        return self.team.axes
 
     @property
     def size(self) -> int:
@@ -104,12 +124,17 @@ class Mapping:
         coordinates = self.state[loop.carries[0].current].coordinates if shape else ()
         return Placement(Storage.REGISTERS, shape, coordinates[: len(shape)])
 
-    def of_terms(self, reduction: Reduction) -> Placement:
-        """Those that one thread takes: its share of the team's, or its own lanes in a vote."""
+    def of_terms(self, reduction: Reduction, position: Position) -> Placement:
+        """Those of one result that a thread takes. In a vote they are of its own lanes alone.
+
+        They are dealt out along the sides whose threads all want that same result.
+        """
         result, extents = reduction.node.output, reduction.extents
-        shared = {self.team.reductions.get(result): along(axis) for axis in self.row}
-        coordinates = self.votes.get(result) or tuple(map(shared.get, range(len(extents))))
-        return Placement(Storage.REGISTERS, extents, coordinates)
+        whole = Placement(
+            Storage.REGISTERS, extents, self.votes.get(result, (None,) * len(extents))
+        )
+        taken = self.team.sides_in(axes_of(position))
+        return whole.dealt_out(self.team, self.swept.get(result, {}), taken)
 
     def is_unrolled(self, extents: Sequence[int]) -> bool:
         return math.prod(extents) <= self.longest_unrolled
@@ -118,14 +143,19 @@ class Mapping:
         """Whether a thread could take more lanes into its vote, and so share work among them."""
         poll = poll_of(loop)
         is_flat = len(self.steps) == 1 and self.longest_unrolled == math.inf
+        if self.team.sides:
+            return False
         in_registers = all(x.storage is Storage.REGISTERS for x in self.state.values())
         is_only_vote = poll is not None and set(self.votes) == {poll.reduction.output}
         return is_only_vote and is_flat and in_registers and not loop.has_traps
 
     def may_diverge(self, loop: LoopNode) -> bool:
         """Whether neighbouring lanes may have to leave some loop of the nest at different steps."""
-        stop_apart = any(each.control.stops_apart for each in loop.nest())
-        return stop_apart or loop.has_traps or bool(self.votes and not self.may_overrun(loop))
+        return any(each.control.stops_apart for each in loop.nest()) or self.decides_apart(loop)
+
+    def decides_apart(self, loop: LoopNode) -> bool:
+        """What follows from a vote or a trap differs between teams, even where it has no lanes."""
+        return loop.has_traps or bool(self.votes and not self.may_overrun(loop))
 
 
 @dataclass(frozen=True)
@@ -156,8 +186,8 @@ def faults_in(loop: LoopNode, mapping: Mapping) -> Iterator[str]:
     """What the builder of plans could not make sense of."""
     axes = {*mapping.lanes, *mapping.row, *mapping.steps.values()}
     for var, placement in (*mapping.state.items(), *mapping.phases.items()):
-        spread = [c for c in placement.coordinates if c is not None and not c.is_constant]
-        if placement.shape != var.shape or len(set(spread)) < len(spread):
+        spread = [c for c in placement.coordinates if c and c.axes]
+        if placement.shape != var.shape or len({c.axes for c in spread}) < len(spread):
             yield "a placement does not fit its array"
         if not all(c.axes <= axes for c in spread):
             yield "an array is spread over an axis that the mapping lacks"
@@ -166,5 +196,5 @@ def faults_in(loop: LoopNode, mapping: Mapping) -> Iterator[str]:
     for each in loop.nest():
         if not all(carry.current in mapping.state for carry in each.carries):
             yield "a carry has no place"
-        if each.control.predicate and mapping.team.threads > 1:
+        if mapping.of_predicate(each).dealt:
             yield "the threads of a team could leave a while loop apart"

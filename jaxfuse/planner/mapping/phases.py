@@ -4,22 +4,27 @@ It walks each body backwards, and notes at which positions each array is asked f
 with generic axes stands for a whole domain, so the walk follows the jaxpr and not the shapes. An
 array that would be computed more often than a thread has elements of it becomes a phase. All others
 are inlined into the phases that use them.
+
+In a team, a phase is *published* if its threads would otherwise each compute more than their part.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
-from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step, along, unflatten
+from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.hierarchy import Storage
-from jaxfuse.ir.plan import Monoid, Value, axes_of, innermost_step
+from jaxfuse.ir.plan import Monoid, Value, axes_of, computed_in, innermost_step
+from jaxfuse.ir.powers import ceil_div
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
-from jaxfuse.planner.mapping.mapping import Mapping, Placement
-from jaxfuse.planner.mapping.work import Tally, ThreadWork
+from jaxfuse.planner.mapping.mapping import Coordinate, Mapping, Placement
+from jaxfuse.planner.mapping.teams import Side, partial_sums
+from jaxfuse.planner.mapping.work import Path, Tally, ThreadWork
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, windows
@@ -27,6 +32,10 @@ from jaxfuse.planner.rules.probe import Unknown, probe
 from jaxfuse.planner.rules.reductions import Accumulate, Reduction
 from jaxfuse.planner.rules.table import Asking, ask_all
 from jaxfuse.planner.rules.values import Values
+
+_COMBINING = 4  # instructions for each round in which threads combine their totals
+_REPEATED = 1.5  # times its part of an array, from which a thread had better read the others
+_PUBLISHABLE = (Storage.REGISTERS, Storage.SHARED)
 
 
 @dataclass(frozen=True)
@@ -40,22 +49,27 @@ def cut_into_phases(loop: LoopNode, facts: Facts, mapping: Mapping) -> Phased:
     walk = _Walk(loop, facts, mapping)
     walk.loop(loop)
     for var in filter(walk.asked.__contains__, loop.inputs):
-        held = walk.tally.elements(walk.placed(var, Storage.GLOBAL))
+        held = walk.placed(var, Storage.GLOBAL).held
         walk.tally.operand(var, held, walk.asked[var], walk.initial)
-    return Phased(replace(mapping, phases=walk.phases), walk.tally.total(), walk.obstacle)
+    phased = replace(mapping, phases=walk.phases, published=frozenset(walk.published))
+    return Phased(phased, walk.tally.total(), walk.obstacle)
 
 
 class _Walk:
     def __init__(self, loop: LoopNode, facts: Facts, mapping: Mapping) -> None:
         self.outermost, self.facts, self.mapping = loop, facts, mapping
-        self.values, self.tally = Values(), Tally(loop, mapping)
         # The axes of the steps around each array of a body.
         self.around = {
             var: mapping.step_of(each).axes for each in loop.nest() for var in each.defined
         }
+        self.values, self.tally = Values(), Tally(loop, mapping, self.around)
         self.asked: dict[Var, dict[Position, Value]] = {}
         self.initial: set[Position] = set()  # where the loop's operands are read just once
         self.phases: dict[Var, Placement] = {}
+        self.published: set[Var] = set()
+        self.unrolled: dict[int, list[Axis]] = {}  # generic axes, by their extents
+        self.after: dict[Var, Path] = {}  # the longest from each array to the end of its step
+        self.path = Path()  # from the array that is being visited
         self.obstacle: Bound | None = None
         self.visits = 0
 
@@ -64,6 +78,7 @@ class _Walk:
             return self.values.const(known, var.dtype)
         if var in self.mapping.steps:
             return self.values.index(along(self.mapping.steps[var]), I32)
+        self.lengthen(var, self.path)
         asked = self.asked.setdefault(var, {})
         if position not in asked:
             asked[position] = Unknown(
@@ -71,11 +86,23 @@ class _Walk:
             )
         return asked[position]
 
+    def lengthen(self, var: Var, path: Path) -> None:
+        self.after[var] = max(self.after.get(var, path), path, key=attrgetter("length"))
+
     def generic(self, extents: Sequence[int], around: frozenset[Axis]) -> Position:
-        """Any point of a domain: along an inner loop, or along axes that will be unrolled."""
-        if self.mapping.is_unrolled(extents):
-            return tuple(along(Axis(n)) for n in extents)
-        return unflatten(along(Step(math.prod(extents), innermost_step(around))), extents)
+        """Any point of a domain: along an inner loop, or along axes that will be unrolled.
+
+        Unrolled sweeps share their axes, since what two of them ask for alike is computed once.
+        """
+        if not self.mapping.is_unrolled(extents):
+            return unflatten(along(Step(math.prod(extents), innermost_step(around))), extents)
+        axes: list[Axis] = []
+        for extent in extents:
+            known = self.unrolled.setdefault(extent, [])
+            if not (free := [axis for axis in known if axis not in (*around, *axes)]):
+                known += (free := [Axis(extent)])
+            axes.append(free[0])
+        return tuple(map(along, axes))
 
     def sweep(self, placement: Placement, around: frozenset[Axis]) -> Position:
         """Any element that a thread has of an array."""
@@ -84,7 +111,7 @@ class _Walk:
     # ---- Loops ----
 
     def loop(self, loop: LoopNode) -> None:
-        step = self.mapping.step_of(loop).axes
+        step, self.path = self.mapping.step_of(loop).axes, Path()
         for carry in loop.carries:
             self.carry(loop, carry, step)
         for y in loop.ys:
@@ -105,6 +132,8 @@ class _Walk:
         for carry in loop.carries:
             for var in (carry.current, carry.final):
                 self.read(var, self.mapping.state[carry.current])
+        paths = (self.after[var] for var in loop.defined if var in self.after)
+        self.tally.waits(max(paths, key=lambda path: (path.length, path), default=Path()), step)
 
     def carry(self, loop: LoopNode, carry: Carried, step: frozenset[Axis]) -> None:
         placement = self.mapping.state[carry.current]
@@ -136,7 +165,7 @@ class _Walk:
         own = placement.at([ZERO] * len(placement.shape))
         for update in placement.updates or ():
             for window, _ in probe(windows(self.values, update, own), self.ask):
-                offsets = self.generic(placement.own(window.sizes), step)
+                offsets = self.generic(placement.own_extents(window.sizes), step)
                 corner = placement.own(window.corner)
                 yield placement.at(start + k for start, k in zip(corner, offsets, strict=True))
 
@@ -165,19 +194,17 @@ class _Walk:
         positions = list(self.asked.get(var, ()))
         if not positions:
             return
-        around, placement = self.around[var], self.placed(var, Storage.REGISTERS)
-        # A view of one array is never worth a place: reading its source costs no more.
-        is_view = (family_of(node) in MOVES and len(node.inputs) == 1) or node.kind == "step"
-        demand = sum(self.tally.points(axes_of(position) - around) for position in positions)
-        if demand > placement.held and not is_view and not self.is_streamed(var):
-            if not self.mapping.is_unrolled([placement.held]):
-                placement = replace(placement, storage=Storage.LOCAL)
+        around = self.around[var]
+        if placement := self.phase_for(node, var, positions):
             self.phases[var], positions = placement, [self.sweep(placement, around)]
             self.tally.holds(placement, var)
             self.tally.accesses(placement, positions[0], around)
             self.read(var, placement)
         # A visit to a scatter looks at all the places that it writes.
-        weight = max(RULES[node.kind].cost(node), 1) if node.kind in UPDATES else 1
+        cost = RULES[node.kind].cost(node)
+        weight = max(cost, 1) if node.kind in UPDATES else 1
+        path = self.after[var].then(Path(cost, misses=_is_looked_up(node, positions)))
+        self.lengthen(var, path)
         for position in positions:
             self.visits += weight
             if self.visits > limits.LOOP_VISITS or any(
@@ -185,39 +212,99 @@ class _Walk:
             ):
                 self.obstacle = Bound.CODE_SIZE
                 return
+            self.path = path
             self.tally.computes(probe(self.rule(node, var, position), self.ask))
 
+    def phase_for(self, node: Node, var: Var, positions: Sequence[Position]) -> Placement | None:
+        """The place of an array, unless it is to be inlined."""
+        # A view of one array is never worth a place: reading its source costs no more.
+        if (family_of(node) in MOVES and len(node.inputs) == 1) or self.is_streamed(var):
+            return None
+        around, team, alone = (
+            self.around[var],
+            self.mapping.team,
+            self.placed(var, Storage.REGISTERS),
+        )
+        demand = sum(self.tally.points(axes_of(position) - around) for position in positions)
+        for_terms = self.sides_for_terms(node, alone)
+        together = alone.dealt_out(team, self.facts.dimensions.get(var, {}), for_terms)
+        is_in_the_way = any(set(for_terms) & {*team.sides_in(axes_of(at))} for at in positions)
+        is_repeated = min(demand, alone.held) >= _REPEATED * together.held
+        is_worth_sharing = is_repeated or _is_looked_up(node, positions)
+        if together.dealt and (is_in_the_way or is_worth_sharing):
+            return replace(together, storage=Storage.SHARED)
+        if not is_in_the_way and (demand <= alone.held or node.kind == "step"):
+            return None
+        placement = together if is_in_the_way else alone
+        is_unrolled = self.mapping.is_unrolled([placement.held])
+        return placement if is_unrolled else replace(placement, storage=Storage.LOCAL)
+
+    def sides_for_terms(self, node: Node, result: Placement) -> list[Side]:
+        """Those that a reduction had better deal its terms along than its results."""
+        team = self.mapping.team
+        if not team.sides or family_of(node) is not Family.REDUCTION:
+            return []
+        swept = self.mapping.swept[node.output].values()
+        if pinned := [team.pinned[found] for found in swept if found in team.pinned]:
+            return pinned
+        # As in the gradient of a likelihood: 8 sums of 500 terms would keep only 8 threads busy.
+        major, results = team.sides[0], math.prod(result.own(result.shape))
+        terms = Reduction(node).length * major.threads / team.threads
+        by_terms = results * (terms / major.threads + _COMBINING * math.log2(major.threads))
+        return [major] if by_terms < ceil_div(results, major.threads) * terms else []
+
     def placed(self, var: Var, storage: Storage, whole: Sequence[int] = ()) -> Placement:
-        """A thread needs one index of each dimension that is always asked for at its own lane."""
-        own = {along(axis) for axis in (*self.mapping.lanes, *self.mapping.row)}
-        coordinates: list[Affine | None] = []
+        """What a thread needs of an array, to find all that it asks for among its own elements."""
+        lanes, sides = set(map(along, self.mapping.lanes)), list(self.mapping.team.sides)
+        coordinates: list[Coordinate] = []
         for d, asked in enumerate(map(set, zip(*self.asked[var], strict=True))):
-            is_own = len(asked) == 1 and asked <= own and d not in whole
-            coordinates.append(ZERO if var.shape[d] == 1 else asked.pop() if is_own else None)
+            ways = (side.dealt(var.shape[d]) for side in sides if d not in whole)
+            if var.shape[d] == 1:
+                coordinates.append(ZERO)
+            elif len(asked) == 1 and asked <= lanes and d not in whole:
+                coordinates.append(asked.pop())
+            else:
+                dealt = next((way for way in ways if all(map(way.own_slot, asked))), None)
+                sides = [side for side in sides if not dealt or side is not dealt.side]
+                coordinates.append(dealt)
         return Placement(storage, var.shape, tuple(coordinates))
 
     def read(self, var: Var, placement: Placement) -> None:
+        around, foreign = self.around.get(var, frozenset()), []
         for position in self.asked.get(var, ()):
-            if placement.within(position) is None:
+            if placement.within(position) is not None and not self.is_filled_in_a_loop(placement):
+                self.tally.reads(placement, position, around)
+            elif placement.is_in_team(position) and placement.storage in _PUBLISHABLE:
+                foreign.append(position)
+            else:
                 self.obstacle = Bound.CROSSES_LANES
-            self.tally.reads(placement, position, self.around.get(var, frozenset()))
+        if foreign:
+            self.published.add(var)
+            self.tally.publishes(placement, var, self.sweep(placement, around), foreign)
+            self.after[var] = self.after[var].then(Path(barriers=1))
+
+    def is_filled_in_a_loop(self, placement: Placement) -> bool:
+        is_shared = placement.storage is Storage.SHARED
+        return is_shared and not self.mapping.is_unrolled(placement.extents)
 
     def rule(self, node: Node, var: Var, position: Position) -> Asking[Value]:
         if family_of(node) is not Family.REDUCTION:
             return RULES[node.kind].element(self.values, node, var, position)
-        reduction, team = Reduction(node), self.mapping.team
-        around, shared = self.around[var] | axes_of(position), team.reductions.get(var)
-        if shared is not None and team.axis in around:  # as in `h @ w`, whose result is spread too
-            self.obstacle = Bound.CROSSES_LANES
+        reduction, around = Reduction(node), self.around[var] | axes_of(position)
 
         def sweep(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            terms = self.mapping.of_terms(reduction)
+            terms, dtype = self.mapping.of_terms(reduction, position), monoid.identity.dtype
             term = terms.at(self.generic(terms.extents, around))
-            if shared is not None:
-                self.tally.exchanges(around)
+            chain = Path(terms.held / partial_sums(terms.held))
+            self.path = self.path.then(chain).then(self.tally.combines(terms, dtype, around))
             elements = yield from ask_all(reduction.elements(position, term))
-            total = Unknown(monoid.identity.dtype, around | axes_of(term))
+            total = Unknown(dtype, around | axes_of(term))
             self.tally.computes(accumulate(total, elements, term))
-            return Unknown(total.dtype, around)
+            return Unknown(dtype, around)
 
         return reduction.result(self.values, sweep)
+
+
+def _is_looked_up(node: Node, positions: Iterable[Position]) -> bool:
+    """Whether a step reads its `xs` at places that it computes, and so cannot load them ahead."""
+    return node.kind == "step" and any(map(computed_in, positions))

@@ -10,6 +10,8 @@ import jax
 from jaxfuse.ir.affine import along
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.plan import extent_of
+from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Role
 from jaxfuse.planner.analyse.carries import products_of_inputs
 from jaxfuse.planner.analyse.facts import Facts
@@ -18,11 +20,13 @@ from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.candidates import FEW, candidates
-from jaxfuse.planner.mapping.cost import Estimate, kernel_time, sunk_time
+from jaxfuse.planner.mapping.cost import kernel_time, moved_time
 from jaxfuse.planner.mapping.mapping import MappedLoop, Mapping, faults_in
 from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
+from jaxfuse.planner.mapping.team_cost import may_gain_by_inner_loops
+from jaxfuse.planner.mapping.teams import Team
 from jaxfuse.planner.read import support
-from jaxfuse.planner.refusal import Cause, Miss, Refusal
+from jaxfuse.planner.refusal import Cause, Estimate, Miss, Refusal
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules.reductions import terms_of
 
@@ -33,6 +37,12 @@ class Option:
     facts: Facts
     phased: Phased
     estimate: Estimate
+    added_memory: float  # by its version, as a share of what the loop as written keeps
+
+    @property
+    def price(self) -> float:
+        """Its time, which counts double if it takes much more memory."""
+        return self.estimate.us * (2 if self.added_memory > limits.LEAN_MEMORY else 1)
 
     def mapped(self) -> Version:
         """Its version, with the mapping attached to the loop."""
@@ -58,22 +68,39 @@ def _flag_for_each_lane(mapping: Mapping) -> Var:
     return support.var_of(jax.core.ShapedArray(shape, BOOL, sharding=sharding))
 
 
-def options(version: Version, facts: Facts, gpu: Gpu) -> Iterator[Option]:
+def options(version: Version, facts: Facts, gpu: Gpu, added_memory: float = 0) -> Iterator[Option]:
     loop = version.loop
-    around = sunk_time(version.nodes[version.nodes.index(loop) + 1 :], gpu)
-    for mapping in candidates(loop, facts, gpu):
+    around = moved_time(version, gpu)
+    settled: set[Team] = set()
+    for mapping in (x for x in candidates(loop, facts, gpu) if x.team not in settled):
         phased = cut_into_phases(loop, facts, mapping)
         verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
-        estimate = kernel_time(loop, phased, gpu)
-        yield Option(version, facts, phased, replace(estimate, us=estimate.us + around))
+        if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
+            settled.add(mapping.team)
+        for each in _with_more_problems(loop, phased, gpu):
+            estimate = kernel_time(loop, each, gpu)
+            yield Option(
+                version, facts, each, replace(estimate, us=estimate.us + around), added_memory
+            )
+
+
+def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:
+    """A team can use each weight for several problems, if they all take the same steps."""
+    yield phased
+    mapping, team = phased.mapping, phased.mapping.team
+    if not team.sides or not phased.work.common_words or mapping.may_diverge(loop):
+        return
+    for problems in gpu.tuning.team_problems:
+        threads = extent_of(mapping.lanes) // problems * team.threads
+        if threads >= gpu.filling_blocks * gpu.small_block:
+            form = replace(team.form, problems=problems)
+            yield replace(phased, mapping=replace(mapping, team=replace(team, form=form)))
 
 
 def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
     """The fastest, or why XLA's loop is no slower. A tie goes to the one with more threads."""
-    best = min(
-        listed, key=lambda o: (o.estimate.us, o.estimate.bound.value, -o.phased.mapping.size)
-    )
-    if best.estimate.us <= xla_us:
+    best = min(listed, key=lambda o: (o.price, o.estimate.bound.value, -o.phased.mapping.size))
+    if best.price <= xla_us:
         return best
     nearest = Miss(best.phased.mapping.team.scope, best.estimate.bound, best.estimate.us, xla_us)
     otherwise = Cause.STEP_TOO_LARGE if math.isinf(best.estimate.us) else Cause.NO_FASTER

@@ -3,23 +3,56 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Mapping as Table
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
-from jaxfuse.ir.affine import Affine, Axis, Position, Step
+import numpy as np
+
+from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step
 from jaxfuse.ir.code_size import ACCESS_SIZE, value_size
-from jaxfuse.ir.gpu import WORD
+from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import WHILE_STEPS, Apply, Const, Index, Value, axes_of, computed_in, postorder
+from jaxfuse.ir.plan import (
+    WHILE_STEPS,
+    Apply,
+    Const,
+    Index,
+    Value,
+    axes_of,
+    computed_in,
+    extent_of,
+    postorder,
+)
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement
+from jaxfuse.planner.mapping.teams import padded
 from jaxfuse.planner.rules import RULES, family_of
 
 INNER_WHILE_STEPS = 4
 _PICK = 2  # instructions for each register that a computed index could mean
 _LITERAL_NODES = 8
+_SECTOR_WORDS = 8
+
+
+class Path(NamedTuple):
+    """What waits for each other, one after the other. No number of threads makes it shorter."""
+
+    instructions: float = 0
+    shuffles: float = 0
+    barriers: float = 0
+    misses: float = 0  # loads from device memory, at places that the step itself has computed
+
+    def then(self, other: "Path", times: float = 1) -> "Path":
+        return Path(*(a + times * b for a, b in zip(self, other, strict=True)))
+
+    @property
+    def length(self) -> float:
+        """Roughly, in instructions. It only has to tell which of two is longer."""
+        return self.instructions + 6 * self.shuffles + 15 * self.barriers + 100 * self.misses
 
 
 @dataclass
@@ -33,86 +66,125 @@ class ThreadWork:
     scattered: float = 0  # those for which each thread of a warp has a cache line of its own
     streamed: float = 0  # loads of operands, outside inner loops, that change with the step
     local_traffic: float = 0  # bytes
-    exchanges: float = 0  # reductions across the team
+    shuffles: float = 0
+    shared_words: float = 0  # that are written to shared memory or read from it
+    global_words: float = 0  # that its whole warp moves, with the unused rest of each sector
+    path: Path = field(default_factory=Path)  # the critical one
     # The words that are kept in registers from step to step, by how many steps they last.
     registers: Counter[int] = field(default_factory=Counter)
     invariant_words: int = 0  # those of them that no step changes
+    common_words: int = 0  # and those of these that all problems have alike
+    phase_words: int = 0  # of the largest array that waits in registers within a step
     local_bytes: int = 0
+    published_bytes: int = 0  # of its team
     steps: int = 0  # of the loop that runs the most
     operands: dict[Var, OperandUse] = field(default_factory=dict)
 
 
 class Tally:
-    def __init__(self, loop: LoopNode, mapping: Mapping) -> None:
+    """`around` has the axes of the steps around each array of a body."""
+
+    def __init__(
+        self, loop: LoopNode, mapping: Mapping, around: Table[Var, frozenset[Axis]]
+    ) -> None:
+        self._around = around
         self._lanes, self._team = frozenset(mapping.lanes), mapping.team
+        self._threads = self._lanes.union(mapping.row)
+        self._in_warp = _in_warp(mapping)
         self._steps = frozenset(mapping.steps.values())
         self._expected = {mapping.step_of(each): steps for each, steps in expected_steps(loop)}
         self._computed: list[Value] = []
         self._work = ThreadWork(steps=max(self.points(step.axes) for step in self._steps))
 
     def points(self, axes: Iterable[Axis]) -> int:
-        """How many a thread goes through, of those that are not its team's."""
-        own = (axis for axis in axes if axis not in self._lanes and axis is not self._team.axis)
+        """How many a thread goes through, of those that are not other threads'."""
+        own = (axis for axis in axes if axis not in self._threads)
         return math.prod(self._expected.get(axis, axis.extent) for axis in own)
 
-    def _runs(self, axes: frozenset[Axis]) -> int:
-        shared = self._team.axis
-        share = math.ceil(shared.extent / self._team.threads) if shared and shared in axes else 1
-        return share * self.points(axes)
-
     def _copies(self, axes: frozenset[Axis]) -> int:
-        return self._runs(frozenset(axis for axis in axes if not isinstance(axis, Step)))
-
-    def elements(self, placement: Placement) -> int:
-        """How many of an array's a thread has."""
-        return placement.held * self._copies(placement.axes)
+        return self.points(axis for axis in axes if not isinstance(axis, Step))
 
     def _is_static(self, affines: Iterable[Affine]) -> bool:
         """Whether these are constants, once all that is to be unrolled has been."""
         affines = list(affines)
-        axes = axes_of(affines)
-        is_unrolled = not any(isinstance(axis, Step) or axis in self._lanes for axis in axes)
-        return is_unrolled and self._team.axis not in axes and not computed_in(affines)
+        is_unrolled = not any(isinstance(a, Step) or a in self._threads for a in axes_of(affines))
+        return is_unrolled and not computed_in(affines)
 
-    def _add(self, axes: frozenset[Axis], size: int, instructions: int) -> None:
-        self._work.code_size += size * self._copies(axes)
-        self._work.instructions += instructions * self._runs(axes)
+    def _add(self, axes: frozenset[Axis], size: float, instructions: float) -> None:
+        self._work.code_size += round(size * self._copies(axes))
+        self._work.instructions += instructions * self.points(axes)
 
     # ---- What the walk reports ----
 
     def computes(self, value: Value) -> None:
         self._computed.append(value)
 
-    def exchanges(self, around: frozenset[Axis]) -> None:
-        rounds = int(math.log2(self._team.threads))
+    def waits(self, path: Path, step: frozenset[Axis]) -> None:
+        self._work.path = self._work.path.then(path, self.points(step))
+
+    def combines(self, terms: Placement, dtype: np.dtype, around: frozenset[Axis]) -> Path:
+        """The threads that share the terms of a reduction add up their totals."""
+        sides = [dealt.side for dealt in terms.dealt.values()]
+        rounds = sum(int(math.log2(side.within.extent)) for side in sides)
+        warps = math.prod(side.warps.extent for side in sides)
         self._add(around, 2 * rounds, 2 * rounds)
-        self._work.exchanges += rounds * self._runs(around)
+        self._work.shuffles += rounds * self.points(around)
+        if warps == 1:
+            return Path(rounds, rounds)
+        self._add(around, 3 + 1.25 * warps, 2 + 1.25 * warps)
+        self._work.shared_words += (1 + warps) * self.points(around)
+        results = self._copies(around) * extent_of(around.intersection(self._team.axes))
+        self._work.published_bytes += math.prod(padded((results, warps), dtype)) * dtype.itemsize
+        return Path(rounds + math.log2(warps), rounds, barriers=1)
 
     def holds(self, placement: Placement, var: Var, across: frozenset[Axis] | None = None) -> None:
         """A carry is held `across` the steps of its loop."""
-        count = self.elements(placement)
+        count, work = placement.held, self._work
         if placement.storage is Storage.LOCAL:
-            self._work.local_bytes += count * var.dtype.itemsize
+            work.local_bytes += count * var.dtype.itemsize
         elif placement.storage is Storage.REGISTERS and across is not None:
-            self._work.registers[self.points(across)] += count * _words(var)
-            self._work.code_size += count
+            work.registers[self.points(across)] += count * _words(var)
+            work.code_size += count
+        elif placement.storage is Storage.REGISTERS:
+            work.phase_words = max(work.phase_words, count * _words(var))
+
+    def publishes(
+        self, placement: Placement, var: Var, own: Position, foreign: Iterable[Position]
+    ) -> None:
+        """The threads write their `own` elements, and read those of others."""
+        shape, around = (
+            padded(placement.own(var.shape), var.dtype),
+            self._around.get(var, frozenset()),
+        )
+        self._work.published_bytes += math.prod(shape) * var.dtype.itemsize
+        # Of a stretch of neighbouring elements, only those at its ends are read by others.
+        stretches = (x.width for x in placement.dealt.values() if x.side.is_blocked)
+        share = 1 / max(stretches, default=1)
+        for position in (own, *foreign):
+            axes, (*_, last) = axes_of(position) | around, placement.own(position)
+            slots = (atom for atom, c in last.terms.items() if c == 1)
+            is_wide = share == 1 and any(self._is_static([Affine.of(atom)]) for atom in slots)
+            instructions = 1 / VECTOR_WORDS if is_wide else share
+            self._add(axes, ACCESS_SIZE * instructions, instructions)
+            self._work.shared_words += share * _words(var) * self.points(axes)
 
     def buffers(self, carried: Var, position: Position, step: frozenset[Axis]) -> None:
         """A phase cannot overwrite what it may still read, so a second one copies its result."""
         axes = axes_of(position) | step
-        self._work.local_bytes += self._runs(axes_of(position) - step) * carried.dtype.itemsize
+        self._work.local_bytes += self.points(axes_of(position) - step) * carried.dtype.itemsize
         for _ in ("store", "load"):
-            self._access(Storage.LOCAL, axes)
+            self._access(Storage.LOCAL, position, axes)
 
     def accesses(self, placement: Placement, position: Position, around: frozenset[Axis]) -> None:
-        if placement.storage is not Storage.REGISTERS:
-            self._access(placement.storage, axes_of(position) | around)
+        if placement.storage in (Storage.LOCAL, Storage.GLOBAL):
+            self._access(placement.storage, position, axes_of(position) | around)
 
     def reads(self, placement: Placement, position: Position, around: frozenset[Axis]) -> None:
+        """One of the thread's own elements."""
         self.accesses(placement, position, around)
-        indices = zip(placement.own(position), placement.extents, strict=True)
+        indices = zip(placement.within(position) or (), placement.extents, strict=False)
         choices = [extent for index, extent in indices if not self._is_static([index])]
-        if placement.storage is Storage.REGISTERS and choices:
+        if placement.storage in (Storage.REGISTERS, Storage.SHARED) and choices:
             self._add(axes_of(position) | around, *[_PICK * math.prod(choices)] * 2)
 
     def operand(
@@ -120,18 +192,20 @@ class Tally:
     ) -> None:
         """What is read at the same place on every step is read once, and waits in registers."""
         fixed = kept = copies = reads = 0
+        is_common = True
         for position in positions:
             axes = axes_of(position)
             if any(isinstance(axis, Step) for axis in axes):
-                self._access(Storage.GLOBAL, axes)
-                self._work.streamed += 0 if self._is_in_phase(axes) else self._runs(axes)
+                self._access(Storage.GLOBAL, position, axes)
+                self._work.streamed += 0 if self._is_in_phase(axes) else self.points(axes)
                 copies += self._copies(axes)
-                reads += self._runs(axes) * (self._team.threads if self._team.axis in axes else 1)
+                reads += self.points(axes) * self._team.threads
             else:
                 fixed += self._copies(axes)
                 kept += self._copies(axes) * (
                     position not in initial and axes.isdisjoint(self._steps)
                 )
+                is_common &= axes.isdisjoint(self._lanes)
         fixed, kept = min(fixed, held), min(kept, held)
         if _is_literal(var):
             self._work.code_size += fixed
@@ -139,10 +213,11 @@ class Tally:
         self._add(frozenset(), ACCESS_SIZE * fixed, fixed)
         self._work.registers[self._work.steps] += kept * _words(var)
         self._work.invariant_words += kept * _words(var)
+        self._work.common_words += kept * _words(var) * is_common
         self._work.operands[var] = OperandUse(copies + fixed, reads)
 
-    def _access(self, storage: Storage, axes: frozenset[Axis]) -> None:
-        runs, work = self._runs(axes), self._work
+    def _access(self, storage: Storage, position: Position, axes: frozenset[Axis]) -> None:
+        runs, work = self.points(axes), self._work
         self._add(axes, ACCESS_SIZE, 1)
         in_phase = self._is_in_phase(axes)
         if storage is Storage.LOCAL or in_phase:
@@ -151,6 +226,14 @@ class Tally:
             work.local_traffic += runs * WORD
         elif in_phase and not axes.isdisjoint(self._lanes):
             work.scattered += runs
+        work.global_words += runs * (WARP if storage is Storage.LOCAL else self._touched(position))
+
+    def _touched(self, position: Position) -> float:
+        """The words of the sectors that a warp touches, for each element of one of its threads."""
+        apart = math.prod(self._in_warp.get(axis, 1) for axis in axes_of(position))
+        last = next((c for c in reversed(position) if c != ZERO), ZERO)
+        run = math.prod(self._in_warp.get(axis) or self._copies(axis.axes) for axis in last.axes)
+        return apart * max(_SECTOR_WORDS / run, 1)
 
     def _is_in_phase(self, axes: frozenset[Axis]) -> bool:
         return any(isinstance(axis, Step) and axis not in self._steps for axis in axes)
@@ -165,7 +248,7 @@ class Tally:
                 elif not chooses:
                     self._add(value.axes, value_size(value), value.cost)
                     if value.axes.isdisjoint(self._lanes):
-                        self._work.shared += value.cost * self._runs(value.axes)
+                        self._work.shared += value.cost * self.points(value.axes)
             elif isinstance(value, Const) or (
                 isinstance(value, Index) and self._is_static(value.affines)
             ):
@@ -181,6 +264,15 @@ def expected_steps(loop: LoopNode, is_in_while: bool = False) -> Iterator[tuple[
     yield loop, loop.control.length or (INNER_WHILE_STEPS if is_short else WHILE_STEPS)
     for inner in (node for node in loop.body if isinstance(node, LoopNode)):
         yield from expected_steps(inner, is_in_while or not loop.control.length)
+
+
+def _in_warp(mapping: Mapping) -> dict[Axis, int]:
+    """How many points of each axis the threads of one warp have between them."""
+    found, room = {}, WARP
+    for axis in reversed((*mapping.lanes, *mapping.row)):
+        found[axis] = min(axis.extent, room)
+        room = max(room // axis.extent, 1)
+    return found
 
 
 def _words(var: Var) -> int:

@@ -30,7 +30,7 @@ def sink_summaries(extent: int, scope: Rewriter, loop: LoopNode) -> None:
 
 def recompute_ys(elements: Iterable[Var], scope: Rewriter, loop: LoopNode) -> None:
     """Those of these `ys` that no carry has a part in are computed after the loop instead."""
-    carried = _carried(loop)
+    carried = carried_in(loop)
     _sink([var for var in elements if var not in carried], scope, loop)
 
 
@@ -46,7 +46,7 @@ def _spare(loop: LoopNode) -> list[Node]:
     return [] if loop.is_map else [n for n in loop.body if n.kind != "step" and n not in needed]
 
 
-def _carried(loop: LoopNode) -> set[Var]:
+def carried_in(loop: LoopNode) -> set[Var]:
     """The arrays that only the loop itself can compute."""
     state = [loop.control.count, *(carry.current for carry in loop.carries), *_pinned(loop)]
     return computed_from((node for node in loop.body if node.kind != "step"), state)
@@ -70,8 +70,8 @@ class _Summaries:
     def __init__(self, loop: LoopNode, first: Iterable[Var]) -> None:
         """The `first` arrays leave the loop, and so do the `ys` that follow from them."""
         self.loop = loop
-        self.xs = {node.output: node.inputs[0] for node in loop.body if node.kind == "step"}
-        self.late, self.carried = computed_from(_spare(loop), first), _carried(loop)
+        self.xs = loop.xs
+        self.late, self.carried = computed_from(_spare(loop), first), carried_in(loop)
         self.lost = [y for y in loop.ys if y.element in self.late]
         self.kept = [y for y in loop.ys if y.element not in self.late]
         self.at_hand = self.xs | {y.element: y.whole for y in self.kept}
@@ -112,21 +112,30 @@ class _Summaries:
         scope.add_loop(loop, loop.body, ys=[*self.kept, *added])
         wholes = {var: scope.now(whole) for var, whole in self.at_hand.items()}
         wholes |= {y.element: scope.now(y.whole) for y in added}
-        same: dict[Var, Var] = {}  # on all steps
-        for node in self.moved:
-            axes = tuple(0 if var in wholes else None for var in node.inputs)
-            function: Callable[..., list[Array]] = partial(_compute, node)
-            if maps := 0 in axes:
-                function = jax.vmap(function, axes)
-            inputs = [wholes.get(var) or same.get(var, var) for var in node.inputs]
-            for var, copy in zip(node.outputs, scope.call(node.eqn, function, inputs), strict=True):
-                copy.is_named |= var.is_named
-                (wholes if maps else same)[var] = copy
+        same = for_all_steps(scope, self.moved, wholes)
         for y in self.lost:
             if y.element not in wholes:
                 element = same.get(y.element, y.element)
                 (wholes[y.element],) = scope.call(loop.eqn, partial(_repeated, loop), [element])
             scope.replaced[y.whole] = wholes[y.element]
+
+
+def for_all_steps(scope: Rewriter, nodes: Iterable[Node], wholes: dict[Var, Var]) -> dict[Var, Var]:
+    """Adds nodes of a step outside its scan. `wholes` has the stacked arrays, and gets more.
+
+    Gives the copies of those that are the same on all steps.
+    """
+    same: dict[Var, Var] = {}
+    for node in nodes:
+        axes = tuple(0 if var in wholes else None for var in node.inputs)
+        function: Callable[..., list[Array]] = partial(_compute, node)
+        if maps := 0 in axes:
+            function = jax.vmap(function, axes)
+        inputs = [wholes.get(var) or same.get(var, var) for var in node.inputs]
+        for var, copy in zip(node.outputs, scope.call(node.eqn, function, inputs), strict=True):
+            copy.is_named |= var.is_named
+            (wholes if maps else same)[var] = copy
+    return same
 
 
 def _repeated(loop: LoopNode, element: Array) -> list[Array]:

@@ -18,18 +18,21 @@ from jaxfuse.planner.rewrite.counters import count_by_step
 from jaxfuse.planner.rewrite.early_exit import exit_early
 from jaxfuse.planner.rewrite.fission import split_off_shared
 from jaxfuse.planner.rewrite.hoist import hoist
+from jaxfuse.planner.rewrite.products import hoist_products, products_ahead, stack_totals
 from jaxfuse.planner.rewrite.prune import drop_dead, drop_invariants
 from jaxfuse.planner.rewrite.recheck import rechecked
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.seeds import shadow_seeds
 from jaxfuse.planner.rewrite.summaries import sink_summaries
 from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
-from jaxfuse.planner.rewrite.totals import sink_totals
+from jaxfuse.planner.rewrite.totals import Sunk, sink_totals
 from jaxfuse.planner.rewrite.traps import trap_ahead, trap_in_any_branch
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 SHORTEST_SUNK = 8  # terms of a reduction, below which a thread might as well do it
 MOST_SUNK_VERSIONS = 4
+
+Types = Counter[tuple[tuple[int, ...], np.dtype]]
 
 
 def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
@@ -48,6 +51,26 @@ def with_lanes_apart(version: Version, facts: Facts, notes: Notes) -> Version:
     """It comes last, as a total that lanes share would keep them in lockstep until it is sunk."""
     version = _applied(version, notes, "exit_early", partial(exit_early, facts))
     return _applied(version, notes, "split_off_shared", split_off_shared)
+
+
+def with_products_ahead(version: Version, notes: Notes) -> Iterator[Version]:
+    """As it is, and if it has products that need no loop, with those in front of it."""
+    yield version
+    if products_ahead(version.loop):
+        yield _applied(version, notes, "hoist_products", hoist_products)
+
+
+def added_memory(version: Version, plain: Version) -> float:
+    """What the arrays that pass between a loop and the nodes around it have grown by."""
+    before, after = _streamed(plain.loop), _streamed(version.loop)
+    return max(after - before - limits.SPARE_STREAMS, 0) / max(before, 1)
+
+
+def _streamed(loop: LoopNode) -> int:
+    """One of the `ys` can take the place of one of the `xs`, if that is a residual."""
+    xs = set(loop.xs.values())
+    ys = _types(loop.outputs) - _types(x for x in xs if x.node)
+    return sum(x.nbytes for x in xs) + _bytes(ys)
 
 
 def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
@@ -80,12 +103,24 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
     extents = {r.extents[n] for r in reductions if r.length >= SHORTEST_SUNK for n in lanes[r]}
     for extent in sorted(extents - {1}, reverse=True)[:MOST_SUNK_VERSIONS]:
         long = {r: [n for n in lanes[r] if r.extents[n] >= extent] for r in reductions}
-        sums = (r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general"))
-        totals = partial(sink_totals, {r.node.output: long[r] for r in sums})
-        sunk = _applied(version, notes, "sink_totals", totals)
-        sunk = _applied(sunk, notes, "sink_summaries", partial(sink_summaries, extent))
+        sums = [r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general")]
+        sunk = _sunk(version, {r.node.output: long[r] for r in sums}, extent, notes)
         if _state(sunk) != _state(version):
             yield sunk
+        # A lane's share of a matrix is as large as the matrix, where its factors are vectors.
+        products = [r for r in sums if r.is_product and r.node in version.loop.body]
+        if products and version.loop.control.length:
+            stacking = partial(stack_totals, {r.node for r in sums}.intersection(version.loop.body))
+            stacked = _applied(version, notes, "stack_totals", stacking)
+            if _state(stacked) != _state(version):
+                # Nothing that stays has been copied, so the same nodes name the other sums.
+                rest: Sunk = {r.node.output: long[r] for r in sums}
+                yield _sunk(stacked, rest, extent, notes)
+
+
+def _sunk(version: Version, sums: Sunk, extent: int, notes: Notes) -> Version:
+    sunk = _applied(version, notes, "sink_totals", partial(sink_totals, sums))
+    return _applied(sunk, notes, "sink_summaries", partial(sink_summaries, extent))
 
 
 def _within_memory(
@@ -95,13 +130,12 @@ def _within_memory(
 
     A way is judged by its last version, from which all that can leave has left.
     """
-    xs = {node.inputs[0] for node in loop.body if node.kind == "step"}
+    xs = set(loop.xs.values())
     kept = sum(var.nbytes for var in (*xs, *loop.outputs))
 
     def added(version: Version) -> int:
         """An array of the type of one of the `xs` can take its place, if that is a residual."""
-        new = _types(version.loop.outputs) - _types(loop.outputs) - _types(xs)
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in new.elements())
+        return _bytes(_types(version.loop.outputs) - _types(loop.outputs) - _types(xs))
 
     least = min(added(way[-1]) for way in tables)
     bounds = (share * kept for share in limits.ADDED_MEMORY)
@@ -109,7 +143,11 @@ def _within_memory(
     return [each for each in chain(others, *tables) if added(each) <= room]
 
 
-def _types(arrays: Iterable[Var]) -> Counter[tuple[tuple[int, ...], np.dtype]]:
+def _bytes(types: Types) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.elements())
+
+
+def _types(arrays: Iterable[Var]) -> Types:
     return Counter((var.shape, var.dtype) for var in arrays)
 
 

@@ -161,15 +161,22 @@ class Reduction:
         return values.cast((yield from combined(earliest, index_if_best)), self.node.output.dtype)
 
     def term_by_term(
-        self, values: Values, position: Position, terms: Sequence[Position], are_all: bool = True
+        self,
+        values: Values,
+        position: Position,
+        terms: Sequence[Position],
+        are_all: bool = True,
+        chains: int = 1,
     ) -> Sweep:
-        """The sweep that is unrolled over some terms."""
+        """The sweep that is unrolled over some terms, which it cuts into so many `chains`."""
 
         def sweep(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            total = None
-            for term in terms:
-                total = accumulate(total, (yield from ask_all(self.elements(position, term))), term)
-            assert total is not None
+            totals: dict[int, Value] = {}
+            for number, term in enumerate(terms):
+                chain = number * chains // len(terms)
+                elements = yield from ask_all(self.elements(position, term))
+                totals[chain] = accumulate(totals.get(chain), elements, term)
+            total = values.in_pairs(monoid, list(totals.values()))
             # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
             has_zeros = self.node.kind == "reduce_sum" and dtypes.kind(total.dtype) in _INEXACT
             return values.apply("add", total, monoid.identity) if has_zeros and are_all else total

@@ -1,7 +1,7 @@
 """Makes the values of one plan, each only once, and keeps index arithmetic symbolic."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -13,17 +13,16 @@ from jaxfuse.ir.code_size import value_size
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS, Op
 from jaxfuse.ir.plan import (
-    AfterLoop,
     Apply,
     Buffer,
     Computed,
     Const,
     Index,
     Load,
+    Moment,
     Monoid,
     NonNegative,
     Reduce,
-    StepStart,
     Value,
     axes_of,
 )
@@ -82,18 +81,23 @@ class Values:
         terms = list(conditions) or [self.const(True, BOOL)]
         return reduce(lambda a, b: self.apply("and", a, b), terms)
 
-    def load(
-        self, buffer: Buffer, position: Position, after: StepStart | AfterLoop | None = None
-    ) -> Value:
+    def load(self, buffer: Buffer, position: Position, after: Moment | None = None) -> Value:
         axes = axes_of(position) | (after.axes if after else _NOWHERE)
         return self._once(
             (buffer, position, after), lambda: Load(buffer.dtype, axes, buffer, position, after)
         )
 
-    def reduce(self, monoid: Monoid, operand: Value, row: Iterable[Axis]) -> Value:
-        axes = operand.axes.difference(row)
-        made = (monoid, operand, axes)
-        return self._once(made, lambda: Reduce(operand.dtype, axes, monoid, operand))
+    def reduce(self, monoid: Monoid, operand: Value, over: frozenset[Axis]) -> Value:
+        axes = operand.axes - over
+        made = (monoid, operand, over)
+        return self._once(made, lambda: Reduce(operand.dtype, axes, monoid, operand, over))
+
+    def in_pairs(self, monoid: Monoid, terms: Sequence[Value]) -> Value:
+        """Some terms combined as a tree, whose branches overlap."""
+        if len(terms) == 1:
+            return terms[0]
+        halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
+        return self.apply(monoid.op, *(self.in_pairs(monoid, half) for half in halves))
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:

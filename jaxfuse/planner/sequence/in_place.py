@@ -90,14 +90,17 @@ def _makes_new_buffers(step: ProgramStep) -> bool:
 
 
 def _is_safe(plan: Plan, source: Buffer, target: Buffer) -> bool:
-    """Each element must be read only by the thread that writes it, and no later than that."""
+    """Each element must be read only by the thread that writes it, and no later than that.
+
+    In a team, the threads that have the same element all read it, and a barrier keeps the order.
+    """
     stores = [store for store in plan.stores if store.buffer is target]
     loads = [load for load in plan.loads if load.buffer is source]
-    domain = {*plan.lanes, *plan.row}
+    domain = {*plan.lanes, *(() if plan.team else plan.row)}
     if any(isinstance(store, Partial) or not domain <= store.axes for store in stores):
         return False
     if any(load.buffer is target for load in plan.loads):
         return False
     in_one_loop = len({steps_in(x.axes) for x in stores} | {steps_in(x.axes) for x in loads}) == 1
-    written = {store.offset for store in stores}
-    return in_one_loop and all(load.offset in written and not load.guards for load in loads)
+    written = {(store.offset, store.guards) for store in stores}
+    return in_one_loop and all((load.offset, load.guards) in written for load in loads)

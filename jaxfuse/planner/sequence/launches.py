@@ -21,7 +21,7 @@ def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
     for unit, plan in groups:
         # For a small plan a launch saved counts for more than a tuned block.
         is_small = gpu.memory_us(WORD * plan.size) <= gpu.launch_us or unit.has(Kind.FINISH)
-        if len(groups) == 1 or plan.loops or (plan.reductions and not is_small):
+        if len(groups) == 1 or plan.loops or plan.team or (plan.reductions and not is_small):
             yield [(unit, plan)]
             continue
         count, key = len(plan.inputs) + len(plan.outputs), code_key(plan)

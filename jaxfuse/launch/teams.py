@@ -1,0 +1,109 @@
+"""Schedules for loops with teams. The planner has chosen the team, and each point is one thread."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from jaxfuse.ir.affine import Step
+from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.plan import (
+    Apply,
+    Const,
+    Index,
+    Load,
+    Plan,
+    TeamForm,
+    Value,
+    extent_of,
+    innermost_step,
+    steps_in,
+)
+from jaxfuse.ir.powers import power_below
+from jaxfuse.ir.residency import Residency
+from jaxfuse.launch.loops import branch_size
+from jaxfuse.launch.schedule import Run, Schedule, Spread
+from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
+
+
+def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
+    common, own = weights_of(plan)
+    carries = (carry for loop in plan.loops if not loop.reduces for carry in loop.carries)
+    fit = Residency(
+        gpu,
+        form if runs else replace(form, problems=1),
+        extent_of(plan.lanes),
+        extent_of(plan.row),
+        state=_words(carries),
+        common_weights=_words(common),
+        own_weights=_words(own),
+        published_bytes=sum(buffer.nbytes for buffer in plan.shared_buffers),
+    )
+    unrolled = unrolled_loops(plan, gpu)
+    steps = _unrolled_steps(plan, fit, unrolled_size(plan, unrolled))
+    stashed = {*_first(fit.stashed[0], common), *_first(fit.stashed[1], own)}
+    return Schedule(
+        Spread(runs, fit.form.problems, threads=fit.teams_in_block),
+        team_row(plan, form),
+        cluster=form.blocks,
+        steps=steps,
+        unrolled=unrolled,
+        loads_ahead=2 * _streamed_words(plan, fit) <= gpu.tuning.load_registers[1],
+        prefetch_iterations=gpu.tuning.prefetch_iterations,
+        branches=branch_size(plan, steps, gpu),
+        stashed=tuple(n for n, value in enumerate(plan.values) if value in stashed),
+        resident_blocks=1,
+    )
+
+
+def team_row(plan: Plan, form: TeamForm) -> Spread:
+    runs = tuple((axis,) for axis in plan.row)
+    return Spread(runs, threads=extent_of(plan.row) // form.blocks, blocks=form.blocks)
+
+
+def weights_of(plan: Plan) -> tuple[list[Value], list[Value]]:
+    """Those that all problems have alike, and the others. The least often used come first."""
+    depths: dict[Value, int] = {}
+    for value in plan.values:
+        if isinstance(value, Apply) and (depth := len(steps_in(value.axes))):
+            for argument in value.arguments:
+                if not steps_in(argument.axes) and not isinstance(argument, Const | Index):
+                    depths[argument] = max(depths.get(argument, 0), depth)
+    weights = sorted(depths, key=depths.__getitem__)
+    common = [value for value in weights if value.axes.isdisjoint(plan.lanes)]
+    return common, [value for value in weights if not value.axes.isdisjoint(plan.lanes)]
+
+
+def _first(words: int, weights: list[Value]) -> list[Value]:
+    """A stash holds one dtype, that of most weights."""
+    dtypes = [value.dtype for value in weights if value.dtype.itemsize >= WORD]
+    if not words or not dtypes:
+        return []
+    dtype = max(dict.fromkeys(dtypes), key=dtypes.count)
+    return [value for value in weights if value.dtype == dtype][: words * WORD // dtype.itemsize]
+
+
+def _words(values: Iterable[Value]) -> int:
+    return sum(max(value.dtype.itemsize // WORD, 1) for value in values)
+
+
+def _streamed_words(plan: Plan, fit: Residency) -> int:
+    """What a thread loads for one step of the innermost scans."""
+    leaves: set[Step | None] = {loop.step for loop in plan.loops if not loop.condition}
+    leaves -= {loop.step.parent for loop in plan.loops if not (loop.is_phase or loop.reduces)}
+    loads = (x for x in plan.accesses if isinstance(x, Load) and innermost_step(x.axes) in leaves)
+    return _words(loads) * fit.form.problems
+
+
+def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
+    """Steps that publish to alternate arrays need no second barrier, and loads can run ahead."""
+    gpu, tuning, problems = fit.gpu, fit.gpu.tuning, fit.form.problems
+    if any((loop.is_phase and loop.step.extent > 1) or loop.reduces for loop in plan.loops):
+        by_instructions = float(tuning.unroll)  # of those inner loops, which are short
+    else:
+        stepping = sum(value.cost for value in plan.values if steps_in(value.axes))
+        by_instructions = tuning.team_instructions / max(stepping * problems, 1)
+    spare = max(fit.spare_registers, tuning.load_registers[0] // 2)
+    by_registers = spare / max(2 * _streamed_words(plan, fit), 1)
+    room = gpu.shared_bytes / fit.resident_blocks - fit.stash_bytes
+    by_memory = room / 1.25 / max(fit.team_bytes, 1)
+    by_code = tuning.code_budget / (code_size * problems)
+    return power_below(min(tuning.unroll, by_instructions, by_registers, by_memory, by_code))

@@ -1,0 +1,98 @@
+"""The time of a loop whose problems each have a team, in microseconds.
+
+A step of a team is a chain of waits: for shuffles, barriers and its own last instruction. The teams
+on one multiprocessor fill each other's waits, until its schedulers or its one path to shared memory
+and the L1 cache are busy all the time.
+"""
+
+import math
+
+from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
+from jaxfuse.ir.hierarchy import Scope
+from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.residency import Residency
+from jaxfuse.planner.mapping.phases import Phased
+from jaxfuse.planner.mapping.work import ThreadWork
+from jaxfuse.planner.refusal import Bound, Estimate
+
+_OVERLAP = 0.5  # of the lesser of two bounds, the part that still adds to the greater
+_SHARED_WORD = 0.5  # cycles, for a word that all threads of a warp read, mostly as a broadcast
+_GLOBAL_WORDS = 16  # that pass between the caches in a cycle
+
+
+def residency_of(phased: Phased, gpu: Gpu) -> Residency:
+    work, team = phased.work, phased.mapping.team
+    return Residency(
+        gpu,
+        team.form,
+        extent_of(phased.mapping.lanes),
+        team.threads,
+        state=work.registers.total() - work.invariant_words + work.phase_words,
+        common_weights=work.common_words,
+        own_weights=work.invariant_words - work.common_words,
+        published_bytes=work.published_bytes,
+    )
+
+
+def may_gain_by_inner_loops(unrolled: Phased, gpu: Gpu) -> bool:
+    """They load their operands on every step, so they only help where something does not fit."""
+    is_long = unrolled.work.code_size > gpu.tuning.loop_code_budget / 2
+    return is_long or unrolled.obstacle is not None or residency_of(unrolled, gpu).spilled > 0
+
+
+def team_time(phased: Phased, gpu: Gpu) -> Estimate:
+    work, fit = phased.work, residency_of(phased, gpu)
+    if 2 * fit.team_bytes > gpu.shared_bytes:  # as an array may be published in two ways
+        return Estimate(math.inf, Bound.SHARED_MEMORY)
+    blocks = ceil_div(fit.blocks, gpu.multiprocessors)  # of the busiest multiprocessor
+    waves, warps = ceil_div(blocks, fit.resident_blocks), blocks * fit.block // WARP
+    issue = _issue_us(work, fit) * ceil_div(warps, gpu.warp_schedulers)
+    times = {
+        Bound.LATENCY: waves * _latency(work, phased.mapping.team.scope, fit),
+        Bound.THROUGHPUT: _overlapped(issue, _memory_us(work, fit) * warps),
+        Bound.SPILLS: waves * _spills(work, fit),
+    }
+    us = _overlapped(times[Bound.LATENCY], times[Bound.THROUGHPUT]) + times[Bound.SPILLS]
+    return Estimate(us, max(times, key=times.__getitem__))
+
+
+def _overlapped(a: float, b: float) -> float:
+    return max(a, b) + _OVERLAP * min(a, b)
+
+
+def _latency(work: ThreadWork, scope: Scope, fit: Residency) -> float:
+    gpu, path = fit.gpu, work.path
+    waits = path.shuffles * gpu.shuffle_us + path.barriers * gpu.publish_us[scope - Scope.WARP]
+    # An inner loop waits for the loads of each of its iterations.
+    loads = path.misses * gpu.lookup_us + work.accesses * gpu.spill_us[0]
+    return path.instructions * gpu.dependent_us + waits + loads
+
+
+def _issue_us(work: ThreadWork, fit: Residency) -> float:
+    """Of one warp."""
+    gpu, problems = fit.gpu, fit.form.problems
+    reloads = (sum(fit.stashed) / VECTOR_WORDS + fit.spilled) * work.steps
+    instructions = work.shared + (work.instructions - work.shared) * problems + reloads
+    is_fetched = instructions / work.steps > gpu.cached_instructions
+    return instructions * (gpu.cycle_us + gpu.fetch_us * is_fetched)
+
+
+def _memory_us(work: ThreadWork, fit: Residency) -> float:
+    """For which one warp keeps the path to shared memory and the L1 cache busy."""
+    own = work.shuffles + _SHARED_WORD * work.shared_words + work.global_words / _GLOBAL_WORDS
+    common, private = fit.stashed
+    reloads = common * max(min(fit.threads / WARP, 1), _SHARED_WORD) + private
+    return (own * fit.form.problems + reloads * work.steps) * fit.gpu.cycle_us
+
+
+def _spills(work: ThreadWork, fit: Residency) -> float:
+    """Of one wave. Local memory has what the shared memory leaves of the L1 cache."""
+    gpu, threads = fit.gpu, fit.resident_blocks * fit.block
+    local = fit.spilled * WORD + work.local_bytes * fit.form.problems
+    room = gpu.l1_bytes - fit.resident_blocks * (fit.team_bytes + fit.stash_bytes)
+    traffic = fit.spilled * WORD * work.steps + work.local_traffic * fit.form.problems
+    if threads * local <= min(room, gpu.cached_local_bytes):
+        return fit.spilled * work.steps * max(gpu.spill_us[0], threads / WARP * gpu.cycle_us)
+    busy = min(ceil_div(fit.blocks, fit.resident_blocks), gpu.multiprocessors)
+    return max(traffic / WORD * gpu.spill_us[1], gpu.memory_us(traffic * threads * busy))
