@@ -94,17 +94,22 @@ def _workloads(rows):
 
 
 def _programs(rows):
+    has_rivals = any(results.is_valid(row) and results.rivals(row) for row in rows.values())
+
     def cells(row):
         seconds, memory = row.get("build_seconds"), row["peak_bytes"]
+        best = next((f"{_us(row, name)} ({name})" for name in results.rivals(row)), "")
         return (
             *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
             *(_target(row), row["kernels"], row["xla_loops"]),
             f"{seconds['jit']:.1f} / {seconds['jaxfuse']:.1f}" if seconds else "",
             f"{memory['jaxfuse'] / memory['jit']:.2f}x",
+            *[best] * has_rivals,
         )
 
     heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "kernels", "loops left to XLA"
-    return _by_workload((*heading, "compile s, `jax.jit` / jaxfuse", "peak memory"), rows, cells)
+    heading += "compile s, `jax.jit` / jaxfuse", "peak memory"
+    return _by_workload((*heading, *["best other route, µs"] * has_rivals), rows, cells)
 
 
 def _models(rows):

@@ -1,7 +1,8 @@
 """Checks each workload against jax.jit, then times both.
 
 Set JAX_COMPILATION_CACHE_DIR to spare later runs most of the compiling. For the family
-`programs`, install the `bench` extra and give `--jobs`.
+`programs`, install the `bench` extra and give `--jobs`. There `--rivals` adds only PyTorch's
+LSTM, GRU and CTC loss.
 """
 
 import contextlib
@@ -56,7 +57,7 @@ def parse(argv):
     parser = results.parser(__doc__)
     add = parser.add_argument
     add("filter", nargs="*", help="names or their parts, families (loop, programs, ...), or all")
-    add("--rivals", action="store_true", help="also torch.compile, cupy.fuse, and other JAX forms")
+    add("--rivals", action="store_true", help="also PyTorch, cupy.fuse, and other JAX forms")
     add("--profile", action="store_true", help="print each kernel's time on the device")
     add("--compile-times", action="store_true", help="also time cold compiles, one at a time")
     add("--skip", nargs="+", default=[], metavar="FILTER", help="leave these out")
