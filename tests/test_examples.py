@@ -16,6 +16,7 @@ EXAMPLES = [
     slow(path) if path.stem == "diffrax_sweep" else path
     for path in sorted((ROOT / "examples").glob("*.py"))
 ]
+LOOP_KERNELS = {"custom_cell": 2, "policy_rollouts": 1}  # as their docstrings promise
 
 # An example that configures JAX must do so before JAX starts, and must not affect other tests.
 NEEDS_OWN_PROCESS = re.compile(r"jax\.config\.update|os\.environ|jax\.distributed|jax\.set_mesh")
@@ -42,6 +43,10 @@ def test_example_runs(path, monkeypatch, capsys, launches, untimed):
         monkeypatch.setattr(sys, "argv", [str(path)])
         runpy.run_path(str(path), run_name="__main__")
         assert capsys.readouterr().out and launches
+        loops = {kernel.name for kernel in launches if any(plan.loops for plan in kernel.plans)}
+        assert len(loops) >= LOOP_KERNELS.get(path.stem, 0)
+    if "savefig" in text:
+        assert Path(f"{path.stem}.png").stat().st_size
 
 
 def run_page(page):
