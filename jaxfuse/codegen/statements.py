@@ -365,7 +365,7 @@ class For:
     unroll: int | None = None  # how often the compiler is to repeat the body; None: as it likes
     store_batch: int = 1  # how many runs of stores to gather, for a body of several steps
     pipelined: bool = False  # the loads that the body starts with are issued an iteration early
-    prefetch: int = 0  # and the L2 cache is asked for them so many iterations early
+    prefetch: int = 0  # the L2 cache is asked for them so many iterations early
 
 
 @dataclass(frozen=True)

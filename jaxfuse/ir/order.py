@@ -24,6 +24,7 @@ from jaxfuse.ir.plan import (
     Loop,
     Plan,
     Published,
+    Reduce,
     StepStart,
     Store,
     Value,
@@ -57,12 +58,11 @@ class Order:
                 self._enter(operand, step)
 
     @cached_property
-    def rounds(self) -> dict[Value, int]:
-        """For each value, the longest chain of published arrays that it has to wait for."""
-        found: dict[Value, int] = {}
+    def rounds(self) -> dict[Value, tuple[int, int]]:
+        """The longest chain of published arrays that each value waits for, and then of shuffles."""
+        found: dict[Value, tuple[int, int]] = {}
         for value in self._plan.values:
-            waits = (found[operand] + isinstance(operand, Published) for operand in value.operands)
-            found[value] = max(waits, default=0)
+            found[value] = max((_after(x, *found[x]) for x in value.operands), default=(0, 0))
         return found
 
     def effects(self, step: Step | None) -> Effects:
@@ -105,6 +105,12 @@ class Order:
         while step is not None and step not in value.axes:
             self._inputs[step][value] = None
             step = step.parent
+
+
+def _after(value: Value, barriers: int, shuffles: int) -> tuple[int, int]:
+    if isinstance(value, Published):
+        return barriers + 1, 0
+    return barriers, shuffles + isinstance(value, Reduce | AfterLoop)
 
 
 def rewritten_buffers(plan: Plan) -> set[Buffer]:

@@ -12,6 +12,7 @@ from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_below
 
 _REGISTER_GRAIN = 8  # a thread gets registers in multiples of it
+_ANY = 1 << 10  # steps
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for each block
 
 
@@ -24,6 +25,7 @@ class Residency:
     problems: int
     threads: int  # of a team
     state: int  # words, for each problem
+    streamed: int  # words that a step loads for each problem
     common_weights: int  # words that all problems have alike
     own_weights: int  # and those of each problem
     published_bytes: int  # of a team, for each problem
@@ -57,7 +59,12 @@ class Residency:
     def _wanted_registers(self) -> int:
         base, each = self.gpu.tuning.team_working_registers
         own = each + self.state + self.own_weights
-        return base + self.common_weights + self.form.problems * own
+        return base + self.common_weights + self.form.problems * own + self._load_registers
+
+    @property
+    def _load_registers(self) -> int:
+        """For this step's loads and the next one's, if those are few."""
+        return min(2 * self.streamed * self.form.problems, self.gpu.tuning.load_registers[0])
 
     def _most_registers(self, blocks: int) -> int:
         """Warps are dealt out to the schedulers, each of which has registers of its own."""
@@ -70,9 +77,11 @@ class Residency:
         return min(_rounded_up(self._wanted_registers, _REGISTER_GRAIN), self._most_registers(1))
 
     @property
-    def spare_registers(self) -> int:
-        """Those that a thread can take on top, with as many blocks resident."""
-        return self._most_registers(self.resident_blocks) - self.registers
+    def steps_ahead(self) -> int:
+        """Of how many a thread can hold the loads twice over, with as many blocks resident."""
+        spare = self._most_registers(self.resident_blocks) - self.registers
+        room = min(spare + self._load_registers, 3 * self.gpu.tuning.load_registers[1] // 2)
+        return room // (2 * self.streamed * self.form.problems) if self.streamed else _ANY
 
     @cached_property
     def stashed(self) -> tuple[int, int]:

@@ -23,6 +23,8 @@ from jaxfuse.launch.loops import branch_size
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
 
+_BANK_PADDING = 2  # times its size that the generator may take for a small array
+
 
 def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
     common, own = weights_of(plan)
@@ -33,6 +35,7 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
         extent_of(plan.lanes),
         extent_of(plan.row),
         state=_words(carries),
+        streamed=_streamed_words(plan),
         common_weights=_words(common),
         own_weights=_words(own),
         published_bytes=sum(buffer.nbytes for buffer in plan.shared_buffers),
@@ -46,7 +49,7 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
         cluster=form.blocks,
         steps=steps,
         unrolled=unrolled,
-        loads_ahead=2 * _streamed_words(plan, fit) <= gpu.tuning.load_registers[1],
+        loads_ahead=fit.steps_ahead > 0,
         prefetch_iterations=gpu.tuning.prefetch_iterations,
         branches=branch_size(plan, steps, gpu),
         stashed=tuple(n for n, value in enumerate(plan.values) if value in stashed),
@@ -85,25 +88,24 @@ def _words(values: Iterable[Value]) -> int:
     return sum(max(value.dtype.itemsize // WORD, 1) for value in values)
 
 
-def _streamed_words(plan: Plan, fit: Residency) -> int:
+def _streamed_words(plan: Plan) -> int:
     """What a thread loads for one step of the innermost scans."""
-    leaves: set[Step | None] = {loop.step for loop in plan.loops if not loop.condition}
-    leaves -= {loop.step.parent for loop in plan.loops if not (loop.is_phase or loop.reduces)}
+    loops = [loop for loop in plan.loops if not (loop.is_phase or loop.reduces)]
+    leaves: set[Step | None] = {loop.step for loop in loops if not loop.condition}
+    leaves -= {loop.step.parent for loop in loops}
     loads = (x for x in plan.accesses if isinstance(x, Load) and innermost_step(x.axes) in leaves)
-    return _words(loads) * fit.form.problems
+    return _words(loads)
 
 
 def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
     """Steps that publish to alternate arrays need no second barrier, and loads can run ahead."""
     gpu, tuning, problems = fit.gpu, fit.gpu.tuning, fit.form.problems
     if any((loop.is_phase and loop.step.extent > 1) or loop.reduces for loop in plan.loops):
-        by_instructions = float(tuning.unroll)  # of those inner loops, which are short
+        wanted = float(tuning.unroll)  # iterations of those inner loops, which are short
     else:
         stepping = sum(value.cost for value in plan.values if steps_in(value.axes))
         by_instructions = tuning.team_instructions / max(stepping * problems, 1)
-    spare = max(fit.spare_registers, tuning.load_registers[0] // 2)
-    by_registers = spare / max(2 * _streamed_words(plan, fit), 1)
+        wanted = min(tuning.team_unroll, by_instructions, max(fit.steps_ahead, 1))
     room = gpu.shared_bytes / fit.resident_blocks - fit.stash_bytes
-    by_memory = room / 1.25 / max(fit.team_bytes, 1)
-    by_code = tuning.code_budget / (code_size * problems)
-    return power_below(min(tuning.unroll, by_instructions, by_registers, by_memory, by_code))
+    by_memory = room / _BANK_PADDING / max(fit.team_bytes, 1)
+    return power_below(min(wanted, by_memory, tuning.code_budget / (code_size * problems)))

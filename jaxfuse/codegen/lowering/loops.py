@@ -131,6 +131,9 @@ class Loops:
         thread, builder = self.thread, self.builder
         is_main = loop.step not in self._outer and iterations > 1 and first == 0
         pipelined = is_main and self.schedule.loads_ahead
+        prefetch = (
+            self.schedule.prefetch_iterations if pipelined or (is_main and self.plan.team) else 0
+        )
         copies = self.schedule.steps if loop.step in self._parents else 1
         is_small = steps == 1 and copies * self.plan.instructions < SMALL_STEP
         with builder.loop(
@@ -141,10 +144,10 @@ class Loops:
             unroll=SMALL_STEP_UNROLL if is_small else 1,
             store_batch=min(steps, BATCH),
             pipelined=pipelined,
-            prefetch=self.schedule.prefetch_iterations,
+            prefetch=prefetch,
         ) as iteration:
             thread.steps[loop.step] = [iteration * steps + first + t for t in range(steps)]
-            if pipelined:
+            if pipelined or prefetch:
                 thread.load(self._streams.get(loop.step, ()), thread.points(range(steps)))
             self._begin(loop, carries)
             self._assign(carries, self._steps(loop, carries, steps))

@@ -5,7 +5,7 @@ the axes. Each access is of one element.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.lowering.branches import Column, LazyOperands
 from jaxfuse.codegen.lowering.builder import Builder, holds
 from jaxfuse.codegen.lowering.folding import folded
+from jaxfuse.codegen.lowering.ordering import with_fast_paths_together, with_shared_loads_used_up
 from jaxfuse.codegen.lowering.points import Point, Share
 from jaxfuse.codegen.lowering.shared_memory import SharedMemory
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
@@ -108,11 +109,17 @@ class Thread:
 
     def evaluate(self, roots: Iterable[Value], points: Sequence[Point]) -> None:
         pending = self.pending(roots, points)
-        for value in self._collectives(pending, points):
-            if isinstance(value, Published):
-                self._publish(value, points)
-            elif self._is_due(value, points):
-                self.finish(value, points)
+        for collectives in self._rounds(pending, points):
+            if self.is_in_team:
+                self._prepare(collectives, points)
+            for value in (value for value in collectives if self._is_due(value, points)):
+                if isinstance(value, Published):
+                    self._publish(value, points)
+                else:
+                    self.finish(value, points)
+        if self.is_in_team:
+            due = [value for value in pending if self._is_due(value, points)]
+            pending = with_shared_loads_used_up(with_fast_paths_together(due))
         loads = [value for value in reversed(pending) if isinstance(value, Load)]
         for value in pending:
             if isinstance(value, Load):
@@ -131,22 +138,26 @@ class Thread:
                 for point in todo:
                     self.bind(value, point, self._index(value, point))
 
-    def _collectives(self, pending: Sequence[Value], points: Sequence[Point]) -> list[Value]:
-        """Each after those that it needs, so that a long chain of them nests no calls.
+    def _rounds(self, pending: Sequence[Value], points: Sequence[Point]) -> Iterator[list[Value]]:
+        """The collectives, each after those that it needs, so that a long chain nests no calls.
 
         A team publishes all that it can before it reads any of that, so that one barrier will do.
         """
         roots = (value for value in pending if isinstance(value, Collective))
         needed = self.order.prerequisites(roots, lambda value: self._is_due(value, points))
         found: list[Value] = [value for value in needed if isinstance(value, Collective)]
-        return sorted(found, key=self.order.rounds.__getitem__) if self.is_in_team else found
+        key = self.order.rounds.__getitem__ if self.is_in_team else bool
+        return (list(alike) for _, alike in groupby(sorted(found, key=key), key))
+
+    def _prepare(self, collectives: Sequence[Value], points: Sequence[Point]) -> None:
+        """What those of one round exchange is computed together, as it has loads in common."""
+        exchanged = (value for value in collectives if not isinstance(value, AfterLoop))
+        self.evaluate([operand for value in exchanged for operand in value.operands], points)
 
     def _publish(self, published: Published, points: Sequence[Point]) -> None:
-        if todo := self.missing(published, points):
-            self.evaluate(published.operands, points)
-            for point in todo:
-                self.bind(published, point, self.shared.array(published.buffer, point))
-            self.store(published.stores, points, published)
+        for point in self.missing(published, points):
+            self.bind(published, point, self.shared.array(published.buffer, point))
+        self.store(published.stores, points, published)
 
     def _is_due(self, value: Value, points: Sequence[Point]) -> bool:
         return bool(self.missing(value, points))

@@ -14,7 +14,7 @@ def pipeline_loads(body: s.Body) -> s.Body:
     result: list[s.Statement] = []
     for statement in body:
         statement = s.with_bodies(statement, pipeline_loads)
-        if isinstance(statement, s.For) and statement.pipelined:
+        if isinstance(statement, s.For) and (statement.pipelined or statement.prefetch):
             result += _pipelined(statement)
         else:
             result.append(statement)
@@ -52,6 +52,9 @@ def _pipelined(loop: s.For) -> Iterator[s.Statement]:
     head: list[s.Statement] = []
     if loop.prefetch:
         head += for_iteration(counter + stride * loop.prefetch, lambda x: [*map(s.Prefetch, x)])
+    if not loop.pipelined:
+        yield replace(loop, body=[*head, *loop.body])
+        return
     head += (s.Let(load.target, variable) for load, variable in zip(loads, fetched, strict=True))
     head += for_iteration(counter + stride, fetch)
     yield from (s.Declare(variable, s.Zero(variable.type)) for variable in fetched)

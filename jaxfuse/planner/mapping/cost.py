@@ -33,7 +33,7 @@ def kernel_time(loop: LoopNode, phased: Phased, gpu: Gpu) -> Estimate:
     work, mapping = phased.work, phased.mapping
     if phased.obstacle:
         return Estimate(math.inf, phased.obstacle)
-    if work.code_size * mapping.team.form.problems > _code_budget(loop, gpu):
+    if work.code_size * mapping.team.form.problems**0.75 > _code_budget(loop, gpu):
         return Estimate(math.inf, Bound.CODE_SIZE)
     threads = extent_of(mapping.lanes) * mapping.team.threads
     if work.local_bytes > LOCAL_BYTES and threads * work.local_bytes > _most_scratch(phased):
@@ -124,6 +124,10 @@ def moved_time(version: Version, gpu: Gpu) -> float:
     us += sum(_scatter_time(node, gpu) for node in nodes if node.kind == "scatter-add")
     # For a recheck the host reads a predicate, as it does for a step of a while loop.
     return us + gpu.readback_us * sum(node.kind == kinds.RECHECK for node in nodes)
+
+
+def streaming_time(loop: LoopNode, gpu: Gpu) -> float:
+    return gpu.memory_us(_bytes({*loop.xs.values(), *(y.whole for y in loop.ys)}))
 
 
 def xla_time(nest: LoopNode, facts: Facts, gpu: Gpu) -> float:

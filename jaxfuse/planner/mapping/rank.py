@@ -20,7 +20,7 @@ from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.candidates import FEW, candidates
-from jaxfuse.planner.mapping.cost import kernel_time, moved_time
+from jaxfuse.planner.mapping.cost import kernel_time, moved_time, streaming_time
 from jaxfuse.planner.mapping.mapping import MappedLoop, Mapping, faults_in
 from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
 from jaxfuse.planner.mapping.team_cost import may_gain_by_inner_loops
@@ -38,11 +38,18 @@ class Option:
     phased: Phased
     estimate: Estimate
     added_memory: float  # by its version, as a share of what the loop as written keeps
+    moved_us: float  # the part of the estimate that is for nodes outside the loop
+    streaming_us: float  # to move its `xs` and `ys`, which a kernel does as it computes
 
     @property
     def price(self) -> float:
-        """Its time, which counts double if it takes much more memory."""
-        return self.estimate.us * (2 if self.added_memory > limits.LEAN_MEMORY else 1)
+        """What ranks it among the others. Its time counts double if it takes much more memory."""
+        us = math.hypot(self.estimate.us - self.moved_us, self.streaming_us) + self.moved_us
+        return us * self.surcharge
+
+    @property
+    def surcharge(self) -> int:
+        return 2 if self.added_memory > limits.LEAN_MEMORY else 1
 
     def mapped(self) -> Version:
         """Its version, with the mapping attached to the loop."""
@@ -70,7 +77,7 @@ def _flag_for_each_lane(mapping: Mapping) -> Var:
 
 def options(version: Version, facts: Facts, gpu: Gpu, added_memory: float = 0) -> Iterator[Option]:
     loop = version.loop
-    around = moved_time(version, gpu)
+    moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
     settled: set[Team] = set()
     for mapping in (x for x in candidates(loop, facts, gpu) if x.team not in settled):
         phased = cut_into_phases(loop, facts, mapping)
@@ -79,9 +86,8 @@ def options(version: Version, facts: Facts, gpu: Gpu, added_memory: float = 0) -
             settled.add(mapping.team)
         for each in _with_more_problems(loop, phased, gpu):
             estimate = kernel_time(loop, each, gpu)
-            yield Option(
-                version, facts, each, replace(estimate, us=estimate.us + around), added_memory
-            )
+            estimate = replace(estimate, us=estimate.us + moved)
+            yield Option(version, facts, each, estimate, added_memory, moved, streaming)
 
 
 def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:
@@ -100,7 +106,7 @@ def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Ph
 def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
     """The fastest, or why XLA's loop is no slower. A tie goes to the one with more threads."""
     best = min(listed, key=lambda o: (o.price, o.estimate.bound.value, -o.phased.mapping.size))
-    if best.price <= xla_us:
+    if best.estimate.us * best.surcharge <= xla_us:
         return best
     nearest = Miss(best.phased.mapping.team.scope, best.estimate.bound, best.estimate.us, xla_us)
     otherwise = Cause.STEP_TOO_LARGE if math.isinf(best.estimate.us) else Cause.NO_FASTER

@@ -18,7 +18,6 @@ from jaxfuse.planner.refusal import Bound, Estimate
 
 _OVERLAP = 0.5  # of the lesser of two bounds, the part that still adds to the greater
 _SHARED_WORD = 0.5  # cycles, for a word that all threads of a warp read, mostly as a broadcast
-_GLOBAL_WORDS = 16  # that pass between the caches in a cycle
 
 
 def residency_of(phased: Phased, gpu: Gpu) -> Residency:
@@ -29,6 +28,7 @@ def residency_of(phased: Phased, gpu: Gpu) -> Residency:
         extent_of(phased.mapping.lanes),
         team.threads,
         state=work.registers.total() - work.invariant_words + work.phase_words,
+        streamed=math.ceil(work.streamed / work.steps),
         common_weights=work.common_words,
         own_weights=work.invariant_words - work.common_words,
         published_bytes=work.published_bytes,
@@ -54,6 +54,9 @@ def team_time(phased: Phased, gpu: Gpu) -> Estimate:
         Bound.SPILLS: waves * _spills(work, fit),
     }
     us = _overlapped(times[Bound.LATENCY], times[Bound.THROUGHPUT]) + times[Bound.SPILLS]
+    us += gpu.memory_us(
+        work.wasted_words * WORD * fit.blocks * fit.block / WARP * fit.form.problems
+    )
     return Estimate(us, max(times, key=times.__getitem__))
 
 
@@ -66,7 +69,11 @@ def _latency(work: ThreadWork, scope: Scope, fit: Residency) -> float:
     waits = path.shuffles * gpu.shuffle_us + path.barriers * gpu.publish_us[scope - Scope.WARP]
     # An inner loop waits for the loads of each of its iterations.
     loads = path.misses * gpu.lookup_us + work.accesses * gpu.spill_us[0]
-    return path.instructions * gpu.dependent_us + waits + loads
+    us = path.instructions * gpu.dependent_us + waits + loads
+    if not work.streamed:
+        return us
+    wait = work.steps * gpu.cache_miss_us
+    return max(us, wait / min(fit.steps_ahead, gpu.tuning.unroll)) if fit.steps_ahead else us + wait
 
 
 def _issue_us(work: ThreadWork, fit: Residency) -> float:
@@ -80,9 +87,9 @@ def _issue_us(work: ThreadWork, fit: Residency) -> float:
 
 def _memory_us(work: ThreadWork, fit: Residency) -> float:
     """For which one warp keeps the path to shared memory and the L1 cache busy."""
-    own = work.shuffles + _SHARED_WORD * work.shared_words + work.global_words / _GLOBAL_WORDS
+    own = work.shuffles + _SHARED_WORD * work.shared_words + work.cache_cycles
     common, private = fit.stashed
-    reloads = common * max(min(fit.threads / WARP, 1), _SHARED_WORD) + private
+    reloads = common + private
     return (own * fit.form.problems + reloads * work.steps) * fit.gpu.cycle_us
 
 

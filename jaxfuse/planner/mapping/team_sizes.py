@@ -30,7 +30,8 @@ class _Problem:
     state: Sequence[Dimension]  # the long dimensions of its largest carry, in order
     longest: int  # dimension of any array
     points: int  # of the largest domain, with the terms of a reduction
-    words: int  # of the weights of its products, and of its state
+    carried: int  # words
+    weights: int  # words, of its products
     has_products: bool  # or other reductions with many results
 
 
@@ -41,17 +42,19 @@ def teams_for(
     problem = _problem(loop, facts, lanes, extents)
     if problem.longest < LONG:
         return []
+    words = problem.carried + problem.weights
     filling = gpu.multiprocessors * gpu.busy_threads / math.prod(extents)
     most = problem.points / _FEWEST_POINTS if problem.has_products else problem.points
-    guess = min(max(filling, problem.words / _HELD_WORDS, WARP // 2), most, LARGEST_BLOCK // 2)
+    guess = min(max(filling, words / _HELD_WORDS, WARP // 2), most, LARGEST_BLOCK // 2)
     sizes = [1 << n for n in range(1, LARGEST_BLOCK.bit_length()) if 1 << n < 2 * most]
     sizes.sort(key=lambda threads: abs(math.log2(threads / guess) + 0.6))
     forms = [(threads, 1) for threads in sizes[: limits.TEAM_SIZES]]
-    if problem.words * WORD > gpu.shared_bytes:
+    if words * WORD > gpu.shared_bytes:
         clusters = (1 << n for n in range(1, gpu.largest_cluster.bit_length()))
         forms[:0] = [(blocks * _CLUSTER_BLOCK, blocks) for blocks in clusters]
-    held = math.prod(found.extent for found in problem.state)
-    forms = [(threads, blocks) for threads, blocks in forms if held <= threads * MOST_REGISTERS]
+    forms = [
+        (n, b) for n, b in forms if problem.carried < min(n * MOST_REGISTERS, b * gpu.registers)
+    ]
     shapes = {(*shape, b): None for n, b in forms for shape in _shapes(problem, n, b)}
     affordable = max(limits.TEAM_VISITS // sum(1 for _ in loop.operations()), 2)
     return [_team(problem, *shape) for shape in list(shapes)[:affordable]]
@@ -75,6 +78,9 @@ def _problem(
     def size(var: Var) -> int:
         return math.prod(found.extent for found in own(var))
 
+    def words(var: Var) -> int:
+        return size(var) * ceil_div(var.dtype.itemsize, WORD)
+
     nodes = list(loop.operations())
     rewritten = [c.current for each in loop.nest() for c in each.carries if c not in facts.slices]
     computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
@@ -85,7 +91,8 @@ def _problem(
         state=[found for found in own(widest) if found.extent >= LONG] if widest else [],
         longest=max((d.extent for var in (*rewritten, *computed) for d in own(var)), default=1),
         points=max((size(n.output) * max(terms_of(n), 1) for n in nodes), default=1),
-        words=sum(map(size, (*weights, *rewritten))),
+        carried=sum(map(words, rewritten)),
+        weights=sum(map(words, weights)),
         has_products=bool(products),
     )
 

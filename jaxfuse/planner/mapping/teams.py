@@ -8,7 +8,7 @@ neighbours add up their sums by shuffles.
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -92,8 +92,13 @@ class Cyclic:
         return thread, (turn * self.width + within).recombined()
 
     def own_slot(self, element: Affine) -> Affine | None:
-        thread, slot = self.locate(element)
-        return slot if thread == self.side.index else None
+        return _own_slot(self, element) if self.side.axes[-1] in element.terms else None
+
+
+@lru_cache(maxsize=1024)  # the arrays of a body are asked for at the same few places
+def _own_slot(dealt: Cyclic, element: Affine) -> Affine | None:
+    thread, slot = dealt.locate(element)
+    return slot if thread == dealt.side.index else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from collections.abc import Mapping as Table
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step
 from jaxfuse.ir.code_size import ACCESS_SIZE, value_size
+from jaxfuse.ir.dtypes import F64
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.ops import OPS
@@ -26,6 +27,7 @@ from jaxfuse.ir.plan import (
     extent_of,
     postorder,
 )
+from jaxfuse.ir.powers import power_below
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement
@@ -35,7 +37,7 @@ from jaxfuse.planner.rules import RULES, family_of
 INNER_WHILE_STEPS = 4
 _PICK = 2  # instructions for each register that a computed index could mean
 _LITERAL_NODES = 8
-_SECTOR_WORDS = 8
+_SECTOR_WORDS, _LINE_WORDS = 8, 32
 
 
 class Path(NamedTuple):
@@ -68,7 +70,9 @@ class ThreadWork:
     local_traffic: float = 0  # bytes
     shuffles: float = 0
     shared_words: float = 0  # that are written to shared memory or read from it
-    global_words: float = 0  # that its whole warp moves, with the unused rest of each sector
+    cache_cycles: float = 0  # for which the accesses of its whole warp keep the L1 cache busy
+    wasted_words: float = 0  # the unused rest of each sector that its warp stores to
+    doubles: float = 0  # instructions on float64
     path: Path = field(default_factory=Path)  # the critical one
     # The words that are kept in registers from step to step, by how many steps they last.
     registers: Counter[int] = field(default_factory=Counter)
@@ -177,7 +181,8 @@ class Tally:
 
     def accesses(self, placement: Placement, position: Position, around: frozenset[Axis]) -> None:
         if placement.storage in (Storage.LOCAL, Storage.GLOBAL):
-            self._access(placement.storage, position, axes_of(position) | around)
+            axes = axes_of(position) | around
+            self._access(placement.storage, position, axes, placement.shape, is_store=True)
 
     def reads(self, placement: Placement, position: Position, around: frozenset[Axis]) -> None:
         """One of the thread's own elements."""
@@ -196,7 +201,7 @@ class Tally:
         for position in positions:
             axes = axes_of(position)
             if any(isinstance(axis, Step) for axis in axes):
-                self._access(Storage.GLOBAL, position, axes)
+                self._access(Storage.GLOBAL, position, axes, var.shape)
                 self._work.streamed += 0 if self._is_in_phase(axes) else self.points(axes)
                 copies += self._copies(axes)
                 reads += self.points(axes) * self._team.threads
@@ -216,7 +221,14 @@ class Tally:
         self._work.common_words += kept * _words(var) * is_common
         self._work.operands[var] = OperandUse(copies + fixed, reads)
 
-    def _access(self, storage: Storage, position: Position, axes: frozenset[Axis]) -> None:
+    def _access(
+        self,
+        storage: Storage,
+        position: Position,
+        axes: frozenset[Axis],
+        shape: Sequence[int] = (),
+        is_store: bool = False,
+    ) -> None:
         runs, work = self.points(axes), self._work
         self._add(axes, ACCESS_SIZE, 1)
         in_phase = self._is_in_phase(axes)
@@ -226,14 +238,29 @@ class Tally:
             work.local_traffic += runs * WORD
         elif in_phase and not axes.isdisjoint(self._lanes):
             work.scattered += runs
-        work.global_words += runs * (WARP if storage is Storage.LOCAL else self._touched(position))
+        if storage is Storage.LOCAL:
+            work.cache_cycles += runs
+            return
+        lines, sectors, words = self._footprint(position, shape)
+        work.cache_cycles += runs * max(lines, sectors / 2)
+        work.wasted_words += runs * (sectors * _SECTOR_WORDS - words) * is_store
 
-    def _touched(self, position: Position) -> float:
-        """The words of the sectors that a warp touches, for each element of one of its threads."""
-        apart = math.prod(self._in_warp.get(axis, 1) for axis in axes_of(position))
+    def _footprint(self, position: Position, shape: Sequence[int]) -> tuple[float, float, float]:
+        """The cache lines, sectors and words of a warp's access, for each element of a thread."""
+        threads = math.prod(self._in_warp.get(axis, 1) for axis in axes_of(position))
         last = next((c for c in reversed(position) if c != ZERO), ZERO)
-        run = math.prod(self._in_warp.get(axis) or self._copies(axis.axes) for axis in last.axes)
-        return apart * max(_SECTOR_WORDS / run, 1)
+        strides = {a: abs(c) for a, c in last.terms.items() if isinstance(a, Axis)}
+        abreast = math.prod(self._in_warp.get(axis, 1) for axis in strides)
+        stride = min(
+            (c for axis, c in strides.items() if self._in_warp.get(axis, 1) > 1), default=0
+        )
+        own = stride or self._copies(last.axes)
+        length = next((n for n in reversed(shape) if n > 1), 1)
+        width = math.gcd(power_below(own), length, VECTOR_WORDS)
+        span = (abreast - 1) * stride + width
+        rows = threads / abreast / width
+        sectors = min(math.ceil(span / _SECTOR_WORDS), abreast)
+        return rows * math.ceil(span / _LINE_WORDS), rows * sectors, threads
 
     def _is_in_phase(self, axes: frozenset[Axis]) -> bool:
         return any(isinstance(axis, Step) and axis not in self._steps for axis in axes)
@@ -247,6 +274,8 @@ class Tally:
                     folded.add(value)
                 elif not chooses:
                     self._add(value.axes, value_size(value), value.cost)
+                    if F64 in (value.dtype, value.arguments[-1].dtype):
+                        self._work.doubles += value.cost * self.points(value.axes)
                     if value.axes.isdisjoint(self._lanes):
                         self._work.shared += value.cost * self.points(value.axes)
             elif isinstance(value, Const) or (
