@@ -1,5 +1,6 @@
 """The pictures in the README and the docs."""
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -55,6 +56,36 @@ def sweeps(run, names, path):
         _speedup_axis(axes)
         if rows:
             axes.legend(frameon=False, fontsize=8)
+    figure.suptitle(run["device"], x=0.01, ha="left")
+    figure.savefig(path, dpi=130)
+
+
+def mappings(run, path):
+    """For each loop, the speed-up over its width, and how the chosen mapping did against others."""
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    valid = [row for row in run["rows"].values() if results.is_valid(row)]
+    loops = list(dict.fromkeys(row["loop"] for row in valid))
+    *panels, regrets = figure.subplots(1, len(loops) + 1)
+    for axes, loop, color in zip(panels, loops, COLORS, strict=False):
+        rows = [row for row in valid if row["loop"] == loop]
+        counts = sorted({row["problems"] for row in rows})
+        for number, problems in enumerate(counts):
+            curve = sorted(
+                (r["width"], results.speedup(r)) for r in rows if r["problems"] == problems
+            )
+            shade = colormaps["viridis"](0.9 * number / max(len(counts) - 1, 1))
+            axes.plot(*zip(*curve), "o-", color=shade, markersize=4, label=f"{problems:,}")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.set(xlabel="width", title=loop.upper())
+        _speedup_axis(axes)
+        regrets.plot(
+            sorted(map(results.regret, rows)), "o", color=color, markersize=3, label=loop.upper()
+        )
+    panels[0].legend(title="problems", frameon=False, fontsize=8, ncols=2)
+    regrets.set(xlabel="points, in order", ylabel="chosen mapping over the fastest")
+    regrets.spines[["top", "right"]].set_visible(False)
+    regrets.legend(frameon=False, fontsize=8)
     figure.suptitle(run["device"], x=0.01, ha="left")
     figure.savefig(path, dpi=130)
 

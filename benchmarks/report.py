@@ -197,6 +197,8 @@ def main(argv=None):
     if "sweeps" in runs:
         charts.sweeps(runs["sweeps"], ("lanes", "steps"), images / "loop_sweeps.png")
         charts.sweeps(runs["sweeps"], ("length", "rows"), images / "row_sweeps.png")
+    if "mappings" in runs:
+        charts.mappings(runs["mappings"], images / "team_sweeps.png")
     for page in options.docs.glob("*.md"):
         page.write_text(fill(page.read_text(), tables(runs)))
 

@@ -61,6 +61,11 @@ def speedup(row, of="jaxfuse", over="jit"):
     return row["times"][over]["us"] / row["times"][of]["us"]
 
 
+def regret(row):
+    """How many times as long jaxfuse took as the fastest variant of all."""
+    return row["times"]["jaxfuse"]["us"] / min(each["us"] for each in row["times"].values())
+
+
 def rivals(row):
     """The other routes that gave the right result, the fastest first."""
     names = [name for name, check in row["checks"].items() if check["ok"]]

@@ -37,10 +37,10 @@ class Gpu:
     instructions_per_us: float = 3e7  # of all threads together
     instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself
     fetch_us: float = 4e-4  # that each adds, in a step that outgrows the instruction cache
-    cycle_us: float = 5.7e-4
-    dependent_us: float = 1.8e-3  # of an instruction that needs the result of the one before
-    shuffle_us: float = 1.4e-2  # that a thread waits for another's value
-    publish_us: tuple[float, float, float] = (3e-2, 5e-2, 0.6)  # in a warp, a block, a cluster
+    cycle_us: float = 5e-4
+    dependent_us: float = 1.6e-3  # of an instruction that needs the result of the one before
+    shuffle_us: float = 1e-2  # that a thread waits for another's value
+    publish_us: tuple[float, float, float] = (2e-2, 3e-2, 0.65)  # in a warp, a block, a cluster
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
     cache_miss_us: float = 0.5  # for a value from device memory
     lookup_us: float = 0.25  # likewise, where some are in the L2 cache and nothing else waits

@@ -66,6 +66,9 @@ class Schedule:
     lanes: Spread
     row: Spread = Spread()
     lanes_adjacent: bool = False  # neighbouring threads take neighbouring lanes, not row points
+    # Two teams of a warp take turns thread by thread. Shared memory serves a wide load twice as
+    # fast if neighbouring threads ask for the same address, as they then do for a stashed weight.
+    paired: bool = False
     cluster: int = 1  # blocks that share a row
     steps: int = 1  # of an innermost loop, in one unrolled iteration
     unrolled: frozenset[Step] = frozenset()  # the inner loops that are unrolled wholly

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.gpu import WARP, WORD, Gpu
 from jaxfuse.ir.plan import (
     Apply,
     Const,
@@ -46,6 +46,7 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
     return Schedule(
         Spread(runs, fit.form.problems, threads=fit.teams_in_block),
         team_row(plan, form),
+        paired=fit.threads < WARP and fit.stashed[0] > 0 and not plan.diverges,
         cluster=form.blocks,
         steps=steps,
         unrolled=unrolled,

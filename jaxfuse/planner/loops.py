@@ -81,10 +81,11 @@ def map_loop(
     must_sink = target.may_fall_back and any(found.estimate.us <= xla_us for found in listed)
     if (refusal := _refusal_in(plain)) and not listed:
         return refusal
-    best = choose(listed if refusal or must_sink else [*options_for(plain), *listed], xla_us)
+    listed = listed if refusal or must_sink else [*options_for(plain), *listed]
+    best = choose(listed, xla_us)
     if isinstance(best, Refusal):
         return best
-    return _with_lesser_loops(best.mapped(), xla_us - best.estimate.us, gpu)
+    return _with_lesser_loops(best.mapped(listed, xla_us), xla_us - best.estimate.us, gpu)
 
 
 def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version | Refusal:
@@ -92,10 +93,11 @@ def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version |
     nodes = list(version.nodes)
     for number, node in enumerate(nodes):
         if type(node) is LoopNode:
-            best = choose(options(Version((node,), node, ()), analyse(node), gpu), 3 * spare_us)
+            listed = list(options(Version((node,), node, ()), analyse(node), gpu))
+            best = choose(listed, 3 * spare_us)
             if isinstance(best, Refusal):
                 return best
-            nodes[number] = best.mapped().loop
+            nodes[number] = best.mapped(listed, spare_us).loop
     return replace(version, nodes=tuple(nodes))
 
 

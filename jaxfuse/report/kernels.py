@@ -9,10 +9,13 @@ from jaxfuse.ir.keys import kernel_key
 from jaxfuse.ir.plan import Apply, Buffer, Kernel, Partial, Reduce, extent_of
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch.choose import choose_schedules
+from jaxfuse.launch.schedule import Schedule
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.rules import MOVES, family_of
 from jaxfuse.planner.sequence.steps import KernelStep
+from jaxfuse.report.mappings import storage_words, team_words
 from jaxfuse.report.records import KernelReport, Launch
 
 
@@ -21,13 +24,14 @@ class Describer:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._generated: dict[Hashable, tuple[Launch, str, str]] = {}
+        self._generated: dict[Hashable, tuple[Launch, str, Schedule, str]] = {}
 
     def describe(self, step: KernelStep, inside: str) -> KernelReport:
         kernel, key = step.kernel, kernel_key(step.kernel)
         if key not in self._generated:
             self._generated[key] = (*self._generate(kernel), format_kernel(kernel))
-        launch, source, plan = self._generated[key]
+        launch, source, schedule, plan = self._generated[key]
+        loop = next((node for node in step.nodes if isinstance(node, MappedLoop)), None)
         moved = _bytes_moved(kernel)
         return KernelReport(
             name=kernel.name,
@@ -42,9 +46,11 @@ class Describer:
             inside=inside,
             plan=plan,
             source=source,
+            team=team_words(loop) if loop else "",
+            storage=storage_words(loop, kernel.plans[0], schedule) if loop else "",
         )
 
-    def _generate(self, kernel: Kernel) -> tuple[Launch, str]:
+    def _generate(self, kernel: Kernel) -> tuple[Launch, str, Schedule]:
         schedules = choose_schedules(kernel, self.gpu)
         code = generate(kernel, schedules)
         counts = Counter(schedule.describe() for schedule in schedules)
@@ -55,7 +61,7 @@ class Describer:
             index_bits=max(s.index_bits for s in schedules),
             schedule="\n".join(text + f" ({n} plans)" * (n > 1) for text, n in counts.items()),
         )
-        return launch, code.source
+        return launch, code.source, schedules[0]
 
 
 def _type_of(var: Var) -> str:

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from jaxfuse import compat
-from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.refusal import Bound, Cause, Miss, Refusal
 from jaxfuse.planner.setting import Target
 from jaxfuse.report.advice import advice_for
+from jaxfuse.report.mappings import TEAMS
 
 _WORDS = {
     Cause.EFFECTS: "it has effects",
@@ -60,18 +60,12 @@ _WORDS = {
     Cause.COUPLED_LANES: "it mixes {extent} values, which so belong to one problem",
     Cause.NO_FASTER: "no kernel would be faster",
 }
-TEAMS = {
-    Scope.THREAD: "a thread",
-    Scope.WARP: "a warp or a part of one",
-    Scope.BLOCK: "a block",
-    Scope.CLUSTER: "a cluster",
-}
 _BOUNDS = {
     Bound.CODE_SIZE: "its code would take too long to compile",
     Bound.LOCAL_MEMORY: "its arrays would take more memory than they do in XLA",
     Bound.SHARED_MEMORY: "its arrays would not fit in shared memory",
     Bound.CROSSES_LANES: "a thread would need the state of another",
-    Bound.LATENCY: "one thread would do work that XLA spreads over many",
+    Bound.LATENCY: "few threads would do work that XLA spreads over many",
     Bound.THROUGHPUT: "its lanes would repeat work that XLA does once or on tensor cores",
     Bound.SPILLS: "each would keep more values than fit in registers",
 }

@@ -30,6 +30,8 @@ class KernelReport:
     inside: str  # the nearest loop, branch or call around it that XLA runs, or ""
     plan: str = field(repr=False)
     source: str = field(repr=False)
+    team: str = ""  # of a loop: the threads of each problem, and the estimates that chose them
+    storage: str = ""  # likewise, where its arrays live
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ def _details(group: Sequence[KernelReport]) -> Iterator[str]:
         "memory": f"{size(kernel.bytes_moved)} moved, {size(kernel.bytes_saved)} saved",
         "launch": f"{_count(launch.grid, 'block')} of {_count(launch.block, 'thread')}, "
         f"vector width {launch.vector_width}",
+        "team": kernel.team,
+        "storage": kernel.storage,
         "schedule": schedules[0] + f"; and {len(schedules) - 1} more" * (len(schedules) > 1),
     }
     yield kernel.name + f", {len(group)} times" * (len(group) > 1)

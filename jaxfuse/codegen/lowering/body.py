@@ -320,7 +320,8 @@ class _Body:
 
     def _within_warp(self, total: s.Variable, reduction: Reduce) -> s.Operand:
         over, op, dtype = reduction.over, reduction.monoid.op, reduction.dtype
-        shape = extent_of(over), stride_in(self.plan.row, over), self.schedule.threads
+        stride = stride_in(self.plan.row, over) * (2 if self.schedule.paired else 1)
+        shape = extent_of(over), stride, self.schedule.threads
         converged = converged_threads(self.plan, self.schedule)
         return self.builder.let(dtype, s.Exchange((total,), op, dtype, *shape, converged=converged))
 

@@ -99,6 +99,10 @@ def shares_of(schedule: Schedule, builder: Builder, resized: Spread | None) -> t
     )
     if schedule.lanes_adjacent:
         row_thread, lane_thread = divmod(thread, lanes.threads)
+    elif schedule.paired:
+        pairs, second = divmod(thread, 2)
+        pair, row_thread = divmod(pairs, row.threads)
+        lane_thread = pair * 2 + second
     else:
         lane_thread, row_thread = divmod(thread, row.threads)
     block = Affine.of(builder.given("block", LARGEST_INDEX if resized else schedule.blocks - 1))

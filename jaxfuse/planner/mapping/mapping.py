@@ -12,13 +12,14 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from jaxfuse.ir.affine import Affine, Axis, Position, along
-from jaxfuse.ir.hierarchy import Storage
+from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.plan import axes_of, extent_of
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.teams import Cyclic, Side, Team
+from jaxfuse.planner.refusal import Estimate
 from jaxfuse.planner.rules.reductions import Reduction
 
 T = TypeVar("T")
@@ -166,9 +167,19 @@ class OperandUse:
     reads: int = 0  # in the course of the loop, less those that wait in registers
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """Why a loop got its mapping."""
+
+    chosen: Estimate
+    other_teams: Table[Scope, Estimate]  # the best of each kind
+    xla_us: float
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class MappedLoop(LoopNode):
     mapping: Mapping
+    ranking: Ranking
     operand_uses: Table[Var, OperandUse]
 
     @property

@@ -21,7 +21,7 @@ from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.candidates import FEW, candidates
 from jaxfuse.planner.mapping.cost import kernel_time, moved_time, streaming_time
-from jaxfuse.planner.mapping.mapping import MappedLoop, Mapping, faults_in
+from jaxfuse.planner.mapping.mapping import MappedLoop, Mapping, Ranking, faults_in
 from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
 from jaxfuse.planner.mapping.team_cost import may_gain_by_inner_loops
 from jaxfuse.planner.mapping.teams import Team
@@ -51,12 +51,16 @@ class Option:
     def surcharge(self) -> int:
         return 2 if self.added_memory > limits.LEAN_MEMORY else 1
 
-    def mapped(self) -> Version:
+    def mapped(self, listed: Iterable["Option"], xla_us: float) -> Version:
         """Its version, with the mapping attached to the loop."""
         loop, phased = self.version.loop, self.phased
         parts = {field.name: getattr(loop, field.name) for field in fields(loop)}
         if loop.has_traps:
             parts["outputs"] += (_flag_for_each_lane(phased.mapping),)
+        slowest_first = sorted(listed, key=lambda option: -option.price)
+        best = {option.phased.mapping.team.scope: option.estimate for option in slowest_first}
+        others = {scope: best[scope] for scope in sorted(best.keys() - {phased.mapping.team.scope})}
+        parts["ranking"] = Ranking(self.estimate, others, xla_us)
         mapped = MappedLoop(**parts, mapping=phased.mapping, operand_uses=phased.work.operands)
         nodes = tuple(mapped if node is loop else node for node in self.version.nodes)
         return replace(self.version, nodes=nodes, loop=mapped)

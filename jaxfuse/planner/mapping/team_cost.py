@@ -16,8 +16,14 @@ from jaxfuse.planner.mapping.phases import Phased
 from jaxfuse.planner.mapping.work import ThreadWork
 from jaxfuse.planner.refusal import Bound, Estimate
 
-_OVERLAP = 0.5  # of the lesser of two bounds, the part that still adds to the greater
-_SHARED_WORD = 0.5  # cycles, for a word that all threads of a warp read, mostly as a broadcast
+# These were fitted to the times of some hundreds of mappings.
+_OVERLAP = 0.75  # of the lesser of two bounds, the part that still adds to the greater
+_SHARED_WORD = 0.4  # cycles, for a word that all threads of a warp read, mostly as a broadcast
+_CACHE_LINE = 1.5  # cycles, for each that a warp's access touches
+_DOUBLE = 3.0  # cycles that an instruction on float64 takes on top, with the conversions around it
+_INNER_ACCESS_US = 0.02  # that an inner loop waits for a load, which it cannot issue ahead
+_STREAM_US = 0.45  # that an unrolled iteration waits for its `xs`
+_FETCH_US = 1e-3  # for each instruction of a step that outgrows the instruction cache
 
 
 def residency_of(phased: Phased, gpu: Gpu) -> Residency:
@@ -68,28 +74,33 @@ def _latency(work: ThreadWork, scope: Scope, fit: Residency) -> float:
     gpu, path = fit.gpu, work.path
     waits = path.shuffles * gpu.shuffle_us + path.barriers * gpu.publish_us[scope - Scope.WARP]
     # An inner loop waits for the loads of each of its iterations.
-    loads = path.misses * gpu.lookup_us + work.accesses * gpu.spill_us[0]
+    loads = path.misses * gpu.lookup_us + work.accesses * _INNER_ACCESS_US
     us = path.instructions * gpu.dependent_us + waits + loads
+    if (instructions := _instructions(work, fit)) / work.steps > gpu.cached_instructions:
+        us += instructions * _FETCH_US
     if not work.streamed:
         return us
-    wait = work.steps * gpu.cache_miss_us
+    wait = work.steps * _STREAM_US
     return max(us, wait / min(fit.steps_ahead, gpu.tuning.unroll)) if fit.steps_ahead else us + wait
+
+
+def _instructions(work: ThreadWork, fit: Residency) -> float:
+    reloads = (sum(fit.stashed) / VECTOR_WORDS + fit.spilled) * work.steps
+    return work.shared + (work.instructions - work.shared) * fit.form.problems + reloads
 
 
 def _issue_us(work: ThreadWork, fit: Residency) -> float:
     """Of one warp."""
-    gpu, problems = fit.gpu, fit.form.problems
-    reloads = (sum(fit.stashed) / VECTOR_WORDS + fit.spilled) * work.steps
-    instructions = work.shared + (work.instructions - work.shared) * problems + reloads
-    is_fetched = instructions / work.steps > gpu.cached_instructions
-    return instructions * (gpu.cycle_us + gpu.fetch_us * is_fetched)
+    doubles = _DOUBLE * work.doubles * fit.form.problems
+    return (_instructions(work, fit) + doubles) * fit.gpu.cycle_us
 
 
 def _memory_us(work: ThreadWork, fit: Residency) -> float:
     """For which one warp keeps the path to shared memory and the L1 cache busy."""
-    own = work.shuffles + _SHARED_WORD * work.shared_words + work.cache_cycles
+    own = work.shuffles + _SHARED_WORD * work.shared_words
+    own += _CACHE_LINE * work.cache_cycles
     common, private = fit.stashed
-    reloads = common + private
+    reloads = common * (_SHARED_WORD if fit.threads < WARP else 1) + private
     return (own * fit.form.problems + reloads * work.steps) * fit.gpu.cycle_us
 
 

@@ -128,9 +128,9 @@ def _mapped(loop: LoopNode, region: Region, results: Sequence[Var], gpu: Gpu) ->
     if (dimensions := _dimensions(loop, region, results)) is None:
         return None
     facts = replace(analyse(loop), dimensions=dimensions)
-    listed = options(Version((loop,), loop, loop.outputs), facts, gpu)
-    best = min(listed, key=lambda option: option.estimate.us)
-    return best.mapped().loop if best.estimate.us <= xla_time(loop, facts, gpu) else None
+    listed = list(options(Version((loop,), loop, loop.outputs), facts, gpu))
+    best, xla_us = min(listed, key=lambda option: option.estimate.us), xla_time(loop, facts, gpu)
+    return best.mapped(listed, xla_us).loop if best.estimate.us <= xla_us else None
 
 
 def _dimensions(loop: LoopNode, region: Region, results: Sequence[Var]) -> Dimensions | None:

@@ -1,0 +1,87 @@
+"""Puts a loop's mapping into words: its team and why it got that, and where its arrays live."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from jaxfuse.ir.hierarchy import Scope, Storage
+from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.launch.schedule import Schedule
+from jaxfuse.launch.teams import weights_of
+from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.mapping.mapping import MappedLoop, Placement
+from jaxfuse.planner.refusal import Bound, Estimate
+from jaxfuse.report.text import tally
+
+TEAMS = {
+    Scope.THREAD: "a thread",
+    Scope.WARP: "a warp or a part of one",
+    Scope.BLOCK: "a block",
+    Scope.CLUSTER: "a cluster",
+}
+_BOUNDS = {
+    Bound.LATENCY: "bound by latency",
+    Bound.THROUGHPUT: "bound by throughput",
+    Bound.SPILLS: "bound by spills",
+    Bound.CODE_SIZE: "too much code",
+    Bound.LOCAL_MEMORY: "too much memory",
+    Bound.SHARED_MEMORY: "too much shared memory",
+    Bound.CROSSES_LANES: "not possible",
+}
+_PLACES = {
+    Storage.REGISTERS: "in registers",
+    Storage.LOCAL: "in local memory",
+    Storage.SHARED: "in shared memory",
+    Storage.GLOBAL: "in place in the result",
+}
+_MOST_ARRAYS = 4  # that are named for one place
+
+
+def team_words(loop: MappedLoop) -> str:
+    team, ranking = loop.mapping.team, loop.ranking
+    grid = " x ".join(str(side.threads) for side in team.sides)
+    threads = f" ({grid} threads)" if team.sides else ""
+    each = "each" if team.form.problems == 1 else f"every {team.form.problems}"
+    others = [f"{TEAMS[scope]}: {_time(found)}" for scope, found in ranking.other_teams.items()]
+    return "; ".join([
+        f"{TEAMS[team.scope]}{threads} for {each} of {extent_of(loop.mapping.lanes):,} problems",
+        f"estimated at {_time(ranking.chosen)}, {_BOUNDS[ranking.chosen.bound]}",
+        *others,
+        f"XLA: {ranking.xla_us:,.0f} us",
+    ])  # fmt: skip
+
+
+def _time(estimate: Estimate) -> str:
+    return _BOUNDS[estimate.bound] if math.isinf(estimate.us) else f"{estimate.us:,.0f} us"
+
+
+def storage_words(loop: MappedLoop, plan: Plan, schedule: Schedule) -> str:
+    """Shapes are those of one problem. A phase in registers is like any other value."""
+    mapping = loop.mapping
+    carried = (carry.current for each in loop.nest() for carry in each.carries)
+    state = {var: mapping.state[var] for var in carried}
+    phrases = [*_grouped("state", state.items())]
+    phrases += _grouped(
+        "temporaries", (x for x in mapping.phases.items() if x[1].storage is Storage.LOCAL)
+    )
+    placed = {**state, **mapping.phases}
+    if published := [_type_of(*pair) for pair in placed.items() if pair[0] in mapping.published]:
+        phrases.append(
+            f"{tally(published, _MOST_ARRAYS)} in shared memory, for other threads to read"
+        )
+    if plan.team and (weights := sum(map(len, weights_of(plan)))):
+        stashed = len(schedule.stashed)
+        rest = f", and for want of room {stashed} in shared memory" if stashed else ""
+        phrases.append(f"{weights - stashed} weights of each thread in registers{rest}")
+    return "; ".join(phrases)
+
+
+def _grouped(what: str, arrays: Iterable[tuple[Var, Placement]]) -> Iterator[str]:
+    by_place: dict[Storage, list[str]] = {}
+    for var, placement in arrays:
+        by_place.setdefault(placement.storage, []).append(_type_of(var, placement))
+    for storage, types in by_place.items():
+        yield f"{what} {tally(types, _MOST_ARRAYS)} {_PLACES[storage]}"
+
+
+def _type_of(var: Var, placement: Placement) -> str:
+    return f"{var.dtype.name}[{','.join(map(str, placement.own(var.shape)))}]"
