@@ -17,6 +17,7 @@ from fuzz import (
     products,
     regions,
     tables,
+    teams,
     totals,
     traps,
     votes,
@@ -57,6 +58,7 @@ FAMILIES = {
     "traps": Family(traps.write, 2, layers=()),
     "borrowing": Family(borrowing.write, 3, layers=("vmap", "checkpoint")),
     "expansions": Family(expansions.write, 1.5, layers=()),
+    "teams": Family(teams.write, 5),
 }
 
 

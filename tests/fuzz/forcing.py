@@ -8,9 +8,12 @@ from unittest import mock
 
 import numpy as np
 
+from fuzz.families import family_of
 from jaxfuse.codegen.kernel import generate
 from jaxfuse.codegen.lowering import records
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.hierarchy import Storage
+from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.ir.printer import format_kernel
 from jaxfuse.launch import traffic
@@ -25,7 +28,7 @@ from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates, rank, team_sizes, teams
 from jaxfuse.planner.partition import materialize
 from jaxfuse.planner.refusal import Cause, refusal
-from jaxfuse.planner.rewrite import products
+from jaxfuse.planner.rewrite import products, versions
 from jaxfuse.reference import interpreter
 
 _LOW_LIMITS = (
@@ -42,6 +45,11 @@ _LOW_LIMITS = (
     (materialize, "_is_unrolled", lambda reduction, _: reduction.length <= 8),
 )
 
+# Grids, as (major, minor), that need not suit the arrays: with idle threads, or with three warps.
+_WITHIN_A_WARP = ((2, 1), (4, 1), (8, 1), (2, 2), (4, 2), (2, 4), (32, 1))
+_EVEN_WARPS = ((4, 16), (64, 1), (16, 4), (32, 4))
+_GRIDS = (*_WITHIN_A_WARP, (24, 4), *_EVEN_WARPS[:2])
+
 
 @contextlib.contextmanager
 def forced_planning(seed):
@@ -49,6 +57,7 @@ def forced_planning(seed):
     rng = Random(f"planning {seed}")
     patches = [patch for patch in _LOW_LIMITS if rng.random() < 0.12]
     judge = program.left_to_xla
+    wants_teams = family_of(seed) == "teams" and rng.random() < 0.9
 
     def partials_for(reduction, _):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
@@ -67,16 +76,25 @@ def forced_planning(seed):
         options = list(options)
         possible = [o for o in options if o.estimate.us < math.inf and _is_quick(o.phased)]
         chooser = Random(f"{seed} {len(possible)} {xla_us}")
+        if wants_teams:
+            possible = _with_teams(possible, chooser)
         return chooser.choice(possible) if possible else rank.choose(options, xla_us)
 
-    if rng.random() < 0.5:  # teams for the short dimensions of small programs
+    if rng.random() < (
+        0.85 if wants_teams else 0.5
+    ):  # teams for the short dimensions of small programs
         patches += [(team_sizes, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
         patches += [(limits, "LONG_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
         patches.append((rank, "may_gain_by_inner_loops", lambda *_: True))
-        patches.append((team_sizes, "_shapes", _odd_shapes(seed)))
+        patches.append((versions, "SHORTEST_SUNK", rng.choice([2, 2, versions.SHORTEST_SUNK])))
+        if rng.random() < 0.2:
+            patches.append((team_sizes, "_shapes", _odd_shapes(seed, _EVEN_WARPS)))
+            patches.append((candidates, "teams_for", _clusters_for))
+        else:
+            patches.append((team_sizes, "_shapes", _odd_shapes(seed, _GRIDS)))
     if rng.random() < 0.4:
         patches.append((materialize, "partials_for", partials_for))
-    if rng.random() < 0.6:
+    if rng.random() < 0.6 or wants_teams:
         patches.append((loops, "choose", any_mapping))
     patches.append((verifier, "is_on", True))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
@@ -86,10 +104,35 @@ def forced_planning(seed):
         yield
 
 
-def _odd_shapes(seed):
-    """Grids that need not suit the arrays: with idle threads, or an odd number of warps."""
-    grids = [(2, 1), (4, 1), (8, 1), (2, 2), (4, 2), (2, 4), (32, 1), (24, 4), (4, 16), (64, 1)]
+def _with_teams(options, rng):
+    """Those with a team, if any. Forms that few of them have are favoured."""
+    options = [o for o in options if o.phased.mapping.team.sides] or options
+    if rng.random() < 0.7:
+        most = max(map(_products_outside, options), default=0)
+        options = [o for o in options if _products_outside(o) == most]
+    if rng.random() < 0.5:
+        options = [o for o in options if _fills_shared_memory_in_a_loop(o)] or options
+    return options
 
+
+def _products_outside(option):
+    return sum(node.kind == "dot_general" for node in option.version.nodes)
+
+
+def _fills_shared_memory_in_a_loop(option):
+    mapping = option.phased.mapping
+    shared = (x for x in mapping.phases.values() if x.storage is Storage.SHARED)
+    return not all(mapping.is_unrolled(placement.extents) for placement in shared)
+
+
+def _clusters_for(loop, facts, lanes, extents, gpu):
+    """The usual teams as two blocks each, which takes major sides with even numbers of warps."""
+    form = TeamForm(blocks=min(2, gpu.largest_cluster))
+    usual = team_sizes.teams_for(loop, facts, lanes, extents, gpu)
+    return [replace(team, form=form) for team in usual]
+
+
+def _odd_shapes(seed, grids):
     def shapes(problem, threads, blocks):
         return [Random(f"{seed} {threads}").choice(grids)] if blocks == 1 else []
 
@@ -180,7 +223,7 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
 
 def _team(rng, plan, runs):
     row = team_row(plan, plan.team)
-    teams = 1 if row.threads > 32 else rng.choice([32, 64]) // row.threads
+    teams = 1 if row.threads > 32 or row.blocks > 1 else rng.choice([32, 64]) // row.threads
     weights = [x for some in weights_of(plan) for x in some if x.dtype == np.float32]
     stashed = set(rng.sample(weights, rng.choice([0, len(weights) // 2, len(weights)])))
     schedule = _loop(rng, plan, Spread(runs, threads=teams), must_divide=False)

@@ -98,7 +98,8 @@ def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Ph
     """A team can use each weight for several problems, if they all take the same steps."""
     yield phased
     mapping, team = phased.mapping, phased.mapping.team
-    if not team.sides or not phased.work.common_words or mapping.may_diverge(loop):
+    has_while = any(each.control.predicate for each in loop.nest())
+    if not team.sides or not phased.work.common_words or has_while:
         return
     for problems in gpu.tuning.team_problems:
         threads = extent_of(mapping.lanes) // problems * team.threads
