@@ -22,9 +22,10 @@ from jaxfuse import timing
 from jaxfuse.planner import loops
 from jaxfuse.planner.mapping import rank
 
-STEPS = 64
+STEPS = range(32, 513)  # as many as keep a call short, and enough to outlast its launch
+LANE_STEPS = 3_200_000
 INPUTS = 16  # of an LSTM, on each step
-MOST_TIMED = 8  # mappings of one loop, by their estimates
+MOST_TIMED = 6  # mappings of one loop, by their estimates
 HOPELESS = 4  # times the best estimate, past which a mapping is not worth compiling
 TOLERANCE = 2e-3  # of the relative error, as XLA's products are TF32
 
@@ -76,9 +77,10 @@ CASES = {
 
 def shapes_of(name):
     loop, width, problems = CASES[name]
+    steps = min(max(LANE_STEPS // problems, STEPS[0]), STEPS[-1])
     if loop == "lstm":
-        return (INPUTS + width, 4 * width), (STEPS, problems, INPUTS)
-    return (width, width), (STEPS, problems, width)
+        return (INPUTS + width, 4 * width), (steps, problems, INPUTS)
+    return (width, width), (steps, problems, width)
 
 
 def compile_case(name):

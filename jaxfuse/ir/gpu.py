@@ -40,7 +40,7 @@ class Gpu:
     cycle_us: float = 5e-4
     dependent_us: float = 1.6e-3  # of an instruction that needs the result of the one before
     shuffle_us: float = 1e-2  # that a thread waits for another's value
-    publish_us: tuple[float, float, float] = (2e-2, 3e-2, 0.65)  # in a warp, a block, a cluster
+    publish_us: tuple[float, float, float] = (2e-2, 3e-2, 0.85)  # in a warp, a block, a cluster
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
     cache_miss_us: float = 0.5  # for a value from device memory
     lookup_us: float = 0.25  # likewise, where some are in the L2 cache and nothing else waits

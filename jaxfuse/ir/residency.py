@@ -12,6 +12,8 @@ from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_below
 
 _REGISTER_GRAIN = 8  # a thread gets registers in multiples of it
+_IN_CLUSTERS = 0.9  # of the multiprocessors, as a cluster must lie within one group of them
+_LOADED_AHEAD = 8  # stashed words, for each register that is left free to load them early
 _ANY = 1 << 10  # steps
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for each block
 
@@ -39,7 +41,7 @@ class Residency:
         """Whole warps, and few enough that every multiprocessor gets a block."""
         if self.threads > WARP:
             return 1
-        most = self.gpu.tuning.team_block // self.threads
+        most = self.gpu.tuning.team_blocks[self.common_weights > MOST_REGISTERS] // self.threads
         room = self.gpu.shared_bytes / 4 / max(self.published_bytes * self.form.problems, 1)
         wanted = power_below(min(most, room, self.teams / self.gpu.filling_blocks))
         return max(wanted, WARP // self.threads)
@@ -86,7 +88,8 @@ class Residency:
     @cached_property
     def stashed(self) -> tuple[int, int]:
         """Of the common weights, which go first as a block needs one copy, and of the own ones."""
-        excess = _rounded_up(max(self._wanted_registers - self.registers, 0), VECTOR_WORDS)
+        excess = max(self._wanted_registers - self.registers, 0)
+        excess = _rounded_up(excess + excess // _LOADED_AHEAD, VECTOR_WORDS)
         room = max(self.gpu.shared_bytes - 2 * self.team_bytes, 0) // WORD
         common = min(excess, self.common_weights, _whole_vectors(room // self._common_threads))
         room -= _rounded_up(common, VECTOR_WORDS) * self._common_threads
@@ -113,6 +116,14 @@ class Residency:
     def blocks(self) -> int:
         return ceil_div(self.teams, self.teams_in_block) * self.form.blocks
 
+    @property
+    def busiest(self) -> int:
+        """The most blocks that one multiprocessor runs in all. Clusters leave some of them out."""
+        size, usable = self.form.blocks, self.gpu.multiprocessors
+        if size > 1:
+            usable = max(int(usable * _IN_CLUSTERS) // size, 1) * size
+        return ceil_div(self.blocks, usable)
+
     @cached_property
     def resident_blocks(self) -> int:
         """On one multiprocessor: as many as it has room for, if there are that many."""
@@ -123,7 +134,7 @@ class Residency:
             (gpu.shared_bytes + _RESERVED_BYTES) // shared,
             gpu.resident_blocks,
         )
-        return max(min(room, ceil_div(self.blocks, gpu.multiprocessors)), 1)
+        return max(min(room, self.busiest), 1)
 
 
 def _rounded_up(count: int, grain: int) -> int:

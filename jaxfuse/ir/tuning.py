@@ -81,7 +81,7 @@ class Tuning:
 
     # ---- Loops with teams ----
     team_working_registers: tuple[int, int] = (32, 16)  # of a thread, and more for each problem
-    team_block: int = 128  # threads, where several teams share a block
+    team_blocks: tuple[int, int] = (128, 256)  # threads of several teams, and if they share a stash
     team_unroll: int = 16  # the most steps in an unrolled iteration
     team_instructions: int = 1024  # and the most instructions
     team_problems: tuple[int, ...] = (2, 4)  # that a team may take side by side, if not one

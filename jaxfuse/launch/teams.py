@@ -52,7 +52,8 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
         unrolled=unrolled,
         loads_ahead=fit.steps_ahead > 0,
         prefetch_iterations=gpu.tuning.prefetch_iterations,
-        branches=branch_size(plan, steps, gpu),
+        # A thread can skip only what none of its problems needs.
+        branches=branch_size(plan, steps, gpu) if fit.form.problems == 1 else 0,
         stashed=tuple(n for n, value in enumerate(plan.values) if value in stashed),
         resident_blocks=1,
     )

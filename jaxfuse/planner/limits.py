@@ -20,6 +20,7 @@ SCATTERED = 16  # places written by a scatter, in each lane
 LOOP_VISITS = 30_000  # of a body's nodes, to cut it into phases
 TEAM_SIZES = 5  # powers of two that are tried for a loop
 TEAM_VISITS = 4000  # nodes times teams, past which fewer teams are
+TEAMS_BEHIND = (3, 2.5)  # so many, each so many times as slow as the best, end a version's search
 LONG_DOMAIN = 16  # points of a team's thread that are unrolled even where more are an inner loop
 PROVED_VALUES = 30_000  # of a step, to show that it leaves a lane that is done as it is
 FOLDED_VALUES = 20_000  # that the predicate of a branch may take to be computed at once

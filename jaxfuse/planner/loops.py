@@ -10,7 +10,7 @@ from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.mapping.cost import xla_time
 from jaxfuse.planner.mapping.mapping import MappedLoop
-from jaxfuse.planner.mapping.rank import Option, choose, options
+from jaxfuse.planner.mapping.rank import Option, Search, choose
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.read.support import outside_loops, var_of
 from jaxfuse.planner.refusal import Cause, Refusal
@@ -71,14 +71,16 @@ def map_loop(
     facts = facts_of(plain.loop)
     xla_us = xla_time(plain.loop, facts, gpu)
 
+    search = Search(gpu, xla_us)
+
     def options_for(version: Version) -> Iterator[Option]:
         for each in with_products_ahead(version, notes):
             apart = with_lanes_apart(each, facts_of(each.loop), notes)
-            yield from options(apart, facts_of(apart.loop), gpu, added_memory(apart, plain))
+            yield from search.options(apart, facts_of(apart.loop), added_memory(apart, plain))
 
     listed = [found for each in sunk_versions(plain, facts, notes) for found in options_for(each)]
     # A sum over lanes may be one over devices, which a kernel cannot wait for.
-    must_sink = target.may_fall_back and any(found.estimate.us <= xla_us for found in listed)
+    must_sink = target.may_fall_back and any(found.beats(xla_us) for found in listed)
     if (refusal := _refusal_in(plain)) and not listed:
         return refusal
     listed = listed if refusal or must_sink else [*options_for(plain), *listed]
@@ -93,7 +95,7 @@ def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version |
     nodes = list(version.nodes)
     for number, node in enumerate(nodes):
         if type(node) is LoopNode:
-            listed = list(options(Version((node,), node, ()), analyse(node), gpu))
+            listed = list(Search(gpu).options(Version((node,), node, ()), analyse(node)))
             best = choose(listed, 3 * spare_us)
             if isinstance(best, Refusal):
                 return best

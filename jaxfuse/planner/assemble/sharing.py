@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxfuse.ir.affine import ZERO, Position, along
+from jaxfuse.ir.affine import Affine, Position, along
 from jaxfuse.ir.plan import (
     NO_DATA,
     Monoid,
@@ -73,7 +73,9 @@ def combined(
     if major not in sides or major.warps.extent == 1:
         return own
     kept = [side for side in others if side not in sides and side.within in own.axes]
-    row, rows = (kept[0].index, kept[0].threads) if kept else (ZERO, 1)
-    totals = publish(team, (rows, major.warps.extent), {(row, along(major.warps)): own})
-    loads = [values.load(totals.buffer, (row, ZERO + n), totals) for n in range(major.warps.extent)]
+    row, warps = [side.index for side in kept], major.warps
+    totals = publish(
+        team, [*(side.threads for side in kept), warps.extent], {(*row, along(warps)): own}
+    )
+    loads = [values.load(totals.buffer, (*row, Affine(n)), totals) for n in range(warps.extent)]
     return values.in_pairs(monoid, loads)

@@ -147,7 +147,8 @@ def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
     step += sum(_library_time(call, gpu) for call in loop.library_calls)
     for node in (n for n in loop.body if not (n.is_decomposed or isinstance(n, LoopNode))):
         if terms_of(node):  # which is a kernel of its own
-            step += gpu.launch_us + gpu.memory_us(_bytes((*node.inputs, node.output)))
+            passes = 2 if node.kind == "dot_general" else 1  # whose result the next one reads
+            step += gpu.launch_us + gpu.memory_us(_bytes(node.inputs) + passes * node.output.nbytes)
         elif node.refusal and node.kind in kinds.SUMMING_SCATTERS:
             step += _scatter_time(node, gpu)
         else:

@@ -1,13 +1,13 @@
 """Ranks the mappings of all versions of a loop, and XLA's own loop, by their estimated times."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
 
-from jaxfuse.ir.affine import along
+from jaxfuse.ir.affine import Axis, along
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import extent_of
@@ -30,6 +30,8 @@ from jaxfuse.planner.refusal import Cause, Estimate, Miss, Refusal
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules.reductions import terms_of
 
+_TEAM_DOUBT = 1.25
+
 
 @dataclass(frozen=True)
 class Option:
@@ -50,6 +52,11 @@ class Option:
     @property
     def surcharge(self) -> int:
         return 2 if self.added_memory > limits.LEAN_MEMORY else 1
+
+    def beats(self, xla_us: float) -> bool:
+        """A team's estimate can be a quarter too low, where a thread's errs on the high side."""
+        doubt = _TEAM_DOUBT if self.phased.mapping.team.sides else 1
+        return self.estimate.us * self.surcharge * doubt <= xla_us
 
     def mapped(self, listed: Iterable["Option"], xla_us: float) -> Version:
         """Its version, with the mapping attached to the loop."""
@@ -79,19 +86,37 @@ def _flag_for_each_lane(mapping: Mapping) -> Var:
     return support.var_of(jax.core.ShapedArray(shape, BOOL, sharding=sharding))
 
 
-def options(version: Version, facts: Facts, gpu: Gpu, added_memory: float = 0) -> Iterator[Option]:
-    loop = version.loop
-    moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
-    settled: set[Team] = set()
-    for mapping in (x for x in candidates(loop, facts, gpu) if x.team not in settled):
-        phased = cut_into_phases(loop, facts, mapping)
-        verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
-        if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
-            settled.add(mapping.team)
-        for each in _with_more_problems(loop, phased, gpu):
-            estimate = kernel_time(loop, each, gpu)
-            estimate = replace(estimate, us=estimate.us + moved)
-            yield Option(version, facts, each, estimate, added_memory, moved, streaming)
+class Search:
+    """Lists the options of a loop's versions. Few teams are tried for one that is far behind."""
+
+    def __init__(self, gpu: Gpu, xla_us: float = math.inf) -> None:
+        self.gpu, self.lowest_price = gpu, xla_us
+
+    def options(self, version: Version, facts: Facts, added_memory: float = 0) -> Iterator[Option]:
+        loop, gpu = version.loop, self.gpu
+        moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
+        settled: set[Team] = set()
+        prices: dict[tuple[Axis, ...], list[float]] = {}  # of the teams, for each choice of lanes
+        for mapping in candidates(loop, facts, gpu):
+            tried = prices.setdefault(mapping.lanes, []) if mapping.team.sides else []
+            if mapping.team in settled or self._is_far_behind(tried):
+                continue
+            phased = cut_into_phases(loop, facts, mapping)
+            verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
+            if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
+                settled.add(mapping.team)
+            found = []
+            for each in _with_more_problems(loop, phased, gpu):
+                estimate = kernel_time(loop, each, gpu)
+                estimate = replace(estimate, us=estimate.us + moved)
+                found.append(Option(version, facts, each, estimate, added_memory, moved, streaming))
+            tried.append(min(option.price for option in found))
+            self.lowest_price = min(self.lowest_price, tried[-1])
+            yield from found
+
+    def _is_far_behind(self, prices: Sequence[float]) -> bool:
+        fewest, factor = limits.TEAMS_BEHIND
+        return len(prices) >= fewest and min(prices) > factor * self.lowest_price
 
 
 def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:
@@ -110,8 +135,12 @@ def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Ph
 
 def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
     """The fastest, or why XLA's loop is no slower. A tie goes to the one with more threads."""
-    best = min(listed, key=lambda o: (o.price, o.estimate.bound.value, -o.phased.mapping.size))
-    if best.estimate.us * best.surcharge <= xla_us:
+    listed = list(listed)
+    best = min(
+        [option for option in listed if option.beats(xla_us)] or listed,
+        key=lambda option: (option.price, option.estimate.bound.value, -option.phased.mapping.size),
+    )
+    if best.beats(xla_us):
         return best
     nearest = Miss(best.phased.mapping.team.scope, best.estimate.bound, best.estimate.us, xla_us)
     otherwise = Cause.STEP_TOO_LARGE if math.isinf(best.estimate.us) else Cause.NO_FASTER

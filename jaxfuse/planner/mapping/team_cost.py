@@ -49,9 +49,11 @@ def may_gain_by_inner_loops(unrolled: Phased, gpu: Gpu) -> bool:
 
 def team_time(phased: Phased, gpu: Gpu) -> Estimate:
     work, fit = phased.work, residency_of(phased, gpu)
-    if 2 * fit.team_bytes > gpu.shared_bytes:  # as an array may be published in two ways
+    # A stencil's array may be published in two ways, and teams that share a block are padded.
+    is_known = fit.teams_in_block == 1 and not phased.mapping.team.is_blocked
+    if fit.team_bytes * (1.1 if is_known else 2) > gpu.shared_bytes:
         return Estimate(math.inf, Bound.SHARED_MEMORY)
-    blocks = ceil_div(fit.blocks, gpu.multiprocessors)  # of the busiest multiprocessor
+    blocks = fit.busiest
     waves, warps = ceil_div(blocks, fit.resident_blocks), blocks * fit.block // WARP
     issue = _issue_us(work, fit) * ceil_div(warps, gpu.warp_schedulers)
     times = {

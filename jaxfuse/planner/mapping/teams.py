@@ -154,11 +154,12 @@ def partial_sums(terms: int) -> int:
 def padded(shape: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     """The shape of an array in shared memory.
 
-    A row is a whole number of wide accesses, and an odd one, so that a column is in many banks.
+    Each stride is an odd number of wide accesses, so that a column is in many banks.
     """
-    *rows, length = shape
     width = WIDEST_ACCESS // dtype.itemsize
-    return (*rows, (ceil_div(length, width) | (math.prod(rows) > 1)) * width)
+    first, *others = *shape[:-1], ceil_div(shape[-1], width)
+    *rows, accesses = first, *(extent | 1 for extent in others)
+    return (*rows, accesses * width)
 
 
 def grid(major: int, minor: int) -> tuple[tuple[Axis, Axis], tuple[Axis, Axis]]:

@@ -16,7 +16,7 @@ from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
 from jaxfuse.planner.mapping.cost import xla_time
-from jaxfuse.planner.mapping.rank import options
+from jaxfuse.planner.mapping.rank import Option, Search, choose
 from jaxfuse.planner.read.decompositions import FACTORIZATIONS, decomposition_of
 from jaxfuse.planner.read.inline import Inliner, Notes
 from jaxfuse.planner.read.loops import as_loop
@@ -128,9 +128,10 @@ def _mapped(loop: LoopNode, region: Region, results: Sequence[Var], gpu: Gpu) ->
     if (dimensions := _dimensions(loop, region, results)) is None:
         return None
     facts = replace(analyse(loop), dimensions=dimensions)
-    listed = list(options(Version((loop,), loop, loop.outputs), facts, gpu))
-    best, xla_us = min(listed, key=lambda option: option.estimate.us), xla_time(loop, facts, gpu)
-    return best.mapped(listed, xla_us).loop if best.estimate.us <= xla_us else None
+    xla_us = xla_time(loop, facts, gpu)
+    listed = list(Search(gpu, xla_us).options(Version((loop,), loop, loop.outputs), facts))
+    best = choose(listed, xla_us)
+    return best.mapped(listed, xla_us).loop if isinstance(best, Option) else None
 
 
 def _dimensions(loop: LoopNode, region: Region, results: Sequence[Var]) -> Dimensions | None:

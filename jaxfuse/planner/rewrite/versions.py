@@ -104,18 +104,15 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
     for extent in sorted(extents - {1}, reverse=True)[:MOST_SUNK_VERSIONS]:
         long = {r: [n for n in lanes[r] if r.extents[n] >= extent] for r in reductions}
         sums = [r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general")]
-        sunk = _sunk(version, {r.node.output: long[r] for r in sums}, extent, notes)
-        if _state(sunk) != _state(version):
-            yield sunk
+        shared: Sunk = {r.node.output: long[r] for r in sums}
         # A lane's share of a matrix is as large as the matrix, where its factors are vectors.
-        products = [r for r in sums if r.is_product and r.node in version.loop.body]
-        if products and version.loop.control.length:
-            stacking = partial(stack_totals, {r.node for r in sums}.intersection(version.loop.body))
-            stacked = _applied(version, notes, "stack_totals", stacking)
+        own = {r.node for r in sums}.intersection(version.loop.body)
+        if version.loop.control.length and any(node.kind == "dot_general" for node in own):
+            stacked = _applied(version, notes, "stack_totals", partial(stack_totals, own))
             if _state(stacked) != _state(version):
-                # Nothing that stays has been copied, so the same nodes name the other sums.
-                rest: Sunk = {r.node.output: long[r] for r in sums}
-                yield _sunk(stacked, rest, extent, notes)
+                yield _sunk(stacked, shared, extent, notes)  # the nodes that stay are the same
+        if _state(sunk := _sunk(version, shared, extent, notes)) != _state(version):
+            yield sunk
 
 
 def _sunk(version: Version, sums: Sunk, extent: int, notes: Notes) -> Version:
