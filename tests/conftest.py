@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import emulator
 from jaxfuse import timing
 from jaxfuse.planner.graph import verifier
+from jaxfuse.planner.mapping import candidates
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
@@ -47,6 +48,12 @@ def backend(request):
         context = emulator.kernels()
     with context:
         yield request.param
+
+
+@pytest.fixture
+def no_teams(monkeypatch):
+    """Each problem gets one thread, as it would with far more lanes than a quick test has."""
+    monkeypatch.setattr(candidates, "teams_for", lambda *_: [])
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def spec(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-def powers(x, count=POWERS, exponent=1.5):
+def powers(x, count=POWERS, exponent=1.25):
     for k in range(count):
         x = x**exponent + k
     return x
@@ -93,7 +93,7 @@ def test_each_sweep_of_a_streamed_row_counts():
 
 def test_different_plans_of_a_launch_share_the_budget():
     def function(*xs):
-        return [powers(x, 4, exponent=1.5 + n) for n, x in enumerate(xs)]
+        return [powers(x, 4, exponent=1.25 + n) for n, x in enumerate(xs)]
 
     kernels = kernels_of(function, *[spec(1 << 22)] * 16)
     assert 0 < len(kernels) < 16

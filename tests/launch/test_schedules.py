@@ -172,6 +172,7 @@ def knapsack(weights):
 
 
 @pytest.mark.parametrize(("lanes", "threads"), [(500, 8), (20_000, 32)])
+@pytest.mark.usefixtures("no_teams")
 def test_warps_are_narrow_only_while_their_local_arrays_stay_cached(lanes, threads):
     (kernel,) = jaxfuse.explain(knapsack, jax.ShapeDtypeStruct((lanes, 40), np.int32)).kernels
     assert kernel.launch.block == threads

@@ -104,6 +104,7 @@ def pulled_back(function):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("no_teams")
 def test_a_forward_and_a_reverse_kernel(name, backend, launches):
     function, *args = CASES[name]
     fused = pulled_back(jaxfuse.fuse(function))
@@ -154,8 +155,8 @@ def test_terms_that_outweigh_the_xs_and_ys_are_not_stacked():
     def function(rates, signal):
         return lax.scan(lambda h, x: (rates * h + x, jnp.sum(h)), rates, signal)[1]
 
-    (reason,) = loops_left(jaxfuse.explain(function, uniform(0, 1, 2000), normal(STEPS)))
-    assert "mixes 2000 lanes" in reason and "return the summands" in reason
+    (reason,) = loops_left(jaxfuse.explain(function, uniform(0, 1, 10**6), normal(STEPS)))
+    assert "mixes 1000000 lanes" in reason and "return the summands" in reason
 
 
 def test_narrow_terms_are_stacked_before_they_are_widened():

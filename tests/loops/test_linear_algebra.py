@@ -288,7 +288,7 @@ def test_a_large_product_stays_out_of_the_region():
     [
         (jnp.linalg.cholesky, (LANES, 17, 17), "up to size 16, and not 17"),
         (jnp.linalg.qr, (LANES, 513, 2), "up to size 512, and not 513"),
-        (jnp.linalg.qr, (100, 5), "no faster than XLA's libraries"),
+        (jnp.linalg.qr, (512, 16), "no faster than XLA's libraries"),
         (lambda a: jnp.linalg.cholesky(a + 0j), (LANES, 2, 2), "has no kernel form"),
     ],
 )

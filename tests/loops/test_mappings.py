@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-import emulator
 import jaxfuse
 from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.planner import loops
@@ -83,6 +82,7 @@ def test_a_reduction_by_one_thread_and_by_several(backend, launches, force, scop
 
 
 @pytest.mark.parametrize(("problems", "lanes"), [(8, 8 * 40), (1 << 20, 1 << 20)])
+@pytest.mark.usefixtures("no_teams")
 def test_threads_repeat_a_state_to_share_out_its_results_only_if_they_are_idle(problems, lanes):
     def function(h, w, readout):
         step = lambda h, _: (jnp.roll(h, 1, 1) * w, jnp.tanh(h[:, :1] * readout))
@@ -91,18 +91,6 @@ def test_threads_repeat_a_state_to_share_out_its_results_only_if_they_are_idle(p
     h = jax.ShapeDtypeStruct((problems, 36), jnp.float32)
     (kernel,) = jaxfuse.explain(function, h, normal(36), normal(40)).kernels
     assert kernel.launch.grid * kernel.launch.block == lanes
-
-
-def test_the_spare_threads_of_a_team_stay_inside_their_local_arrays(launches, force):
-    def step(h, x):
-        z = jnp.exp(x)
-        h = h * (z / z.sum(1, keepdims=True)).max(2) + 0.1
-        return h / h.sum(1, keepdims=True), None
-
-    force(lambda mapping: mapping.team.threads > 1 and Storage.LOCAL in storage_classes(mapping))
-    with emulator.emulated(sanitize=True):
-        function = lambda h, xs: lax.scan(step, h, xs)[0]
-        assert_fuses(launches, function, normal(3, 65), normal(5, 3, 65, 4))
 
 
 def test_the_code_of_inner_loops_does_not_grow_with_the_shapes(force):

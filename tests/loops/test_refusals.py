@@ -43,25 +43,20 @@ def outer_product_of_a_sweep(rows):
     return lax.map(lambda row: jnp.outer(*[sweep(row)] * 2), rows)
 
 
-def projected(xs, w):
-    return lax.scan(lambda h, x: (jnp.tanh(h + x @ w), None), xs[0, :, :8], xs)[0]
-
-
 dense = repeated(lambda h, w: jnp.tanh(h @ w))
-WIDE = 2000  # values, which no thread can hold
+WIDE = 10**6  # values, which no team can hold
 COUPLED = {  # a function, its arguments' shapes at some width, and why a wide one stays with XLA
     "predicate": (until_the_norm_is_small, lambda n: [(n,)], "reduce_sum at .*refusals.py.*vmap"),
-    "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), lambda n: [(n,)], "mixes 2000"),
-    "total_in_use": (looks_at_its_total, lambda n: [(n,)], "reduce_sum at .*mixes 2000 values"),
-    "unrelated_shapes": (two_at_once, lambda n: [(n,), (n + 1,)], "no kernel would be faster"),
+    "neighbours": (repeated(lambda u: (u + jnp.roll(u, 1)) / 2), lambda n: [(n,)], f"mixes {WIDE}"),
+    "total_in_use": (looks_at_its_total, lambda n: [(n,)], f"reduce_sum at .*mixes {WIDE} values"),
+    "unrelated_shapes": (two_at_once, lambda n: [(n,), (n + 1,)], "more than one kernel can hold"),
 }
 REFUSED = {
     **{name: (f, shapes(WIDE), pattern) for name, (f, shapes, pattern) in COUPLED.items()},
-    "large_product": (dense, [(4, LANES), (LANES, LANES)], r"dot_general at .*about [\d,]+ us"),
-    "product_of_inputs": (projected, [(STEPS, 4, WIDE), (WIDE, 8)], "multiply before the loop"),
+    "large_product": (dense, [(4, 1500), (1500, 1500)], r"dot_general at .*about [\d,]+ us"),
     "long_sort": (repeated(lambda x: jnp.sort(x) / 2), [(4, 129)], "up to size 128, and not 129"),
     "effects": (repeated(watched), [(LANES,)], "debug_callback .*effects"),
-    "too_much_state": (repeated(lambda a: a - a.mT / 9), [(2, 50, 50)], "transpose at "),
+    "too_much_state": (repeated(lambda a: a - a.mT / 9), [(2, 900, 900)], "transpose at "),
 }
 FUSED = {
     **{name: (f, shapes(40)) for name, (f, shapes, _) in COUPLED.items()},
@@ -84,14 +79,14 @@ def test_the_reason_and_the_results(name):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_a_small_problem_of_the_same_kind_goes_to_one_thread(backend, launches, name):
+def test_a_small_problem_of_the_same_kind_fuses(backend, launches, name):
     function, shapes = FUSED[name]
     assert_fuses(launches, function, *arguments(shapes))
 
 
 @pytest.mark.parametrize(("lanes", "fuses"), [(LANES, True), (1 << 20, False)])
-def test_a_matrix_that_outgrows_the_registers_only_pays_with_few_lanes(lanes, fuses):
-    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(lanes, 24), (24, 24)]]
+def test_a_product_without_tensor_cores_only_pays_with_few_lanes(lanes, fuses):
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(lanes, 200), (200, 200)]]
     reasons = loops_left(jaxfuse.explain(dense, *args))
     assert not reasons if fuses else "us against" in reasons[0]
 
@@ -101,7 +96,7 @@ def test_one_thread_does_not_copy_a_huge_array_to_change_a_few_elements():
         return lax.fori_loop(0, STEPS, lambda i, y: y.at[i].set(i), y)
 
     (reason,) = loops_left(jaxfuse.explain(function, jax.ShapeDtypeStruct((1 << 24,), "int32")))
-    assert "one thread would do" in reason
+    assert "few threads would do" in reason
 
 
 @pytest.mark.parametrize(("op", "count"), [slow(lax.neg, 10_100), (lax.sin, 1300)])
@@ -123,6 +118,6 @@ def test_a_short_step_is_not_made_to_copy_its_carry(bodies, kernels):
 
 def test_chains_in_the_body_are_still_fused(backend, launches):
     function = repeated(lambda h, w: jax.nn.gelu(h @ w) + jnp.sin(h))
-    assert_same(jaxfuse.fuse(function), function, normal(4, LANES), normal(LANES, LANES) / LANES)
+    assert_same(jaxfuse.fuse(function), function, normal(4, 1500), normal(1500, 1500) / 1500)
     assert launches
     assert not any(plan.loops for kernel in launches for plan in kernel.plans)

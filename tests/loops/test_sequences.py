@@ -51,6 +51,7 @@ def test_a_narrow_running_sum_does_not_stall(backend, launches, monkeypatch):
     assert (sums[0] == np.arange(1, 321).astype(jnp.bfloat16)).all()
 
 
+@pytest.mark.usefixtures("no_teams")
 def test_a_lengthy_one_of_constants_is_done_before_the_loop():
     def function(x, a):
         step = lambda _, x: x * jnp.linalg.eigvalsh(a)[0] + jnp.sort(a.ravel())[3]

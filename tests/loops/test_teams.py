@@ -227,6 +227,14 @@ def test_a_team_whose_phases_are_inner_loops(backend, launches, with_team, monke
     assert any(loop.is_phase or loop.reduces for loop in loop_plans(launches)[0].loops)
 
 
+def test_slots_past_the_end_stay_inside_their_arrays(launches, with_team, monkeypatch):
+    monkeypatch.setattr(limits, "LONG_DOMAIN", 1)
+    with_team(8, 1, 1, lambda option: option.phased.work.local_bytes)
+    function, args = FAMILIES["long_sum"]
+    with emulator.emulated(sanitize=True):
+        assert_teams_ran(launches, function, *args)
+
+
 def test_an_array_that_an_inner_loop_fills_for_the_whole_team(backend, launches, with_team):
     def function(h, up, down):
         return lax.fori_loop(0, TIME, lambda _, h: jnp.tanh(h @ up) @ down, h)

@@ -132,6 +132,7 @@ def test_a_float64_factor_that_makes_terms_overflow_but_not_their_sum(backend, l
 @pytest.mark.parametrize(
     ("term", "rechecks"), [(lambda h, w: w * h.sum(), 1), (lambda h, w: (w * h).mean(), 0)]
 )
+@pytest.mark.usefixtures("no_teams")
 def test_only_a_factor_outside_its_sum_needs_a_recheck(term, rechecks):
     report = jaxfuse.explain(functools.partial(total_of, term), ONES, weights())
     assert sum("not finite" in left.reason for left in report.left_to_xla) == rechecks
@@ -153,6 +154,7 @@ def test_a_float64_total_of_means(backend, launches):
         assert_fuses(launches, function, np.linspace(0, 1, LANES), np.ones(20), others=2)
 
 
+@pytest.mark.usefixtures("no_teams")
 def test_float64_sums_over_different_lanes_stay_in_their_step(launches):
     """No wider type could keep their difference exact."""
 

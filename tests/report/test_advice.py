@@ -15,7 +15,7 @@ from loops.loop_checks import loops_left
 
 pytestmark = pytest.mark.jax_facing
 
-WIDE = 2000  # values, which no thread can hold
+WIDE = 10**6  # values, which no team can hold
 
 
 def reasons(function, *shapes):
@@ -47,12 +47,6 @@ def summarised(step):
 PRODUCT = [(4, 8), (20, 4, WIDE), (WIDE, 8)]
 HELPS = {  # a loop, the words of its advice, the loop that follows it, and the shapes for both
     "product": (
-        lambda h, xs, w: scan(lambda h, x: jnp.tanh(h + x @ w), h, xs),
-        "multiply before the loop",
-        lambda h, xs, w: scan(lambda h, x: jnp.tanh(h + x), h, xs @ w),
-        PRODUCT,
-    ),
-    "product_at_a_counter": (
         lambda h, xs, w: lax.fori_loop(0, 20, lambda i, h: jnp.tanh(h + xs[i] @ w), h),
         "multiply before the loop",
         lambda h, xs, w: lax.fori_loop(0, 20, lambda i, h, ys=xs @ w: jnp.tanh(h + ys[i]), h),
@@ -126,7 +120,7 @@ def test_a_factor_that_depends_on_the_carry_is_no_input(name):
 IN_VAIN = {
     "a_second_product": (
         lambda h, xs, w, u: scan(lambda h, x: jnp.tanh(h @ u + x @ w), h, xs),
-        [(4, 1500), (20, 4, WIDE), (WIDE, 1500), (1500, 1500)],
+        [(4, 1500), (20, 4, 2000), (2000, 1500), (1500, 1500)],
     ),
     "effects_in_a_while_loop": (lambda x: lax.while_loop(lambda x: x > 1, printed, x), [()]),
     "effects_and_a_long_sort": (lambda x: scan(lambda h, _: jnp.sort(printed(h)), x), [(WIDE,)]),
