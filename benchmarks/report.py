@@ -74,7 +74,7 @@ def _summary(rows):
         for family, title in FAMILIES.items()
         if family in means
     ]
-    if "programs" in means:  # no other route is timed for these
+    if "programs" in means:  # another route is timed for only a few of these
         count, over_jit, _ = means["programs"]
         lines.append(("Programs as users write them", count, f"{over_jit:.2f}x", ""))
     return _table(("geometric mean", "workloads", "over `jax.jit`", "over the best other"), lines)

@@ -138,8 +138,7 @@ def value_iteration(moves, payoff):
     return lax.while_loop(lambda state: state[1] > 0.01, improve, start)[::2]
 
 
-@jax.vmap
-def history(w, first):
+def rows_from(w, first):
     """A large carry that is written a row at a time, and read back."""
 
     def step(i, rows):
@@ -170,7 +169,7 @@ FAMILIES = {
     "rollout": (rollout, (weights(PROBLEMS, 3, 22), weights(22, 3), normal(PROBLEMS, 3))),
     "long_sum": (likelihood_ascent, (normal(150, 6), normal(PROBLEMS, 6))),
     "while": (value_iteration, (stochastic(25), normal(5, 25) * uniform(0.1, 9, 5, 1))),
-    "history": (history, (weights(PROBLEMS, 18, 18), normal(PROBLEMS, 18))),
+    "history": (jax.vmap(rows_from), (weights(PROBLEMS, 18, 18), normal(PROBLEMS, 18))),
 }
 GRIDS = {
     "part of a warp": (4, 2, 1),
@@ -227,12 +226,13 @@ def test_a_team_whose_phases_are_inner_loops(backend, launches, with_team, monke
     assert any(loop.is_phase or loop.reduces for loop in loop_plans(launches)[0].loops)
 
 
-def test_slots_past_the_end_stay_inside_their_arrays(launches, with_team, monkeypatch):
-    monkeypatch.setattr(limits, "LONG_DOMAIN", 1)
+def test_slots_past_the_end_stay_inside_their_local_arrays(launches, with_team):
     with_team(8, 1, 1, lambda option: option.phased.work.local_bytes)
-    function, args = FAMILIES["long_sum"]
+    last_row = jax.vmap(
+        lambda w, h: lax.scan(lambda h, _: (rows_from(w, h)[-1], h), h, length=2)[0]
+    )
     with emulator.emulated(sanitize=True):
-        assert_teams_ran(launches, function, *args)
+        assert_teams_ran(launches, last_row, *FAMILIES["history"][1])
 
 
 def test_an_array_that_an_inner_loop_fills_for_the_whole_team(backend, launches, with_team):

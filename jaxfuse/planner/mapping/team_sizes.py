@@ -20,7 +20,7 @@ from jaxfuse.planner.rules.reductions import terms_of
 LONG = 8  # elements of a dimension, from which a team may pay
 _FEWEST_POINTS = 2  # of the largest domain, for each thread
 _HELD_WORDS = 128  # of weights and state that a thread is first guessed to hold
-_CLUSTER_BLOCK = 256  # threads, the most that can have all the registers that a thread may
+_ROOMY_BLOCK = 256  # threads, the most that can have all the registers that a thread may
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def teams_for(
     if problem.longest < LONG:
         return []
     words = problem.carried + problem.weights
-    filling = gpu.multiprocessors * gpu.busy_threads / math.prod(extents)
+    filling = min(gpu.multiprocessors * gpu.busy_threads / math.prod(extents), _ROOMY_BLOCK)
     most = problem.points / _FEWEST_POINTS if problem.has_products else problem.points
     guess = min(max(filling, words / _HELD_WORDS, WARP // 2), most, LARGEST_BLOCK // 2)
     sizes = [1 << n for n in range(1, LARGEST_BLOCK.bit_length()) if 1 << n < 2 * most]
@@ -51,7 +51,7 @@ def teams_for(
     forms = [(threads, 1) for threads in sizes[: limits.TEAM_SIZES]]
     if words * WORD > gpu.shared_bytes:
         clusters = (1 << n for n in range(1, gpu.largest_cluster.bit_length()))
-        forms[:0] = [(blocks * _CLUSTER_BLOCK, blocks) for blocks in clusters]
+        forms[:0] = [(blocks * _ROOMY_BLOCK, blocks) for blocks in clusters]
     forms = [
         (n, b) for n, b in forms if problem.carried < min(n * MOST_REGISTERS, b * gpu.registers)
     ]
