@@ -6,7 +6,7 @@ more of the same, and the printer spells it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
@@ -409,6 +409,11 @@ def unmarked(operand: Operand) -> Operand:
     if isinstance(operand, Call) and any(isinstance(x, OnlyIf) for x in operand.operands):
         return replace(operand, operands=tuple(map(unmarked, operand.operands)))
     return operand.operands[0] if isinstance(operand, OnlyIf) else operand
+
+
+def symbols_in(affines: Iterable[Affine]) -> Iterator[Symbol]:
+    atoms = (atom for affine in affines for part in affine.parts() for atom in part.terms)
+    return (atom for atom in atoms if isinstance(atom, Symbol))
 
 
 def substituted(affine: Affine, symbols: Mapping[Atom, Affine]) -> Affine:

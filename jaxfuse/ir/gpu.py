@@ -37,15 +37,30 @@ class Gpu:
     instructions_per_us: float = 3e7  # of all threads together
     instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself
     fetch_us: float = 4e-4  # that each adds, in a step that outgrows the instruction cache
-    cycle_us: float = 5e-4
-    dependent_us: float = 1.6e-3  # of an instruction that needs the result of the one before
-    shuffle_us: float = 1e-2  # that a thread waits for another's value
-    publish_us: tuple[float, float, float] = (2e-2, 3e-2, 0.85)  # in a warp, a block, a cluster
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
     cache_miss_us: float = 0.5  # for a value from device memory
     lookup_us: float = 0.25  # likewise, where some are in the L2 cache and nothing else waits
     atomic_us: float = 1e-3  # for an atomic addition, behind others to the same cache line
     atomic_lines: int = 64  # that the L2 cache adds to at once
+
+    # ---- Rates of a team's step, fitted to the times of some hundreds of mappings ----
+    cycle_us: float = 5e-4  # in which a scheduler issues one instruction
+    dependent_us: float = 1.6e-3  # of an instruction that needs the result of the one before
+    shuffle_us: float = 1e-2  # that a thread waits for another's register
+    warp_barrier_us: float = 2e-2  # and for what another has published, within a warp
+    block_barrier_us: float = 3e-2
+    cluster_barrier_us: float = 0.85
+    inner_access_us: float = (
+        2e-2  # that an inner loop waits for a load, which it cannot issue ahead
+    )
+    stream_us: float = 0.45  # that an unrolled iteration waits for its `xs`
+    team_fetch_us: float = (
+        1e-3  # for each instruction of a step that outgrows the instruction cache
+    )
+    shared_word_cycles: float = 0.4  # for a word that a warp reads, mostly as a broadcast
+    cache_line_cycles: float = 1.5  # for each line that a warp's access touches
+    double_cycles: float = 3  # that float64 adds to an instruction, with the conversions around it
+    overlap: float = 0.75  # of the lesser of two bounds, the part that still adds to the greater
 
     # ---- One multiprocessor ----
     registers: int = 64 << 10

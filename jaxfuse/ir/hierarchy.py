@@ -25,5 +25,5 @@ class Storage(Enum):
 
     REGISTERS = auto()  # a scalar for each element, so all code that touches it is unrolled
     LOCAL = auto()  # a thread's own memory, which it can index
-    SHARED = auto()  # each thread computes its part, and the whole team reads it
+    SHARED = auto()  # for the team to read. If its phase is unrolled, threads keep their parts too
     GLOBAL = auto()  # an operand or a result of the kernel

@@ -1,7 +1,7 @@
 """The op table. The planner, both back ends, the op tests and docs/ops.md all derive from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -213,3 +213,20 @@ _row("zeta", 2, _FLOAT, _in_f64(functions.zeta), 200, 4)
 _row = _family("bessel")
 _row("bessel_i0e", 1, _FLOAT, _in_f64(functions.bessel_i0e), 29, 7)
 _row("bessel_i1e", 1, _FLOAT, _in_f64(functions.bessel_i1e), 30, 7)
+
+
+def _half_power(halves: int) -> Op:
+    return replace(
+        OPS["pow"],
+        arity=1,
+        dtypes=frozenset({F32}),
+        cuda=f"jf::half_power<{halves}>({{0}})",
+        numpy=lambda x: functions.power(x, np.full_like(x, halves / 2)),
+        cost=10 + 3 * abs(halves),
+        fast_path=f"jf::fast_half_power<{halves}>({{0}}, {{ok}})",
+        fast_dtypes=frozenset({F32}),
+    )
+
+
+HALF_POWERS = {halves / 2: _half_power(halves) for halves in (-5, -3, -1, 1, 3, 5)}
+"""The forms of `pow` for a float32 with one of these literal exponents."""

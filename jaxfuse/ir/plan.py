@@ -305,7 +305,7 @@ class Partial(Store):
 
 @dataclass(frozen=True)
 class TeamForm:
-    """What the axes of a team leave open."""
+    """How a team meets the blocks of a launch, and the lanes."""
 
     blocks: int = 1  # more than one are a cluster
     problems: int = 1  # that it takes side by side, with one copy of their weights
@@ -405,6 +405,12 @@ class Plan:
         """Whether lanes must leave a loop at different times."""
         conditions = (x.condition for x in self.loops if x.condition and not x.may_overrun)
         return any(not condition.axes.isdisjoint(self.lanes) for condition in conditions)
+
+    @property
+    def teams_part(self) -> bool:
+        """Whether they may leave a loop at different times, as spare ones do beside a lone one."""
+        has_while = any(loop.condition for loop in self.loops)
+        return self.team is not None and has_while and (self.diverges or not self.lanes)
 
     @property
     def splits_lanes(self) -> bool:

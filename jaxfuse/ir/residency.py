@@ -6,16 +6,23 @@ the rest are *stashed* in shared memory. The planner asks with estimates, the la
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from jaxfuse.ir.gpu import MOST_REGISTERS, VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_below
 
 _REGISTER_GRAIN = 8  # a thread gets registers in multiples of it
-_IN_CLUSTERS = 0.9  # of the multiprocessors, as a cluster must lie within one group of them
-_LOADED_AHEAD = 8  # stashed words, for each register that is left free to load them early
-_ANY = 1 << 10  # steps
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for each block
+_IN_CLUSTERS = 0.9  # of the multiprocessors, as a cluster must lie within one group of them
+_BANK_PADDING = 2  # times its size that a small array can take, where teams share a block
+_PUBLISHED_SHARE = 1 / 4  # of the shared memory, past which a block takes no further teams
+_LOADED_AHEAD = 8  # stashed words, for each register that is left free to load them early
+
+
+class Stashed(NamedTuple):
+    common: int  # these go first, as a block needs only one copy of them
+    own: int
 
 
 @dataclass(frozen=True)
@@ -36,15 +43,25 @@ class Residency:
     def teams(self) -> int:
         return ceil_div(self.problems, self.form.problems)
 
+    @property
+    def fewest_teams(self) -> int:
+        """A block is whole warps."""
+        return max(WARP // self.threads, 1)
+
     @cached_property
     def teams_in_block(self) -> int:
-        """Whole warps, and few enough that every multiprocessor gets a block."""
+        """Few enough that every multiprocessor gets a block."""
+        gpu, tuning = self.gpu, self.gpu.tuning
         if self.threads > WARP:
             return 1
-        most = self.gpu.tuning.team_blocks[self.common_weights > MOST_REGISTERS] // self.threads
-        room = self.gpu.shared_bytes / 4 / max(self.published_bytes * self.form.problems, 1)
-        wanted = power_below(min(most, room, self.teams / self.gpu.filling_blocks))
-        return max(wanted, WARP // self.threads)
+        threads = (
+            tuning.stashing_block if self.common_weights > MOST_REGISTERS else tuning.team_block
+        )
+        room = (
+            _PUBLISHED_SHARE * gpu.shared_bytes / max(self.published_bytes * self.form.problems, 1)
+        )
+        wanted = power_below(min(threads / self.threads, room, self.teams / gpu.filling_blocks))
+        return max(wanted, self.fewest_teams)
 
     @property
     def block(self) -> int:
@@ -59,9 +76,10 @@ class Residency:
 
     @cached_property
     def _wanted_registers(self) -> int:
-        base, each = self.gpu.tuning.team_working_registers
-        own = each + self.state + self.own_weights
-        return base + self.common_weights + self.form.problems * own + self._load_registers
+        tuning = self.gpu.tuning
+        common = tuning.team_registers + self.common_weights + self._load_registers
+        own = tuning.problem_registers + self.state + self.own_weights
+        return common + self.form.problems * own
 
     @property
     def _load_registers(self) -> int:
@@ -80,21 +98,29 @@ class Residency:
 
     @property
     def steps_ahead(self) -> int:
-        """Of how many a thread can hold the loads twice over, with as many blocks resident."""
+        """How many an unrolled iteration can have, if it is to load the next one's `xs` early."""
+        tuning = self.gpu.tuning
+        if not self.streamed:
+            return tuning.team_unroll
         spare = self._most_registers(self.resident_blocks) - self.registers
-        room = min(spare + self._load_registers, 3 * self.gpu.tuning.load_registers[1] // 2)
-        return room // (2 * self.streamed * self.form.problems) if self.streamed else _ANY
+        room = min(spare + self._load_registers, tuning.team_load_registers)
+        return room // (2 * self.streamed * self.form.problems)
+
+    @property
+    def published_steps(self) -> float:
+        """How many steps of an unrolled iteration can publish to arrays of their own."""
+        room = self.gpu.shared_bytes / self.resident_blocks - self.stash_bytes
+        return room / max(_BANK_PADDING * self.team_bytes, 1)
 
     @cached_property
-    def stashed(self) -> tuple[int, int]:
-        """Of the common weights, which go first as a block needs one copy, and of the own ones."""
+    def stashed(self) -> Stashed:
         excess = max(self._wanted_registers - self.registers, 0)
         excess = _rounded_up(excess + excess // _LOADED_AHEAD, VECTOR_WORDS)
-        room = max(self.gpu.shared_bytes - 2 * self.team_bytes, 0) // WORD
+        room = max(self.gpu.shared_bytes - _BANK_PADDING * self.team_bytes, 0) // WORD
         common = min(excess, self.common_weights, _whole_vectors(room // self._common_threads))
         room -= _rounded_up(common, VECTOR_WORDS) * self._common_threads
         own = self.own_weights if self.form.problems == 1 else 0
-        return common, min(excess - common, own, _whole_vectors(room // self.block))
+        return Stashed(common, min(excess - common, own, _whole_vectors(room // self.block)))
 
     @property
     def spilled(self) -> int:

@@ -80,8 +80,11 @@ class Tuning:
     prefetch_iterations: int = 3  # unrolled ones, by which the L2 cache is asked ahead
 
     # ---- Loops with teams ----
-    team_working_registers: tuple[int, int] = (32, 16)  # of a thread, and more for each problem
-    team_blocks: tuple[int, int] = (128, 256)  # threads of several teams, and if they share a stash
+    team_registers: int = 32  # of a thread, for all but its state, weights and loads
+    problem_registers: int = 16  # likewise, on top for each of its problems
+    team_load_registers: int = 192  # the most that it gives to loads
+    team_block: int = 128  # threads, where several teams share a block
+    stashing_block: int = 256  # and where they also share a stash
     team_unroll: int = 16  # the most steps in an unrolled iteration
     team_instructions: int = 1024  # and the most instructions
     team_problems: tuple[int, ...] = (2, 4)  # that a team may take side by side, if not one

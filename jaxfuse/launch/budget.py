@@ -30,7 +30,7 @@ def within_budget(
     If even the shortest code is too long, that is what they get: the planner should have split it.
     """
     budget = gpu.tuning.code_budget
-    if any(plan.loops for plan in plans) or kernel_size(plans, fastest) <= budget:
+    if any(plan.loops or plan.team for plan in plans) or kernel_size(plans, fastest) <= budget:
         return list(fastest)
     options = [_options(*pair, gpu, shares_launch) for pair in zip(plans, fastest, strict=True)]
     cap = budget

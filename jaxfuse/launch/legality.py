@@ -85,7 +85,7 @@ def _team_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
     is_in_order = [axis for run in row.runs for axis in run] == list(plan.row)
     if row.threads * row.blocks != row.extent or row.points > 1 or not is_in_order:
         yield "the points of a team's row are not its threads"
-    if schedule.paired and (row.threads >= WARP or plan.diverges):
+    if schedule.paired and (row.threads >= WARP or plan.teams_part):
         yield "paired teams must share a warp, and take the same way"
     if lanes.points > 1 and any(lanes.axes & plan.values[n].axes for n in schedule.stashed):
         yield "a thread stashes the weights of several problems"

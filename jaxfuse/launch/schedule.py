@@ -79,9 +79,7 @@ class Schedule:
     branches: int = 0  # the fewest instructions of a point that a branch may skip; 0: no branches
     staged: bool = False  # a warp gathers its threads' records in shared memory before storing them
     scratch: tuple[int, ...] = ()  # the local buffers, by number, that are in global memory
-    stashed: tuple[
-        int, ...
-    ] = ()  # the weights, by their numbers among the values, in shared memory
+    stashed: tuple[int, ...] = ()  # the weights in shared memory, by number among the values
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 
@@ -106,4 +104,4 @@ class Schedule:
 
 def converged_threads(plan: Plan, schedule: Schedule) -> int:
     """How many neighbours in a warp take the same way through the loops."""
-    return min(schedule.row.threads, WARP) if plan.team and plan.diverges else WARP
+    return min(schedule.row.threads, WARP) if plan.teams_part else WARP

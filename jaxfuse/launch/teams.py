@@ -23,8 +23,6 @@ from jaxfuse.launch.loops import branch_size
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
 
-_BANK_PADDING = 2  # times its size that the generator may take for a small array
-
 
 def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
     common, own = weights_of(plan)
@@ -42,11 +40,11 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
     )
     unrolled = unrolled_loops(plan, gpu)
     steps = _unrolled_steps(plan, fit, unrolled_size(plan, unrolled))
-    stashed = {*_first(fit.stashed[0], common), *_first(fit.stashed[1], own)}
+    stashed = {*_first(fit.stashed.common, common), *_first(fit.stashed.own, own)}
     return Schedule(
         Spread(runs, fit.form.problems, threads=fit.teams_in_block),
         team_row(plan, form),
-        paired=fit.threads < WARP and fit.stashed[0] > 0 and not plan.diverges,
+        paired=fit.threads < WARP and fit.stashed.common > 0 and not plan.teams_part,
         cluster=form.blocks,
         steps=steps,
         unrolled=unrolled,
@@ -101,13 +99,13 @@ def _streamed_words(plan: Plan) -> int:
 
 def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
     """Steps that publish to alternate arrays need no second barrier, and loads can run ahead."""
-    gpu, tuning, problems = fit.gpu, fit.gpu.tuning, fit.form.problems
+    tuning, problems = fit.gpu.tuning, fit.form.problems
     if any((loop.is_phase and loop.step.extent > 1) or loop.reduces for loop in plan.loops):
         wanted = float(tuning.unroll)  # iterations of those inner loops, which are short
     else:
         stepping = sum(value.cost for value in plan.values if steps_in(value.axes))
         by_instructions = tuning.team_instructions / max(stepping * problems, 1)
         wanted = min(tuning.team_unroll, by_instructions, max(fit.steps_ahead, 1))
-    room = gpu.shared_bytes / fit.resident_blocks - fit.stash_bytes
-    by_memory = room / _BANK_PADDING / max(fit.team_bytes, 1)
-    return power_below(min(wanted, by_memory, tuning.code_budget / (code_size * problems)))
+    return power_below(
+        min(wanted, fit.published_steps, tuning.code_budget / (code_size * problems))
+    )

@@ -10,7 +10,8 @@ from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.mapping.cost import xla_time
 from jaxfuse.planner.mapping.mapping import MappedLoop
-from jaxfuse.planner.mapping.rank import Option, Search, choose
+from jaxfuse.planner.mapping.rank import Option, choose
+from jaxfuse.planner.mapping.search import Search
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.read.support import outside_loops, var_of
 from jaxfuse.planner.refusal import Cause, Refusal

@@ -77,12 +77,6 @@ class Bound(Enum):
 
 
 @dataclass(frozen=True)
-class Estimate:
-    us: float  # infinite past a limit
-    bound: Bound
-
-
-@dataclass(frozen=True)
 class Miss:
     """The mapping that came nearest to running a loop."""
 

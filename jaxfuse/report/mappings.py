@@ -8,8 +8,8 @@ from jaxfuse.ir.plan import Plan, extent_of
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.launch.teams import weights_of
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.mapping.mapping import MappedLoop, Placement
-from jaxfuse.planner.refusal import Bound, Estimate
+from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Placement
+from jaxfuse.planner.refusal import Bound
 from jaxfuse.report.text import tally
 
 TEAMS = {

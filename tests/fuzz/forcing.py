@@ -25,7 +25,7 @@ from jaxfuse.launch.unrolling import unrolled_size
 from jaxfuse.planner import limits, loops, program
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import verifier
-from jaxfuse.planner.mapping import candidates, rank, team_sizes, teams
+from jaxfuse.planner.mapping import candidates, rank, search, team_sizes, teams
 from jaxfuse.planner.partition import materialize
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.rewrite import products, versions
@@ -84,8 +84,8 @@ def forced_planning(seed):
         0.85 if wants_teams else 0.5
     ):  # teams for the short dimensions of small programs
         patches += [(team_sizes, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
-        patches += [(limits, "LONG_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
-        patches.append((rank, "may_gain_by_inner_loops", lambda *_: True))
+        patches += [(limits, "TEAM_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
+        patches.append((search, "may_gain_by_inner_loops", lambda *_: True))
         patches.append((versions, "SHORTEST_SUNK", rng.choice([2, 2, versions.SHORTEST_SUNK])))
         if rng.random() < 0.2:
             patches.append((team_sizes, "_shapes", _odd_shapes(seed, _EVEN_WARPS)))

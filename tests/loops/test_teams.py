@@ -22,7 +22,7 @@ from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.plan import Published, SharedBuffer, TeamForm
 from jaxfuse.launch import teams
 from jaxfuse.planner import limits, loops
-from jaxfuse.planner.mapping import candidates, rank, team_sizes
+from jaxfuse.planner.mapping import candidates, search, team_sizes
 from loops.loop_checks import (
     assert_all_loops_fuse,
     assert_fuses,
@@ -193,7 +193,7 @@ def with_team(monkeypatch):
             return next(o for o in possible if o.phased.mapping.team.sides and is_wanted(o))
 
         monkeypatch.setattr(candidates, "teams_for", teams_for)
-        monkeypatch.setattr(rank, "may_gain_by_inner_loops", lambda *_: True)
+        monkeypatch.setattr(search, "may_gain_by_inner_loops", lambda *_: True)
         monkeypatch.setattr(loops, "choose", choose)
 
     return install
@@ -220,7 +220,7 @@ def test_a_cluster(backend, launches, with_team, name):
 
 @pytest.mark.parametrize("name", ["lstm", "long_sum", slow("pairs"), slow("kalman"), slow("while")])
 def test_a_team_whose_phases_are_inner_loops(backend, launches, with_team, monkeypatch, name):
-    monkeypatch.setattr(limits, "LONG_DOMAIN", 1)
+    monkeypatch.setattr(limits, "TEAM_DOMAIN", 1)
     with_team(4, 1, 1, lambda option: option.phased.mapping.longest_unrolled < math.inf)
     assert_teams_ran(launches, FAMILIES[name][0], *FAMILIES[name][1])
     assert any(loop.is_phase or loop.reduces for loop in loop_plans(launches)[0].loops)
@@ -288,11 +288,12 @@ def test_a_large_product_of_the_xs_moves_before_the_loop(backend, launches):
     assert "dot_general" in [entry.primitive for entry in jaxfuse.explain(lstm, *args).left_to_xla]
 
 
-def test_a_total_that_takes_a_difference_of_products_is_not_split(backend, launches):
+@pytest.mark.parametrize("increment", [lambda h: h.T @ h - h.T @ h, lambda h: h.T @ h + -h.T @ h])
+def test_a_total_that_takes_a_difference_of_products_is_not_split(backend, launches, increment):
     def function(h, w):
         def step(state, _):
             h, total = state
-            return (jnp.tanh(h @ w), total + (h.T @ h - h.T @ h)), None
+            return (jnp.tanh(h @ w), total + increment(h)), None
 
         return lax.scan(step, (h, jnp.full(w.shape, 1e-9)), length=TIME)[0]
 
@@ -305,6 +306,14 @@ def test_a_result_with_slots_past_its_end_is_reshaped_after_the_loop(backend, la
     with_team(32, 1, 1)
     function = lambda *args: jnp.sin(lstm(*args).reshape(TIME, -1))
     assert_fuses(launches, function, *lstm_args(13), others=1)
+
+
+def test_threads_past_the_end_load_real_values(launches, with_team):
+    """Zeros would send their warp down the slow path of the division on every step."""
+    with_team(8, 1, 1)
+    function = lambda xs: lax.scan(lambda h, x: (h / x + h.max(1)[:, None], h), xs[0], xs)[0]
+    assert_teams_ran(launches, function, xs := uniform(1, 2, TIME, PROBLEMS, 13))
+    assert "float{}" not in jaxfuse.explain(function, xs).kernels[0].source.split("for (")[1]
 
 
 def test_weights_that_outgrow_the_registers_are_stashed(launches, with_team):
@@ -327,6 +336,42 @@ def test_a_stencil_publishes_only_the_ends_of_a_threads_stretch(backend, launche
     assert_teams_ran(launches, lambda u: lax.fori_loop(0, TIME, step, u), normal(PROBLEMS, 256))
     published = [value for value in launches[0].plans[0].values if isinstance(value, Published)]
     assert [len(each.stores) for each in published] == [1, 1]
+
+
+def test_a_result_takes_the_buffer_of_an_operand_that_a_later_one_reads(backend, launches):
+    def function(a, b, h, w):
+        step = lambda state, _: ((jnp.tanh(state[0] @ w), state[1] + state[0].sum(1)), None)
+        h, total = lax.scan(step, (h, jnp.zeros(len(h))), length=TIME)[0]
+        return total, h * (a @ b)[:, None]
+
+    assert_teams_ran(launches, function, normal(5, 7), normal(7), normal(5, 32), weights(32, 32))
+    assert launches[-1].in_place
+
+
+def test_the_spare_teams_beside_a_lone_problem_leave_its_while_loop(backend, launches, with_team):
+    def function(w, first):
+        def step(state):
+            i, rows = state
+            return i + 1, rows.at[i + 1].set(rows[i] @ w / 2)
+
+        goes_on = lambda state: (state[0] < 39) & (abs(state[1][state[0]]).max() > 0.01)
+        return lax.while_loop(goes_on, step, (0, jnp.zeros((40, len(w))).at[0].set(first)))
+
+    with_team(8, 1, 1)
+    assert_teams_ran(launches, function, weights(16, 16), normal(16))
+
+
+def test_all_threads_get_the_same_bits_of_a_complex_product(launches, with_team):
+    def function(z):
+        step = lambda _, state: (state[0], jnp.zeros_like(z) + state[0].prod())
+        return lax.fori_loop(0, 2, lambda i, s: step(i, (s[0] * jnp.roll(s[0], 1), s[1])), (z, z))[
+            1
+        ]
+
+    with_team(32, 1, 1)
+    with emulator.kernels():
+        assert len(set(np.asarray(jaxfuse.fuse(function)(np.exp(1j * normal(32)))))) == 1
+    assert launches[0].plans[0].team
 
 
 # ---- Cases that users have reported ----
@@ -418,15 +463,28 @@ def test_explain_says_which_team_and_storage_a_loop_got_and_why(units, problems,
     assert "  team " in str(report) and "  storage " in str(report)
 
 
+def near_and_far(u):
+    """Its state is published both slot by slot and whole."""
+    step = lambda _, u: (jnp.roll(u, 1, 1) + jnp.roll(u, 1, 2) + u.mT + u[:, ::-1]) / 4
+    return lax.fori_loop(0, 100, step, u)
+
+
+LARGE = {
+    "stashed": (lstm, *shapes_of(128, 4)),
+    "cluster": (lstm, *shapes_of(256, 4)),
+    "published": (near_and_far, jax.ShapeDtypeStruct((130, 108, 108), jnp.float32)),
+}
+
+
 @pytest.mark.parametrize("arch", [75, 80, 89])
-@pytest.mark.parametrize("units", [128, 256])
-def test_a_smaller_gpu_gets_another_mapping_or_xlas_loop(monkeypatch, arch, units):
+@pytest.mark.parametrize("name", LARGE)
+def test_a_smaller_gpu_gets_another_mapping_or_xlas_loop(monkeypatch, arch, name):
     codes = []
     generate = jaxfuse.report.kernels.generate
     monkeypatch.setattr(
         jaxfuse.report.kernels, "generate", lambda *a: codes.append(generate(*a)) or codes[-1]
     )
     monkeypatch.setenv("JAXFUSE_CUDA_ARCH", str(arch))
-    report = jaxfuse.explain(lstm, *shapes_of(units, 4))
+    report = jaxfuse.explain(*LARGE[name])
     assert loops_left(report) or any("loop" in code.name for code in codes)
     assert all(code.cluster == 1 and code.shared_bytes <= SHARED_KIB[arch] << 10 for code in codes)

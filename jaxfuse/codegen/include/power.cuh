@@ -7,6 +7,32 @@ namespace jf {
 JF_LIBRARY_BINARY(pow, pow)
 JF_NARROW_BINARY(pow, pow)
 
+// x^(Halves / 2), such as the -1.5 of a force law. It is a product of x and of an estimate of
+// x^-0.5, in twice the precision of a float, corrected for the error of that estimate.
+template <int Halves>
+JF_INLINE float fast_half_power(float x, bool& ok) {
+  constexpr int roots = Halves < 0 ? -Halves : 1;
+  constexpr int factors = Halves < 0 ? -Halves - 1 : (Halves + 1) / 2;
+  ok &= (x >= 0x1p-36f) & (x <= 0x1p36f);  // so that no low part underflows
+  const float root = ptx::rsqrt_ftz(x), product = x * root, factor = Halves < 0 ? root : x;
+  const float error = fma(-fma(x, root, -product), root, fma(-product, root, 1.0f));
+  float high = root, low = 0.0f;
+#pragma unroll
+  for (int i = 0; i < factors; ++i) {
+    const float next = high * factor, residual = fma(high, factor, -next);
+    low = i ? fma(low, factor, residual) : residual;
+    high = next;
+  }
+  return high + fma(high, 0.5f * roots * error, low);
+}
+
+template <int Halves>
+JF_OUTLINE float half_power(float x) {
+  bool ok = true;
+  const float power = fast_half_power<Halves>(x, ok);
+  return ok ? power : pow(x, 0.5f * Halves);
+}
+
 // In double for both widths, as the exponential magnifies the rounding of its argument.
 template <class R>
 JF_OUTLINE Complex<R> pow(Complex<R> base, Complex<R> exponent) {

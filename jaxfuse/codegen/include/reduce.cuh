@@ -28,7 +28,10 @@ template <int From, int To, class T, class Combine>
 JF_INLINE T butterfly(T value, Combine combine, u32 mask = ~0u) {
 #pragma unroll
   for (int distance = From; distance < To; distance *= 2) {
-    value = combine(value, from_lane(value, distance, mask));
+    const T other = from_lane(value, distance, mask);
+    // A complex product rounds otherwise with its factors swapped.
+    const bool is_second = is_complex<T> && (threadIdx.x & distance);
+    value = combine(is_second ? other : value, is_second ? value : other);
   }
   return value;
 }

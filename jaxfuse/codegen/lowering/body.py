@@ -229,6 +229,8 @@ class _Body:
             emit_staged(thread, thread.stored(self.plan.stores, points))
             return
         plain = [x for x in thread.order.effects(None).stores if not isinstance(x, Partial)]
+        if self.plan.team:  # here a result with no row may take a buffer too
+            thread.evaluate([value for store in plain for value in store.operands], points)
         along_row = [x for x in plain if x.axes & self.row.axes or not self.row.axes]
         thread.store([store for store in plain if store not in along_row], points)
         if not along_row and not self.partials:

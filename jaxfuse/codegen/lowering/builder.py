@@ -15,6 +15,7 @@ class Builder:
     def __init__(self, index_type: np.dtype) -> None:
         self.index_type = index_type
         self.body: list[s.Statement] = []
+        self._outermost, self._start = self.body, 1  # after the thread's number
         self.bound: dict[Hashable, s.Operand] = {}  # what the plan's values have become
         self._assumed: dict[Affine, int] = {}
 
@@ -35,6 +36,13 @@ class Builder:
         """An integer that lies in `[0, limit]`, as an index."""
         symbol = s.Symbol(self.index_type, "i", limit, is_data=is_data)
         self.add(s.Let(symbol, s.Cast((value,), self.index_type)))
+        return Affine.of(symbol)
+
+    def symbol_at_start(self, value: s.Operand, limit: int) -> Affine:
+        """One that is made of the numbers of the thread and its block, and is in every scope."""
+        symbol = s.Symbol(self.index_type, "i", limit)
+        self._outermost.insert(self._start, s.Let(symbol, value))
+        self._start += 1
         return Affine.of(symbol)
 
     def given(self, name: str, limit: int) -> s.Symbol:

@@ -46,7 +46,7 @@ class Loops:
         self._temporaries = temporaries_of(plan)
         self._varying = {innermost_step(value.axes) for value in plan.values if plan.loops}
         self._parents = {loop.step.parent for loop in plan.loops}
-        # A team's step has few threads to wait with, so it loads ahead though it has inner loops.
+        # Few teams cannot hide each other's waits, so a step loads ahead even if it has phases.
         inner = (x for x in plan.loops if not (plan.team and (x.is_phase or x.reduces)))
         self._outer = {loop.step.parent for loop in inner}
 
@@ -109,7 +109,7 @@ class Loops:
                     goes_on = tests[0]
                     if len(tests) > 1:
                         goes_on = builder.let(BOOL, s.Logical(tests, s.Logical.Kind.ANY))
-                    if self.plan.team and self.plan.diverges:
+                    if self.plan.teams_part:
                         # A team past the last problem is still here, and might never end.
                         inside = holds(builder.guards(thread.lanes.inside(0)))
                         goes_on = builder.let(

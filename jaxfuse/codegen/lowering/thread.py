@@ -16,6 +16,7 @@ from jaxfuse.codegen.lowering.folding import folded
 from jaxfuse.codegen.lowering.ordering import with_fast_paths_together, with_shared_loads_used_up
 from jaxfuse.codegen.lowering.points import Point, Share
 from jaxfuse.codegen.lowering.shared_memory import SharedMemory
+from jaxfuse.codegen.lowering.stand_ins import StandIns
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
 from jaxfuse.ir.order import Order
@@ -56,6 +57,7 @@ class Thread:
         self.builder, self.order, self.lanes, self.row = builder, Order(plan), lanes, row
         self.finish, self.is_in_team = finish, plan.team is not None
         self.shared = SharedMemory(plan, builder, lanes, row)
+        self.stand_ins = StandIns(builder, lanes.thread + row.thread, lanes.block + row.block)
         self.arrays: dict[tuple[Buffer, Point], s.Array] = {}  # a local one for each of its owners
         self.lazy: LazyOperands | None = None  # if the schedule has branches
         self.steps: dict[Step, list[Affine]] = {}  # of each open loop: those of this iteration
@@ -138,7 +140,7 @@ class Thread:
                 for point in todo:
                     self.bind(value, point, self._index(value, point))
 
-    def _rounds(self, pending: Sequence[Value], points: Sequence[Point]) -> Iterator[list[Value]]:
+    def _rounds(self, pending: Sequence[Value], points: Sequence[Point]) -> list[list[Value]]:
         """The collectives, each after those that it needs, so that a long chain nests no calls.
 
         A team publishes all that it can before it reads any of that, so that one barrier will do.
@@ -146,8 +148,10 @@ class Thread:
         roots = (value for value in pending if isinstance(value, Collective))
         needed = self.order.prerequisites(roots, lambda value: self._is_due(value, points))
         found: list[Value] = [value for value in needed if isinstance(value, Collective)]
-        key = self.order.rounds.__getitem__ if self.is_in_team else bool
-        return (list(alike) for _, alike in groupby(sorted(found, key=key), key))
+        if not self.is_in_team:
+            return [found]
+        key = self.order.rounds.__getitem__
+        return [list(alike) for _, alike in groupby(sorted(found, key=key), key)]
 
     def _prepare(self, collectives: Sequence[Value], points: Sequence[Point]) -> None:
         """What those of one round exchange is computed together, as it has loads in common."""
@@ -245,10 +249,13 @@ class Thread:
     def _access(
         self, node: Load | Store, checks: Iterable[Affine], point: Point, moment: Value | None
     ) -> s.Access | None:
-        bounds = [self.resolve(guard, point) for guard in node.guards]
-        if (guards := self.builder.guards([*bounds, *checks])) is None:
-            return None
         buffer, offset = node.buffer, self.resolve(node.offset, point)
+        checks = [*(self.resolve(guard, point) for guard in node.guards), *checks]
+        is_steady = isinstance(node, Load) and not isinstance(node.after, StepStart | AfterLoop)
+        if self.is_in_team and is_steady:
+            offset, checks = self.stand_ins.redirected(offset, checks)
+        if (guards := self.builder.guards(checks)) is None:
+            return None
         if isinstance(buffer, SharedBuffer):
             offset += self.shared.start(buffer)
         array = (

@@ -73,7 +73,7 @@ class _Speller:
                 return self.index(affine)
             case s.Holds(guards=guards):
                 return self.condition(guards)
-            case s.Cast() | s.Logical():
+            case s.Cast() | s.Logical() | s.Choice():
                 return replace(operand, operands=tuple(map(self.operand, operand.operands)))
         return operand
 

@@ -10,13 +10,17 @@ from dataclasses import replace
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.passes.dependence import SharedAccess, shared_accesses
 from jaxfuse.ir.gpu import WARP
+from jaxfuse.ir.hierarchy import Scope
 
 Pending = frozenset[SharedAccess]
 """What some thread may have done since the threads that it concerns last waited for each other."""
 
 
 def insert_barriers(body: s.Body, converged: int = WARP) -> s.Body:
-    return _Inserter(converged).body(body, frozenset())[0] if shared_accesses(body) else body
+    if not shared_accesses(body):
+        return body
+    result, pending = _Inserter(converged).body(body, frozenset())
+    return [*result, s.Barrier(Scope.CLUSTER)] if any(x.is_remote for x in pending) else result
 
 
 class _Inserter:

@@ -25,7 +25,6 @@ from jaxfuse.codegen.passes.demand import (
     both,
     demands_in,
     registers_in,
-    symbols_in,
 )
 from jaxfuse.ir.ops import OPS
 
@@ -127,7 +126,7 @@ class _Converter:
 
 def _accessed(summary: Summary, access: s.Access) -> Place:
     checks = (check for guards in access.guards for check in guards or ())
-    for symbol in symbols_in([access.start, *checks]):
+    for symbol in s.symbols_in([access.start, *checks]):
         summary.read(symbol)
     summary.cost += access.width
     return access.array if access.array.is_private else MEMORY

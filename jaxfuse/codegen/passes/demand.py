@@ -7,14 +7,13 @@ means always.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
 
 from jaxfuse.codegen import statements as s
-from jaxfuse.ir.affine import Affine
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS
 
@@ -74,17 +73,12 @@ def registers_in(operand: s.Operand) -> Iterator[s.Register]:
         case s.Register():
             yield operand
         case s.IndexOf():
-            yield from symbols_in([operand.affine])
+            yield from s.symbols_in([operand.affine])
         case s.Holds():
-            yield from symbols_in(operand.guards)
+            yield from s.symbols_in(operand.guards)
         case s.Expression():
             for inner in operand.operands:
                 yield from registers_in(inner)
-
-
-def symbols_in(affines: Iterable[Affine]) -> Iterator[s.Symbol]:
-    atoms = (atom for affine in affines for part in affine.parts() for atom in part.terms)
-    return (atom for atom in atoms if isinstance(atom, s.Symbol))
 
 
 class Implications:

@@ -63,6 +63,11 @@ class SharedAccess(NamedTuple):
     def scope(self) -> Scope:
         return self.array.shared_by
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether it writes to other blocks, which must not end before that."""
+        return self.is_write and self.array.is_in_shared_memory and self.scope is Scope.CLUSTER
+
     def races_with(self, earlier: "SharedAccess") -> bool:
         if earlier.array is self.array.takes:
             return self.is_write

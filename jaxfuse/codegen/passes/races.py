@@ -12,7 +12,8 @@ Unordered = set[SharedAccess]
 
 def check_barriers(body: s.Body) -> None:
     """Raises on what would be a race or a hang."""
-    _follow(body, set(), set())
+    if any(access.is_remote for access in _follow(body, set(), set())):
+        raise JaxfuseError("A block of a cluster may end while another writes to it.")
 
 
 def _follow(body: s.Body, before: Unordered, at_breaks: Unordered) -> Unordered:

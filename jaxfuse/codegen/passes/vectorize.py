@@ -80,7 +80,7 @@ def _kind_of_run(statement: s.Statement) -> type | None:
 
 
 def _merged_loads(loads: Sequence[s.Load]) -> list[s.Statement]:
-    targets = {load.access: load.target for load in loads}  # CSE has left no two alike
+    targets = {load.access: load.target for load in loads}
     merged: list[s.Statement] = []
     unpacked: list[s.Statement] = []
     for wide, members in _merged(targets, may_skip=True):
@@ -90,7 +90,9 @@ def _merged_loads(loads: Sequence[s.Load]) -> list[s.Statement]:
         pack = s.Register(wide.type, "m")
         merged.append(s.Load(pack, wide))
         unpacked += (s.Let(targets[one], s.Member((pack,), k)) for k, one in members.items())
-    return merged + unpacked
+    # CSE has left two alike only of a stash.
+    again = (s.Let(x.target, targets[x.access]) for x in loads if x.target is not targets[x.access])
+    return [*merged, *unpacked, *again]
 
 
 def _independent(stores: Sequence[s.Store]) -> Iterator[list[s.Store]]:

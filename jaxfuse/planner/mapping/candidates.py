@@ -169,7 +169,7 @@ class _Layout:
         if not team.sides:
             return limits.SHORT_DOMAIN
         state = self.placements(team, math.inf).values()
-        return max([limits.LONG_DOMAIN, *(x.held for x in state if x.storage is Storage.REGISTERS)])
+        return max([limits.TEAM_DOMAIN, *(x.held for x in state if x.storage is Storage.REGISTERS)])
 
     def _with_borrowers(self, carry: Carried, placement: Placement) -> dict[Var, Placement]:
         placed = {carry.current: placement}

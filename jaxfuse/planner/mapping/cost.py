@@ -17,23 +17,26 @@ from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.mapping.mapping import Estimate
 from jaxfuse.planner.mapping.phases import Phased
 from jaxfuse.planner.mapping.team_cost import team_time
 from jaxfuse.planner.mapping.work import ThreadWork, expected_steps
 from jaxfuse.planner.read.decompositions import FACTORIZATIONS
-from jaxfuse.planner.refusal import Bound, Estimate
+from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.reductions import terms_of
 
 _DIRECT_PASSES, _ITERATIVE_PASSES = 10, 100
+_FURTHER_PROBLEM = 0.65  # of a team's code, as its problems share the weights' loads
 
 
 def kernel_time(loop: LoopNode, phased: Phased, gpu: Gpu) -> Estimate:
     work, mapping = phased.work, phased.mapping
     if phased.obstacle:
         return Estimate(math.inf, phased.obstacle)
-    if work.code_size * mapping.team.form.problems**0.75 > _code_budget(loop, gpu):
+    further = _FURTHER_PROBLEM * (mapping.team.form.problems - 1)
+    if work.code_size * (1 + further) > _code_budget(loop, gpu):
         return Estimate(math.inf, Bound.CODE_SIZE)
     threads = extent_of(mapping.lanes) * mapping.team.threads
     if work.local_bytes > LOCAL_BYTES and threads * work.local_bytes > _most_scratch(phased):

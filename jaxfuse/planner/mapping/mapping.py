@@ -19,7 +19,7 @@ from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.teams import Cyclic, Side, Team
-from jaxfuse.planner.refusal import Estimate
+from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules.reductions import Reduction
 
 T = TypeVar("T")
@@ -165,6 +165,12 @@ class OperandUse:
 
     copies: int = 0  # places in the code
     reads: int = 0  # in the course of the loop, less those that wait in registers
+
+
+@dataclass(frozen=True)
+class Estimate:
+    us: float  # infinite past a limit
+    bound: Bound
 
 
 @dataclass(frozen=True)

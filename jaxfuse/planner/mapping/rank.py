@@ -1,32 +1,26 @@
 """Ranks the mappings of all versions of a loop, and XLA's own loop, by their estimated times."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
 
-from jaxfuse.ir.affine import Axis, along
+from jaxfuse.ir.affine import along
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.gpu import Gpu
-from jaxfuse.ir.plan import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Role
 from jaxfuse.planner.analyse.carries import products_of_inputs
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.analyse.uses import Use
-from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.mapping.candidates import FEW, candidates
-from jaxfuse.planner.mapping.cost import kernel_time, moved_time, streaming_time
-from jaxfuse.planner.mapping.mapping import MappedLoop, Mapping, Ranking, faults_in
-from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
-from jaxfuse.planner.mapping.team_cost import may_gain_by_inner_loops
-from jaxfuse.planner.mapping.teams import Team
+from jaxfuse.planner.mapping.candidates import FEW
+from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Mapping, Ranking
+from jaxfuse.planner.mapping.phases import Phased
 from jaxfuse.planner.read import support
-from jaxfuse.planner.refusal import Cause, Estimate, Miss, Refusal
+from jaxfuse.planner.refusal import Cause, Miss, Refusal
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules.reductions import terms_of
 
@@ -84,53 +78,6 @@ def _flag_for_each_lane(mapping: Mapping) -> Var:
     shape = tuple(lane.extent for lane in mapping.lanes)
     sharding = like.aval.sharding.update(spec=jax.P(*spec_of(like)))
     return support.var_of(jax.core.ShapedArray(shape, BOOL, sharding=sharding))
-
-
-class Search:
-    """Lists the options of a loop's versions. Few teams are tried for one that is far behind."""
-
-    def __init__(self, gpu: Gpu, xla_us: float = math.inf) -> None:
-        self.gpu, self.lowest_price = gpu, xla_us
-
-    def options(self, version: Version, facts: Facts, added_memory: float = 0) -> Iterator[Option]:
-        loop, gpu = version.loop, self.gpu
-        moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
-        settled: set[Team] = set()
-        prices: dict[tuple[Axis, ...], list[float]] = {}  # of the teams, for each choice of lanes
-        for mapping in candidates(loop, facts, gpu):
-            tried = prices.setdefault(mapping.lanes, []) if mapping.team.sides else []
-            if mapping.team in settled or self._is_far_behind(tried):
-                continue
-            phased = cut_into_phases(loop, facts, mapping)
-            verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
-            if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
-                settled.add(mapping.team)
-            found = []
-            for each in _with_more_problems(loop, phased, gpu):
-                estimate = kernel_time(loop, each, gpu)
-                estimate = replace(estimate, us=estimate.us + moved)
-                found.append(Option(version, facts, each, estimate, added_memory, moved, streaming))
-            tried.append(min(option.price for option in found))
-            self.lowest_price = min(self.lowest_price, tried[-1])
-            yield from found
-
-    def _is_far_behind(self, prices: Sequence[float]) -> bool:
-        fewest, factor = limits.TEAMS_BEHIND
-        return len(prices) >= fewest and min(prices) > factor * self.lowest_price
-
-
-def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:
-    """A team can use each weight for several problems, if they all take the same steps."""
-    yield phased
-    mapping, team = phased.mapping, phased.mapping.team
-    has_while = any(each.control.predicate for each in loop.nest())
-    if not team.sides or not phased.work.common_words or has_while:
-        return
-    for problems in gpu.tuning.team_problems:
-        threads = extent_of(mapping.lanes) // problems * team.threads
-        if threads >= gpu.filling_blocks * gpu.small_block:
-            form = replace(team.form, problems=problems)
-            yield replace(phased, mapping=replace(mapping, team=replace(team, form=form)))
 
 
 def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:

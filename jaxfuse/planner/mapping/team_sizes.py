@@ -10,6 +10,7 @@ from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
+from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
@@ -20,6 +21,7 @@ from jaxfuse.planner.rules.reductions import terms_of
 LONG = 8  # elements of a dimension, from which a team may pay
 _FEWEST_POINTS = 2  # of the largest domain, for each thread
 _HELD_WORDS = 128  # of weights and state that a thread is first guessed to hold
+_LEANING = 2 / 3  # of the guess, around which sizes are tried: smaller teams repeat less work
 _ROOMY_BLOCK = 256  # threads, the most that can have all the registers that a thread may
 
 
@@ -47,7 +49,7 @@ def teams_for(
     most = problem.points / _FEWEST_POINTS if problem.has_products else problem.points
     guess = min(max(filling, words / _HELD_WORDS, WARP // 2), most, LARGEST_BLOCK // 2)
     sizes = [1 << n for n in range(1, LARGEST_BLOCK.bit_length()) if 1 << n < 2 * most]
-    sizes.sort(key=lambda threads: abs(math.log2(threads / guess) + 0.6))
+    sizes.sort(key=lambda threads: abs(math.log2(threads / (_LEANING * guess))))
     forms = [(threads, 1) for threads in sizes[: limits.TEAM_SIZES]]
     if words * WORD > gpu.shared_bytes:
         clusters = (1 << n for n in range(1, gpu.largest_cluster.bit_length()))
@@ -86,7 +88,14 @@ def _problem(
     computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
     products = [node for node in nodes if terms_of(node) >= LONG and size(node.output) > 1]
     weights = {var for node in products for var in node.inputs if var in loop.inputs}
-    widest = max(rewritten, key=size, default=None)
+    # A vector that is only added to, such as the gradient of a bias, follows the other state.
+    totals = {total.current for total in totals_in(loop)}
+    following = {var for var in totals if sum(d.extent >= LONG for d in own(var)) < 2}
+    widest = max(
+        rewritten,
+        key=lambda var: (var not in following and size(var) >= LONG, size(var)),
+        default=None,
+    )
     return _Problem(
         state=[found for found in own(widest) if found.extent >= LONG] if widest else [],
         longest=max((d.extent for var in (*rewritten, *computed) for d in own(var)), default=1),

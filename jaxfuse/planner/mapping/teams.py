@@ -80,16 +80,16 @@ class Cyclic:
         return frozenset(self.side.axes)
 
     def element(self, slot: Affine) -> Affine:
-        turn, within = divmod(slot, self.width)
-        return (turn * self.side.threads + self.side.index) * self.width + within
+        cycle, within = divmod(slot, self.width)
+        return (cycle * self.side.threads + self.side.index) * self.width + within
 
     def locate(self, element: Affine) -> tuple[Affine, Affine]:
         """The thread that has an element, and its slot there."""
         group, within = divmod(element, self.width)
-        turn, thread = (
+        cycle, thread = (
             (ZERO, group) if self.slots <= self.width else divmod(group, self.side.threads)
         )
-        return thread, (turn * self.width + within).recombined()
+        return thread, (cycle * self.width + within).recombined()
 
     def own_slot(self, element: Affine) -> Affine | None:
         return _own_slot(self, element) if self.side.axes[-1] in element.terms else None

@@ -13,8 +13,8 @@ import numpy as np
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step
 from jaxfuse.ir.code_size import ACCESS_SIZE, value_size
 from jaxfuse.ir.dtypes import F64
-from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD
-from jaxfuse.ir.hierarchy import Storage
+from jaxfuse.ir.gpu import H100, VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD, Gpu
+from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.plan import (
     WHILE_STEPS,
@@ -53,8 +53,14 @@ class Path(NamedTuple):
 
     @property
     def length(self) -> float:
-        """Roughly, in instructions. It only has to tell which of two is longer."""
-        return self.instructions + 6 * self.shuffles + 15 * self.barriers + 100 * self.misses
+        """It only has to tell which of two is longer, so any GPU will do."""
+        return self.us(H100, Scope.BLOCK)
+
+    def us(self, gpu: Gpu, team: Scope) -> float:
+        wider = gpu.cluster_barrier_us if team is Scope.CLUSTER else gpu.block_barrier_us
+        barrier = gpu.warp_barrier_us if team is Scope.WARP else wider
+        waits = self.shuffles * gpu.shuffle_us + self.barriers * barrier
+        return self.instructions * gpu.dependent_us + waits + self.misses * gpu.lookup_us
 
 
 @dataclass
@@ -80,7 +86,8 @@ class ThreadWork:
     common_words: int = 0  # and those of these that all problems have alike
     phase_words: int = 0  # of the largest array that waits in registers within a step
     local_bytes: int = 0
-    published_bytes: int = 0  # of its team
+    published_bytes: int = 0  # of its team, if each array is there once
+    most_published_bytes: int = 0  # however the arrays are published and padded
     steps: int = 0  # of the loop that runs the most
     operands: dict[Var, OperandUse] = field(default_factory=dict)
 
@@ -138,7 +145,9 @@ class Tally:
         self._add(around, 3 + 1.25 * warps, 2 + 1.25 * warps)
         self._work.shared_words += (1 + warps) * self.points(around)
         results = self._copies(around) * extent_of(around.intersection(self._team.axes))
-        self._work.published_bytes += math.prod(padded((results, warps), dtype)) * dtype.itemsize
+        self._work.published_bytes += _padded_bytes((results, warps), dtype)
+        each = _padded_bytes((results // self._copies(around), warps), dtype) + WIDEST_ACCESS
+        self._work.most_published_bytes += self._copies(around) * each
         return Path(rounds + math.log2(warps), rounds, barriers=1)
 
     def holds(self, placement: Placement, var: Var, across: frozenset[Axis] | None = None) -> None:
@@ -156,11 +165,13 @@ class Tally:
         self, placement: Placement, var: Var, own: Position, foreign: Iterable[Position]
     ) -> None:
         """The threads write their `own` elements, and read those of others."""
-        shape, around = (
-            padded(placement.own(var.shape), var.dtype),
-            self._around.get(var, frozenset()),
-        )
-        self._work.published_bytes += math.prod(shape) * var.dtype.itemsize
+        around, work = self._around.get(var, frozenset()), self._work
+        work.published_bytes += (whole := _padded_bytes(placement.own(var.shape), var.dtype))
+        work.most_published_bytes += whole + WIDEST_ACCESS
+        if self._team.is_blocked:
+            threads = [dealt.side.threads for dealt in placement.dealt.values()]
+            by_slot = _padded_bytes(threads, var.dtype) + WIDEST_ACCESS
+            work.most_published_bytes += placement.held * by_slot
         # Of a stretch of neighbouring elements, only those at its ends are read by others.
         stretches = (x.width for x in placement.dealt.values() if x.side.is_blocked)
         share = 1 / max(stretches, default=1)
@@ -302,6 +313,10 @@ def _in_warp(mapping: Mapping) -> dict[Axis, int]:
         found[axis] = min(axis.extent, room)
         room = max(room // axis.extent, 1)
     return found
+
+
+def _padded_bytes(shape: Sequence[int], dtype: np.dtype) -> int:
+    return math.prod(padded(shape, dtype)) * dtype.itemsize
 
 
 def _words(var: Var) -> int:

@@ -16,7 +16,8 @@ from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
 from jaxfuse.planner.mapping.cost import xla_time
-from jaxfuse.planner.mapping.rank import Option, Search, choose
+from jaxfuse.planner.mapping.rank import Option, choose
+from jaxfuse.planner.mapping.search import Search
 from jaxfuse.planner.read.decompositions import FACTORIZATIONS, decomposition_of
 from jaxfuse.planner.read.inline import Inliner, Notes
 from jaxfuse.planner.read.loops import as_loop

@@ -37,7 +37,7 @@ def _shared_results(loop: LoopNode) -> list[Var]:
     large = [
         carry
         for carry in loop.carries
-        if carry.is_used and carry in slices and carry.final.nbytes > limits.SHARED_BYTES
+        if carry.is_used and carry in slices and carry.final.nbytes > limits.COMMON_CARRY_BYTES
     ]
     # Each part would lose some traps, and a while loop may have nothing else to end it.
     if not large or (loop.has_traps and any(each.control.predicate for each in loop.nest())):

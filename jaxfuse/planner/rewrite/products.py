@@ -26,7 +26,7 @@ from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 FEWEST_TERMS = 16  # of a product, below which its result is dearer to load than to compute
 
-# Between a sum and its total. There is no factor to move, and no difference to split.
+# What may lie between a product and its total. None has a factor, which would have to move.
 _ADDS_OR_MOVES = frozenset({
     "add", "add_any", "identity", "reshape", "squeeze", "transpose", "pad", "concatenate", "stack",
 })  # fmt: skip
@@ -58,10 +58,10 @@ def hoist_products(scope: Rewriter, loop: LoopNode) -> None:
     scope.add_loop(loop, body.nodes)
 
 
-def stack_totals(sums: Collection[Node], scope: Rewriter, loop: LoopNode) -> None:
-    """The totals to which a step adds nothing but some of these `sums` leave the loop."""
+def stack_totals(products: Collection[Node], scope: Rewriter, loop: LoopNode) -> None:
+    """The totals to which a step adds nothing but some of these `products` leave the loop."""
     candidates = totals_in(loop).intersection(loop.carries)
-    found = {c: _increment(loop, c, sums) for c in loop.carries if c in candidates}
+    found = {c: _increment(loop, c, products) for c in loop.carries if c in candidates}
     totals = {total: increment for total, increment in found.items() if increment}
     summed = dict.fromkeys(node for _, some in totals.values() for node in some)
     carried, kept = carried_in(loop), {y.element for y in loop.ys}
@@ -108,15 +108,16 @@ def _increment(
     changing = computed_from(loop.body, [*loop.xs, *(carry.current for carry in loop.carries)])
     is_plain = dtypes.kind(total.current.dtype) == "float"
     changes = all(changing.issuperset(node.inputs) for node in found)
-    return (linear, found) if found and changes and is_plain else None
+    # The program's own sum of two products could be a difference, as in `a @ b + (-c) @ d`.
+    is_cotangent = all(node.kind != "add" for node in linear)
+    is_one_sum = len(found) == 1 or (len(found) > 1 and is_cotangent)
+    return (linear, found) if is_one_sum and changes and is_plain else None
 
 
 def _over_steps(node: Node, *stacks: Array) -> list[Array]:
-    """The sum of a node's results on all steps, as wide as it adds up its own terms."""
+    """The sum of a product's results on all steps, as wide as it adds up its own terms."""
     reduction = Reduction(node)
     summed = [(0, *(d + 1 for d in dims)) for dims in reduction.reduced]
-    if not reduction.is_product:
-        return [lax.reduce_sum(stacks[0].astype(reduction.accumulator), summed[0])]
     left, right = ([d + 1 for d in dims] for dims in node.params["dimension_numbers"][1])
     options = {name: node.params[name] for name in ("precision", "out_sharding")}
     numbers = (summed[0], summed[1]), (left, right)

@@ -106,8 +106,8 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
         sums = [r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general")]
         shared: Sunk = {r.node.output: long[r] for r in sums}
         # A lane's share of a matrix is as large as the matrix, where its factors are vectors.
-        own = {r.node for r in sums}.intersection(version.loop.body)
-        if version.loop.control.length and any(node.kind == "dot_general" for node in own):
+        own = {r.node for r in sums if r.is_product}.intersection(version.loop.body)
+        if version.loop.control.length and own:
             stacked = _applied(version, notes, "stack_totals", partial(stack_totals, own))
             if _state(stacked) != _state(version):
                 yield _sunk(stacked, shared, extent, notes)  # the nodes that stay are the same

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Position
 from jaxfuse.ir.dtypes import BOOL, F32, I32
-from jaxfuse.ir.ops import OPS, Op
+from jaxfuse.ir.ops import HALF_POWERS, OPS, Op
 from jaxfuse.ir.plan import Const, Value
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
@@ -16,12 +14,14 @@ from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule
 from jaxfuse.planner.rules.values import Values
 
 _ROUNDING = ("round_away", "round_even")  # in the order of lax.RoundingMethod
-_HALVES = (-2.5, -1.5, -0.5, 0.5, 1.5, 2.5)
 
 
 def _op(node: Node) -> Op:
     if node.kind == "round":
         return OPS[_ROUNDING[node.params["rounding_method"]]]
+    if node.kind == "pow" and node.output.dtype == node.inputs[1].dtype == F32:
+        exponent = constant_in(node.inputs[1])
+        return HALF_POWERS.get(0 if exponent is None else exponent.item(), OPS["pow"])
     return node.params.get("op") or OPS["add" if node.kind == "add_any" else node.kind]
 
 
@@ -40,8 +40,8 @@ def _cost(node: Node) -> int:
 
 
 def _tabled(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
-    operands = yield from operands_at(node, position)
-    return values.apply(_op(node), *operands, dtype=out.dtype)
+    op, operands = _op(node), (yield from operands_at(node, position))
+    return values.apply(op, *operands[: op.arity], dtype=out.dtype)
 
 
 _PARAMETERS = {
@@ -52,38 +52,10 @@ _PARAMETERS = {
     "round": understands(rounding_method=lambda method: method in range(len(_ROUNDING))),
     "jaxfuse_elementwise": understands("op reference"),
 }
-# Those that other rules expand into.
-_HELPERS = {"select", "threefry", "reduce_precision", "pow", *_ROUNDING}
+_HELPERS = {"select", "threefry", "reduce_precision", *_ROUNDING}  # which other rules expand into
 for _kind in {*OPS, "add_any", *_PARAMETERS} - _HELPERS:
     _params = _PARAMETERS.get(_kind, understands(accuracy=is_none))
     rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_tabled)
-
-
-def _halves(power: Node) -> int:
-    """Twice its exponent, if that is a small odd number. Else 0."""
-    exponent = constant_in(power.inputs[1]) if power.output.dtype == F32 else None
-    return int(2 * exponent.item()) if exponent is not None and exponent in _HALVES else 0
-
-
-def _pow_cost(node: Node) -> int:
-    return 6 * abs(_halves(node)) + 4 if _halves(node) else _cost(node)
-
-
-@rule("pow", Family.ARITHMETIC, understands(accuracy=is_none), _pow_cost, _objection)
-def _pow(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
-    """Such powers as the -1.5 of a force law come from a root, within the error bound of `pow`."""
-    base, exponent = yield from operands_at(node, position)
-    if not (halves := _halves(node)):
-        return values.apply("pow", base, exponent, dtype=out.dtype)
-    # Unlike a root, the power takes -0 and -inf for positive.
-    is_lowest = values.apply("eq", base, values.const(-np.inf, F32), dtype=BOOL)
-    base = values.apply("add", base, values.const(0, F32))
-    base = values.select(is_lowest, values.const(np.inf, F32), base)
-    root, further = ("sqrt", "mul") if halves > 0 else ("rsqrt", "div")
-    power = values.apply(root, base)
-    for _ in range(abs(halves) // 2):
-        power = values.apply(further, power, base)
-    return power
 
 
 @rule("contracted", Family.ARITHMETIC, None, cost=2)

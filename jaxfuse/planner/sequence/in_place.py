@@ -90,9 +90,9 @@ def _makes_new_buffers(step: ProgramStep) -> bool:
 
 
 def _is_safe(plan: Plan, source: Buffer, target: Buffer) -> bool:
-    """Each element must be read only by the thread that writes it, and no later than that.
+    """Each element must be read only by the threads that have it, and before it is written.
 
-    In a team, the threads that have the same element all read it, and a barrier keeps the order.
+    In a team that can be several threads, and a barrier then keeps the order.
     """
     stores = [store for store in plan.stores if store.buffer is target]
     loads = [load for load in plan.loads if load.buffer is source]
