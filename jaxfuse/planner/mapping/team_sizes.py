@@ -15,7 +15,8 @@ from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.teams import Side, Team, grid, stretch
-from jaxfuse.planner.rules import MOVES, family_of
+from jaxfuse.planner.rules import MOVES, Family, family_of
+from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.rules.reductions import terms_of
 
 LONG = 8  # elements of a dimension, from which a team may pay
@@ -150,5 +151,6 @@ def _team(problem: _Problem, major: int, minor: int, blocks: int) -> Team:
 
 
 def _is_stencil(found: Dimension) -> bool:
-    moves = found.exchanged_by is not None and family_of(found.exchanged_by) in MOVES
+    cause = found.exchanged_by
+    moves = cause is not None and (family_of(cause) is Family.VIEW or cause.kind in UPDATES)
     return moves and not any(node.kind == "dot_general" for node in found.reduced_by)

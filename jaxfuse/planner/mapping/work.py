@@ -174,8 +174,9 @@ class Tally:
             work.most_published_bytes += placement.held * by_slot
         # Of a stretch of neighbouring elements, only those at its ends are read by others.
         stretches = (x.width for x in placement.dealt.values() if x.side.is_blocked)
-        share = 1 / max(stretches, default=1)
+        ends = 1 / max(stretches, default=1)
         for position in (own, *foreign):
+            share = 1 if computed_in(position) else ends
             axes, (*_, last) = axes_of(position) | around, placement.own(position)
             slots = (atom for atom, c in last.terms.items() if c == 1)
             is_wide = share == 1 and any(self._is_static([Affine.of(atom)]) for atom in slots)
