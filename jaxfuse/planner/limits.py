@@ -44,6 +44,6 @@ SORTED_TERMS = 128  # likewise of a sort
 SHORT_SEQUENCE = 16  # terms, past which either is an inner loop
 
 TEAM_SIZES = 5  # powers of two that are tried for a loop
-TEAM_VISITS = 4000  # over all the teams that are tried: a body of 400 nodes gets 10
+TEAM_VISITS = 2800  # over all the teams that are tried: a body of 400 nodes gets 7
 TRIAL_TEAMS = 3  # that each version of a loop gets, before it can be found far behind
 FAR_BEHIND = 2.5  # times the best estimate so far

@@ -87,8 +87,9 @@ def _lanes_of_thread(loop: LoopNode, phased: Phased, gpu: Gpu) -> int:
 
 def _throughput(work: ThreadWork, threads: int, sharing_lanes: int, gpu: Gpu) -> float:
     instructions = work.instructions - work.shared * (1 - 1 / sharing_lanes)
+    strided = gpu.cache_line_cycles * work.strided_lines
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
-    slots = gpu.warp_schedulers * (work.accesses + WARP * work.scattered)
+    slots = gpu.warp_schedulers * (work.accesses + WARP * work.scattered + strided)
     is_cached = work.local_bytes <= LOCAL_BYTES and _stays_cached(work.local_bytes, threads, gpu)
     misses = 0 if is_cached else work.local_traffic
     return gpu.compute_us(threads * (instructions + slots)) + gpu.memory_us(threads * misses)

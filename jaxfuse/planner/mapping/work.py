@@ -77,6 +77,9 @@ class ThreadWork:
     shuffles: float = 0
     shared_words: float = 0  # that are written to shared memory or read from it
     cache_cycles: float = 0  # for which the accesses of its whole warp keep the L1 cache busy
+    strided_lines: float = (
+        0  # that the warp's `xs` and `ys` touch on top, for not lying side by side
+    )
     wasted_words: float = 0  # the unused rest of each sector that its warp stores to
     doubles: float = 0  # instructions on float64
     path: Path = field(default_factory=Path)  # the critical one
@@ -255,6 +258,8 @@ class Tally:
             return
         lines, sectors, words = self._footprint(position, shape)
         work.cache_cycles += runs * max(lines, sectors / 2)
+        if not (in_phase or computed_in(position)):
+            work.strided_lines += runs * max(lines - words / _LINE_WORDS, 0)
         work.wasted_words += runs * (sectors * _SECTOR_WORDS - words) * is_store
 
     def _footprint(self, position: Position, shape: Sequence[int]) -> tuple[float, float, float]:
