@@ -88,8 +88,8 @@ def test_threads_repeat_a_state_to_share_out_its_results_only_if_they_are_idle(p
         step = lambda h, _: (jnp.roll(h, 1, 1) * w, jnp.tanh(h[:, :1] * readout))
         return lax.scan(step, h, length=STEPS)
 
-    h = jax.ShapeDtypeStruct((problems, 36), jnp.float32)
-    (kernel,) = jaxfuse.explain(function, h, normal(36), normal(40)).kernels
+    h = jax.ShapeDtypeStruct((problems, 100), jnp.float32)
+    (kernel,) = jaxfuse.explain(function, h, normal(100), normal(40)).kernels
     assert kernel.launch.grid * kernel.launch.block == lanes
 
 

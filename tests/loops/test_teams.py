@@ -204,8 +204,14 @@ def assert_teams_ran(launches, function, *args):
     assert all(plan.team for plan in loop_plans(launches))
 
 
-@pytest.mark.parametrize("grid", ["part of a warp", slow("warp"), "block", slow("cluster")])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "grid"),
+    [
+        (name, grid) if (row + column) % len(GRIDS) == 0 else slow(name, grid)
+        for row, name in enumerate(FAMILIES)
+        for column, grid in enumerate(GRIDS)
+    ],
+)
 def test_each_family_with_each_team(backend, launches, with_team, name, grid):
     with_team(*GRIDS[grid])
     assert_teams_ran(launches, FAMILIES[name][0], *FAMILIES[name][1])
@@ -260,7 +266,7 @@ def trained(function, parameters):
     ("name", "parameters"),
     [
         ("lstm", 3),
-        ("matrix", 2),
+        slow("matrix", 2),
         ("stencil", 1),
         slow("masked", 2),
         slow("rollout", 3),
