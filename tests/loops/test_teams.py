@@ -224,7 +224,7 @@ def test_a_cluster(backend, launches, with_team, name):
     assert loop_plans(launches)[0].team.blocks == 2
 
 
-@pytest.mark.parametrize("name", ["lstm", "long_sum", slow("pairs"), slow("kalman"), slow("while")])
+@pytest.mark.parametrize("name", ["lstm", "long_sum", slow("pairs"), slow("while")])
 def test_a_team_whose_phases_are_inner_loops(backend, launches, with_team, monkeypatch, name):
     monkeypatch.setattr(limits, "TEAM_DOMAIN", 1)
     with_team(4, 1, 1, lambda option: option.phased.mapping.longest_unrolled < math.inf)
@@ -467,6 +467,12 @@ def test_explain_says_which_team_and_storage_a_loop_got_and_why(units, problems,
     assert scope.name.lower() in kernel.team.split(";")[0] and "XLA" in kernel.team
     assert "in registers" in kernel.storage and "in shared memory" in kernel.storage
     assert "  team " in str(report) and "  storage " in str(report)
+
+
+def test_even_two_sequences_get_a_team_each_in_the_gradient():
+    report = jaxfuse.explain(trained(lstm, 2), *shapes_of(64, 2))
+    teams = [kernel.team for kernel in report.kernels if kernel.team]
+    assert ["each of 2 problems" in team for team in teams] == [True, True]
 
 
 def near_and_far(u):

@@ -30,6 +30,7 @@ from jaxfuse.planner.rewrite.traps import trap_ahead, trap_in_any_branch
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 SHORTEST_SUNK = 8  # terms of a reduction, below which a thread might as well do it
+LARGE_PRODUCT = 512  # elements of its result
 MOST_SUNK_VERSIONS = 4
 
 Types = Counter[tuple[tuple[int, ...], np.dtype]]
@@ -100,7 +101,7 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
     """
     reductions = [Reduction(node) for node in version.loop.operations() if terms_of(node)]
     lanes = {reduction: facts.lanes_under(reduction) for reduction in reductions}
-    extents = {r.extents[n] for r in reductions if r.length >= SHORTEST_SUNK for n in lanes[r]}
+    extents = {r.extents[n] for r in filter(_is_worth_sinking, reductions) for n in lanes[r]}
     for extent in sorted(extents - {1}, reverse=True)[:MOST_SUNK_VERSIONS]:
         long = {r: [n for n in lanes[r] if r.extents[n] >= extent] for r in reductions}
         sums = [r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general")]
@@ -113,6 +114,12 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
                 yield _sunk(stacked, shared, extent, notes)  # the nodes that stay are the same
         if _state(sunk := _sunk(version, shared, extent, notes)) != _state(version):
             yield sunk
+
+
+def _is_worth_sinking(reduction: Reduction) -> bool:
+    """Even over two sequences, if the gradient of a weight matrix would tie them to one team."""
+    is_large = reduction.is_product and reduction.node.output.size >= LARGE_PRODUCT
+    return reduction.length >= SHORTEST_SUNK or is_large
 
 
 def _sunk(version: Version, sums: Sunk, extent: int, notes: Notes) -> Version:
