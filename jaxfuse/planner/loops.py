@@ -24,6 +24,7 @@ from jaxfuse.planner.rewrite.versions import (
     with_lanes_apart,
     with_products_ahead,
 )
+from jaxfuse.planner.rules.reductions import depends_on_order
 from jaxfuse.planner.setting import Target
 
 
@@ -77,7 +78,8 @@ def map_loop(
     def options_for(version: Version) -> Iterator[Option]:
         for each in with_products_ahead(version, notes):
             apart = with_lanes_apart(each, facts_of(each.loop), notes)
-            yield from search.options(apart, facts_of(apart.loop), added_memory(apart, plain))
+            memory, has_teams = added_memory(apart, plain), not _must_round_alike(apart)
+            yield from search.options(apart, facts_of(apart.loop), memory, has_teams)
 
     listed = [found for each in sunk_versions(plain, facts, notes) for found in options_for(each)]
     # A sum over lanes may be one over devices, which a kernel cannot wait for.
@@ -93,15 +95,29 @@ def map_loop(
 
 def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version | Refusal:
     """Maps those before the main one. Their warps are taken to end after a third of its steps."""
-    nodes = list(version.nodes)
+    nodes, has_teams = list(version.nodes), not _must_round_alike(version)
     for number, node in enumerate(nodes):
         if type(node) is LoopNode:
-            listed = list(Search(gpu).options(Version((node,), node, ()), analyse(node)))
+            alone = Version((node,), node, ())
+            listed = list(Search(gpu).options(alone, analyse(node), has_teams=has_teams))
             best = choose(listed, 3 * spare_us)
             if isinstance(best, Refusal):
                 return best
             nodes[number] = best.mapped(listed, spare_us).loop
     return replace(version, nodes=tuple(nodes))
+
+
+def _must_round_alike(version: Version) -> bool:
+    """Whether a lesser loop decides by a sum of floats how many steps the main one takes.
+
+    A team adds in an order of its own, so one loop could stop before the other is done. That does
+    no harm where XLA tests the predicate afterwards.
+    """
+    if any(node.refusal and node.refusal.cause is Cause.LAST_LANES for node in version.nodes):
+        return False
+    loops = [node for node in version.nodes if isinstance(node, LoopNode)]
+    deciding = [loop for loop in loops[:-1] if loop.control.predicate]
+    return any(depends_on_order(node) for loop in deciding for node in loop.operations())
 
 
 def _refusal_in(version: Version, but: Iterable[Cause] = ()) -> Refusal | None:

@@ -408,6 +408,26 @@ def test_one_value_iteration_until_nothing_changes(backend, launches):
     assert_teams_ran(launches, fixed_point, stochastic(40), normal(40))
 
 
+def test_a_loop_and_the_one_that_counts_its_steps_round_alike(backend, launches):
+    def decay(moves, starts):
+        is_active = lambda x: jnp.sum(x * x, 1, keepdims=True) > 1e-3
+
+        def step(state):
+            steps, x = state
+            return steps + 1, jnp.where(is_active(x), 0.9 * x @ moves, x)
+
+        steps, x = lax.while_loop(lambda state: is_active(state[1]).any(), step, (0, starts))
+        return steps, x, is_active(x)
+
+    args = stochastic(8), uniform(0.1, 9, 30, 8)
+    with jax.default_matmul_precision("highest"):
+        got, want = jaxfuse.fuse(decay)(*args), jax.jit(decay)(*args)
+    assert got[0] == want[0]
+    np.testing.assert_allclose(got[1], want[1], rtol=1e-4)
+    assert not got[2].any()
+    assert [bool(plan.team) for plan in loop_plans(launches)] == [False, False]
+
+
 # ---- Right on every run ----
 
 

@@ -27,12 +27,16 @@ class Search:
     def __init__(self, gpu: Gpu, xla_us: float = math.inf) -> None:
         self.gpu, self.lowest_price = gpu, xla_us
 
-    def options(self, version: Version, facts: Facts, added_memory: float = 0) -> Iterator[Option]:
+    def options(
+        self, version: Version, facts: Facts, added_memory: float = 0, has_teams: bool = True
+    ) -> Iterator[Option]:
         loop, gpu = version.loop, self.gpu
         moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
         settled: set[Team] = set()
         prices: dict[tuple[Axis, ...], list[float]] = {}  # of the teams, for each choice of lanes
         for mapping in candidates(loop, facts, gpu):
+            if mapping.team.sides and not has_teams:
+                continue
             tried = prices.setdefault(mapping.lanes, []) if mapping.team.sides else []
             if mapping.team in settled or self._is_far_behind(tried):
                 continue

@@ -43,6 +43,11 @@ Sweep = Callable[[Monoid, Accumulate], Asking[Value]]
 """Accumulates all terms: one by one, in an inner loop, or across threads."""
 
 
+def depends_on_order(node: Node) -> bool:
+    """Whether it is a reduction that rounds, so that the order of its terms shows."""
+    return _OPS.get(node.kind) in ("add", "mul") and dtypes.kind(node.output.dtype) in _INEXACT
+
+
 @dataclass(frozen=True)
 class Reduction:
     """A reduction as `finish(combine(term(x) for x in operand))`. A product has two operands."""
