@@ -8,6 +8,7 @@ from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
+from jaxfuse.planner.mapping.candidates import FEW
 from jaxfuse.planner.mapping.cost import xla_time
 from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.mapping.rank import Option, choose
@@ -24,7 +25,7 @@ from jaxfuse.planner.rewrite.versions import (
     with_lanes_apart,
     with_products_ahead,
 )
-from jaxfuse.planner.rules.reductions import depends_on_order
+from jaxfuse.planner.rules.reductions import depends_on_order, terms_of
 from jaxfuse.planner.setting import Target
 
 
@@ -110,14 +111,14 @@ def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version |
 def _must_round_alike(version: Version) -> bool:
     """Whether a lesser loop decides by a sum of floats how many steps the main one takes.
 
-    A team adds in an order of its own, so one loop could stop before the other is done. That does
-    no harm where XLA tests the predicate afterwards.
+    A team adds in an order of its own, so one loop could stop before the other is done. Where XLA
+    tests the predicate afterwards that only costs time, which long sums make up for.
     """
-    if any(node.refusal and node.refusal.cause is Cause.LAST_LANES for node in version.nodes):
-        return False
     loops = [node for node in version.nodes if isinstance(node, LoopNode)]
-    deciding = [loop for loop in loops[:-1] if loop.control.predicate]
-    return any(depends_on_order(node) for loop in deciding for node in loop.operations())
+    deciding = [node for loop in loops[:-1] if loop.control.predicate for node in loop.operations()]
+    lengths = [terms_of(node) for node in deciding if depends_on_order(node)]
+    is_retested = any(n.refusal and n.refusal.cause is Cause.LAST_LANES for n in version.nodes)
+    return bool(lengths) and not (is_retested and max(lengths) > FEW)
 
 
 def _refusal_in(version: Version, but: Iterable[Cause] = ()) -> Refusal | None:

@@ -428,6 +428,17 @@ def test_a_loop_and_the_one_that_counts_its_steps_round_alike(backend, launches)
     assert [bool(plan.team) for plan in loop_plans(launches)] == [False, False]
 
 
+def test_a_counted_loop_with_long_sums_has_teams_if_xla_tests_it_afterwards(backend, launches):
+    def decay(moves, starts):
+        goes_on = lambda x: jnp.any(jnp.sum(x * x, 1) > 1e-3)
+        return lax.while_loop(goes_on, lambda x: 0.9 * x @ moves, starts)
+
+    args = stochastic(40), uniform(0.1, 9, 30, 40)
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(jaxfuse.fuse(decay)(*args), jax.jit(decay)(*args), rtol=1e-4)
+    assert [bool(plan.team) for plan in loop_plans(launches)] == [True, True]
+
+
 # ---- Right on every run ----
 
 
