@@ -24,6 +24,7 @@ from jaxfuse.planner.rewrite.versions import (
     sunk_versions,
     with_lanes_apart,
     with_products_ahead,
+    with_scatters_reduced,
 )
 from jaxfuse.planner.rules.reductions import depends_on_order, terms_of
 from jaxfuse.planner.setting import Target
@@ -71,9 +72,7 @@ def map_loop(
     if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
         return found
     facts_of = cache(analyse)
-    facts = facts_of(plain.loop)
-    xla_us = xla_time(plain.loop, facts, gpu)
-
+    xla_us = xla_time(plain.loop, facts_of(plain.loop), gpu)
     search = Search(gpu, xla_us)
 
     def options_for(version: Version) -> Iterator[Option]:
@@ -82,12 +81,18 @@ def map_loop(
             memory, has_teams = added_memory(apart, plain), not _must_round_alike(apart)
             yield from search.options(apart, facts_of(apart.loop), memory, has_teams)
 
-    listed = [found for each in sunk_versions(plain, facts, notes) for found in options_for(each)]
-    # A sum over lanes may be one over devices, which a kernel cannot wait for.
-    must_sink = target.may_fall_back and any(found.beats(xla_us) for found in listed)
+    def all_options(version: Version) -> list[Option]:
+        sunk = sunk_versions(version, facts_of(version.loop), notes)
+        listed = [found for each in sunk for found in options_for(each)]
+        # A sum over lanes may be one over devices, which a kernel cannot wait for.
+        must_sink = target.may_fall_back and any(found.beats(xla_us) for found in listed)
+        return listed if _refusal_in(version) or must_sink else [*options_for(version), *listed]
+
+    listed = all_options(plain)
     if (refusal := _refusal_in(plain)) and not listed:
-        return refusal
-    listed = listed if refusal or must_sink else [*options_for(plain), *listed]
+        listed = all_options(with_scatters_reduced(plain, notes))
+        if not any(found.beats(xla_us) for found in listed):
+            return refusal
     best = choose(listed, xla_us)
     if isinstance(best, Refusal):
         return best

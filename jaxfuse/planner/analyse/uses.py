@@ -15,7 +15,7 @@ _INEXACT = dtypes.of_kind("float", "complex")
 _LINEAR = frozenset({
     "add", "add_any", "sub", "neg", "real", "imag", "conj", "complex", "reduce_sum", "identity",
     "reshape", "squeeze", "transpose", "broadcast_in_dim", "rev", "slice", "pad", "concatenate",
-    "stack", "pvary",
+    "stack", "split", "unstack", "pvary",
 })  # fmt: skip
 
 
@@ -39,7 +39,7 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
         return [0, 2]
     if node.kind in _LINEAR:
         return list(range(len(node.inputs)))
-    if node.kind == "mul":
+    if node.kind in ("mul", "dot_general"):
         left, right = (has_sum.get(var, 0) for var in node.inputs)
         return [] if left == right else [int(right > left)]
     # A cast to an integer or to 8 bits is there to quantize.

@@ -56,6 +56,10 @@ def _state_of(loop: LoopNode) -> list[Var]:
     return [*carried, *(y.whole for y in loop.ys)]
 
 
+def _read_in(loop: LoopNode) -> list[Var]:
+    return [*loop.results, *(var for node in loop.body for var in node.inputs)]
+
+
 class _Layout:
     """Gives each dimension of the state a coordinate, or leaves it to the team."""
 
@@ -74,7 +78,10 @@ class _Layout:
             }
             for var in _state_of(loop)
         }
-        self.of_state = {d for var in self.dimensions for d in facts.dimensions[var].values()}
+        # A carry that no step reads is as much a result as the `ys` are.
+        read = {var for each in loop.nest() for var in _read_in(each)}
+        state = read.intersection(self.dimensions).union(y.whole for y in loop.ys)
+        self.of_state = {d for var in state for d in facts.dimensions[var].values()}
         self.coordinate: dict[Dimension, Affine] = {}
         step = self.steps[loop.control.count]
         for y in loop.ys if step.extent > 1 else ():

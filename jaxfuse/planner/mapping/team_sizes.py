@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jaxfuse.ir.gpu import LARGEST_BLOCK, MOST_REGISTERS, VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import TeamForm
-from jaxfuse.ir.powers import ceil_div, power_above
+from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.carries import totals_in
@@ -23,6 +23,7 @@ LONG = 8  # elements of a dimension, from which a team may pay
 _FEWEST_POINTS = 2  # of the largest domain, for each thread
 _HELD_WORDS = 128  # of weights and state that a thread is first guessed to hold
 _LEANING = 2 / 3  # of the guess, around which sizes are tried: smaller teams repeat less work
+_CLUSTER_POINTS = 8  # for each thread, below which a cluster would mostly wait at its barriers
 _ROOMY_BLOCK = 256  # threads, the most that can have all the registers that a thread may
 
 
@@ -55,12 +56,20 @@ def teams_for(
     if words * WORD > gpu.shared_bytes:
         clusters = (1 << n for n in range(1, gpu.largest_cluster.bit_length()))
         forms[:0] = [(blocks * _ROOMY_BLOCK, blocks) for blocks in clusters]
+    elif (blocks := _idle_cluster(problem, math.prod(extents), gpu)) > 1:
+        forms.insert(1, (blocks * _ROOMY_BLOCK, blocks))
     forms = [
         (n, b) for n, b in forms if problem.carried < min(n * MOST_REGISTERS, b * gpu.registers)
     ]
     shapes = {(*shape, b): None for n, b in forms for shape in _shapes(problem, n, b)}
     affordable = max(limits.TEAM_VISITS // sum(1 for _ in loop.operations()), 2)
     return [_team(problem, *shape) for shape in list(shapes)[:affordable]]
+
+
+def _idle_cluster(problem: _Problem, problems: int, gpu: Gpu) -> int:
+    """The most blocks that each problem could have, of multiprocessors with nothing else to do."""
+    worth = problem.points // (_ROOMY_BLOCK * _CLUSTER_POINTS)
+    return power_below(min(gpu.multiprocessors // problems, gpu.largest_cluster, worth))
 
 
 def _problem(

@@ -5,31 +5,27 @@ share is carried as `total + h.T @ g`: the loop can stack `h` and `g` instead, a
 it sums over steps and lanes at once. Only the order of the terms of one sum changes.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Set
 from dataclasses import replace
 from functools import partial
 
-import jax
 from jax import Array, lax
 
 from jaxfuse.ir import dtypes
 from jaxfuse.planner.analyse.carries import totals_in
+from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.analyse.invariance import computed_from
+from jaxfuse.planner.analyse.uses import Use
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in, producers
+from jaxfuse.planner.rewrite.deferral import Deferred, deferred
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 from jaxfuse.planner.rewrite.summaries import carried_in, for_all_steps, stacked
-from jaxfuse.planner.rewrite.totals import applied_to_sums, wide
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 FEWEST_TERMS = 16  # of a product, below which its result is dearer to load than to compute
-
-# What may lie between a product and its total. None has a factor, which would have to move.
-_ADDS_OR_MOVES = frozenset({
-    "add", "add_any", "identity", "reshape", "squeeze", "transpose", "pad", "concatenate", "stack",
-})  # fmt: skip
 
 
 def products_ahead(loop: LoopNode) -> list[Node]:
@@ -58,12 +54,23 @@ def hoist_products(scope: Rewriter, loop: LoopNode) -> None:
     scope.add_loop(loop, body.nodes)
 
 
-def stack_totals(products: Collection[Node], scope: Rewriter, loop: LoopNode) -> None:
-    """The totals to which a step adds nothing but some of these `products` leave the loop."""
-    candidates = totals_in(loop).intersection(loop.carries)
-    found = {c: _increment(loop, c, products) for c in loop.carries if c in candidates}
-    totals = {total: increment for total, increment in found.items() if increment}
-    summed = dict.fromkeys(node for _, some in totals.values() for node in some)
+def stackable_products(loop: LoopNode, facts: Facts) -> set[Node]:
+    """Those of a scan's own step that go into a total, and whose factors both change."""
+    changing = computed_from(loop.body, [*loop.xs, *(carry.current for carry in loop.carries)])
+    products = (node for node in loop.body if node.kind == "dot_general" and loop.control.length)
+    return {n for n in products if facts.uses[n.output] is Use.TOTAL and changing >= {*n.inputs}}
+
+
+def stack_totals(products: Collection[Node], scope: Rewriter, loop: LoopNode) -> bool:
+    """The totals to which a step adds nothing but some of these `products` leave the loop.
+
+    Tells whether they need a recheck.
+    """
+    candidates, results = totals_in(loop), {node.output for node in products}
+    found = {c: _of_products(loop, c, results) for c in loop.carries if c in candidates}
+    totals = {total: function for total, function in found.items() if function}
+    terms = {var for function in totals.values() for var in function.summed}
+    summed = [node for node in loop.body if node.output in terms & results]
     carried, kept = carried_in(loop), {y.element for y in loop.ys}
 
     def stays(var: Var) -> bool:
@@ -80,38 +87,29 @@ def stack_totals(products: Collection[Node], scope: Rewriter, loop: LoopNode) ->
     wholes = loop.xs | {y.element: scope.now(y.whole) for y in ys}
     for_all_steps(scope, moved, wholes)
     whole_sums = {
-        node: scope.call(node.eqn, partial(_over_steps, node), [wholes[v] for v in node.inputs])[0]
-        for node in summed
+        n.output: scope.call(n.eqn, partial(_over_steps, n), [wholes[v] for v in n.inputs])[0]
+        for n in summed
     }
-    for total, (linear, some) in totals.items():
-        finish = partial(_finish, total, linear, some)
-        arrays = [total.init, *map(whole_sums.__getitem__, some)]
-        (scope.replaced[total.final],) = scope.call(loop.eqn, finish, arrays)
+    for total, function in totals.items():
+        sums = {var: whole_sums[var] for var in function.summed if var in results}
+        scope.replaced[total.final] = function.final(scope, loop, sums)
+    return any(function.needs_recheck for function in totals.values())
 
 
 def _is_view(node: Node) -> bool:
     return family_of(node) in (Family.RESHAPE, Family.VIEW) and node.kind != kinds.TRAP
 
 
-def _increment(
-    loop: LoopNode, total: Carried, sums: Collection[Node]
-) -> tuple[list[Node], list[Node]] | None:
-    """The nodes that lead from some sums to the next total, and those sums."""
-    stop = lambda var: var is total.current or var.node in sums or constant_in(var) == 0
-    outside = lambda var: stop(var) or var not in loop.defined
-    linear = list(producers([total.next], lambda node: node.inputs, outside))
-    made = {node.output for node in linear}
-    leaves = dict.fromkeys(var for node in linear for var in node.inputs if var not in made)
-    if not all(node.kind in _ADDS_OR_MOVES for node in linear) or not all(map(stop, leaves)):
-        return None
-    found = [var.node for var in leaves if var.node and var.node in sums]
-    changing = computed_from(loop.body, [*loop.xs, *(carry.current for carry in loop.carries)])
-    is_plain = dtypes.kind(total.current.dtype) == "float"
-    changes = all(changing.issuperset(node.inputs) for node in found)
+def _of_products(loop: LoopNode, total: Carried, products: Set[Var]) -> Deferred | None:
+    """What a step adds to a total, if that is a function of one sum of these products alone."""
+    has_sum = computed_from(loop.body, products)
+    function = deferred(loop, total, has_sum, has_sum - products)
+    terms = {var for var in function.summed if constant_in(var) != 0}
     # The program's own sum of two products could be a difference, as in `a @ b + (-c) @ d`.
-    is_cotangent = all(node.kind != "add" for node in linear)
-    is_one_sum = len(found) == 1 or (len(found) > 1 and is_cotangent)
-    return (linear, found) if is_one_sum and changes and is_plain else None
+    joins = (node for node in function.nodes if node.kind in ("add", "sub"))
+    is_one_sum = not any(has_sum.issuperset(node.inputs) for node in joins)
+    is_real = dtypes.kind(total.current.dtype) == "float"
+    return function if function.nodes and terms <= products and is_one_sum and is_real else None
 
 
 def _over_steps(node: Node, *stacks: Array) -> list[Array]:
@@ -125,14 +123,3 @@ def _over_steps(node: Node, *stacks: Array) -> list[Array]:
     return [
         lax.dot_general(stacks[0], stacks[1], numbers, preferred_element_type=wide_type, **options)
     ]
-
-
-def _finish(
-    total: Carried, linear: Sequence[Node], sums: Sequence[Node], init: Array, *arrays: Array
-) -> list[Array]:
-    with jax.enable_x64():
-        given = {node.output: wide(x) for node, x in zip(sums, arrays, strict=True)}
-        nodes = {node: range(len(node.inputs)) for node in linear}
-        added = applied_to_sums(nodes, total, given, {})
-        result = added if constant_in(total.init) == 0 else lax.add(wide(init), added)
-        return [lax.convert_element_type(result, init.dtype)]

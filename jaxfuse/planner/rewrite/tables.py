@@ -22,15 +22,16 @@ from jax import Array, lax
 from jaxfuse.ir import dtypes
 from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.invariance import computed_from
-from jaxfuse.planner.analyse.uses import linear_in
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
-from jaxfuse.planner.graph.nodes import Node, Var, constant_in
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Cause, Refusal
+from jaxfuse.planner.rewrite.deferral import Deferred, deferred
 from jaxfuse.planner.rewrite.entries import NOWHERE, Entry, entries_of, moved_from, moved_inputs
 from jaxfuse.planner.rewrite.rewriter import Rewriter
+from jaxfuse.planner.rewrite.shares import wide, wide_dtype
 from jaxfuse.planner.rewrite.summaries import recompute_ys, stacked
-from jaxfuse.planner.rewrite.totals import accumulator, applied_to_sums, wide, wide_dtype
+from jaxfuse.planner.rewrite.totals import accumulator
 from jaxfuse.planner.rules.reductions import terms_of
 
 FEWEST_LANES = 8  # along a dimension of the terms, below which one lane writes them all
@@ -110,34 +111,21 @@ class _Step:
     def sink(self, total: Carried) -> Callable[[], Var] | None:
         """Gives the function that adds the nodes of the final value, once the loop is in place."""
         loop, scope = self.loop, self.scope
-        deferred = {} if self.is_inner else _deferred(loop, total)  # only a result can be rechecked
-        operands = [
-            (var, n in linear)
-            for node, linear in deferred.items()
-            for n, var in enumerate(node.inputs)
-            if var.node not in deferred and var is not total.current
-        ]
-        factors = list(dict.fromkeys(var for var, is_linear in operands if not is_linear))
-        summed = [var for var, is_linear in operands if is_linear] if deferred else [total.next]
-        found = {var: entries_of(var, total.current, loop, self.body, scope) for var in summed}
+        # Only a result can be rechecked.
+        function = Deferred(total) if self.is_inner else _after_scatters(loop, total)
+        found = {
+            var: entries_of(var, total.current, loop, self.body, scope) for var in function.summed
+        }
         tables = {var: entries for var, entries in found.items() if entries is not None}
         terms = (entry.terms for entries in tables.values() for entry in entries)
         if found != tables or not computed_from(loop.body, [total.current]).isdisjoint(terms):
             return None
         parts = {var: self._parts(var, entries) for var, entries in tables.items()}
-        self.needs_recheck |= bool(factors) and dtypes.kind(total.final.dtype) == "float"
-
-        def final(init: Array, *arrays: Array) -> list[Array]:
-            sums = dict(zip(parts, arrays, strict=False))
-            with jax.enable_x64():
-                whole = dict(zip(factors, arrays[len(parts) :], strict=True))
-                added = applied_to_sums(deferred, total, sums, whole)
-                result = added if constant_in(total.init) == 0 else lax.add(wide(init), added)
-                return [lax.convert_element_type(result, init.dtype)]
+        self.needs_recheck |= function.needs_recheck
 
         def finish() -> Var:
-            sums = [self._put_together(var, some) for var, some in parts.items()]
-            return scope.call(loop.eqn, final, [total.init, *sums, *factors])[0]
+            sums = {var: self._put_together(var, some) for var, some in parts.items()}
+            return function.final(scope, loop, sums)
 
         return finish
 
@@ -196,27 +184,13 @@ def _left_to_scatters(nodes: Sequence[Node]) -> list[Node]:
     return [replace(node, refusal=merged) if node.kind in widening else node for node in nodes]
 
 
-def _deferred(loop: LoopNode, total: Carried) -> dict[Node, list[int]]:
-    """The nodes from the scatters on that do more than move elements, with their linear inputs.
-
-    A body that indexes `softmax(logits)` has such nodes. If they are the same linear function on
-    every step, it can be applied once, to the sum over all steps.
-    """
+def _after_scatters(loop: LoopNode, total: Carried) -> Deferred:
+    """From the first node on that does more than move elements, as for `softmax(logits)[state]`."""
     nodes = loop.makers([total.next])
     updates = [node.output for node in _updates(nodes)]
-    scattered = computed_from(nodes, updates)
-    has_sum, moved = dict.fromkeys(scattered, 1), moved_from(nodes, updates)
+    scattered, moved = computed_from(nodes, updates), moved_from(nodes, updates)
     mixed = computed_from(nodes, (var for var in scattered if var not in moved))
-    wanted, found = {total.next}, {}
-    for node in reversed(nodes):
-        if node.output in wanted and node.output in mixed:
-            linear = linear_in(node, has_sum)
-            others = (var for n, var in enumerate(node.inputs) if n not in linear)
-            if not linear or not loop.defined.isdisjoint(others):
-                return {}
-            found[node] = linear
-            wanted.update(node.inputs[n] for n in linear)
-    return dict(reversed(found.items()))
+    return deferred(loop, total, scattered, mixed)
 
 
 def _arrays(entries: Sequence[Entry]) -> list[Var]:

@@ -28,20 +28,15 @@ from jaxfuse.ir.dtypes import C128, F64
 from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.uses import linear_in
-from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant, constant_in
-from jaxfuse.planner.read import decompositions, support
+from jaxfuse.planner.read import support
 from jaxfuse.planner.rewrite.recheck import can_recheck
 from jaxfuse.planner.rewrite.rewriter import Rewriter
-from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rewrite.shares import Lanes, Shares, shares_of, wide, wide_dtype
 
 Sunk = dict[Var, Sequence[int]]
 """The results of the sums to sink, each with the dimensions of its terms that are lanes."""
-
-Lanes = tuple[int, ...]
-Shares = dict[Lanes, Array]
-"""An array as the sum over some leading dimensions of others, by the extents of those."""
 
 
 def sink_totals(sunk: Sunk, scope: Rewriter, loop: LoopNode) -> bool:
@@ -93,7 +88,8 @@ class _Sinker:
         for node in loop.makers([total.next]):
             positions = linear_in(node, has_sum)
             if node.output in sunk or any(node.inputs[n] in has_sum for n in positions):
-                has_sum[node.output], linear[node] = 1, positions
+                has_sum |= dict.fromkeys(node.outputs, 1)
+                linear[node] = positions
         nodes = _leading_to(total.next, linear, has_sum)
         is_wide = any(node.output.dtype in (F64, C128) for node in nodes)  # as wide as its shares
         may_overflow = any(_may_overflow(node, linear[node], is_wide) for node in nodes)
@@ -115,8 +111,9 @@ class _Sinker:
             whole, shares = dict(zip(arguments, arrays, strict=True)), {total.current: Shares()}
             with jax.enable_x64():
                 for node in nodes:
-                    lanes = sunk.get(node.output, ())
-                    shares[node.output] = _shares(node, linear[node], lanes, shares, whole)
+                    shares |= shares_of(
+                        node, linear[node], sunk.get(node.output, ()), shares, whole
+                    )
             found[:] = shares[total.next]
             return list(shares[total.next].values())
 
@@ -129,14 +126,12 @@ class _Sinker:
 
 def _may_overflow(node: Node, linear: Sequence[int], is_wide: bool) -> bool:
     """Whether a factor could make shares infinite. That of a mean cannot."""
-    if node.kind not in ("mul", "div") or dtypes.kind(node.output.dtype) not in (
-        "float",
-        "complex",
-    ):
+    is_inexact = dtypes.kind(node.output.dtype) in ("float", "complex")
+    if node.kind not in ("mul", "div", "dot_general") or not (linear and is_inexact):
         return False
     factor = constant_in(node.inputs[1 - linear[0]])
     size, most = np.nan if factor is None else float(np.abs(factor)), 1 if is_wide else 2.0**128
-    return not (size <= most if node.kind == "mul" else size >= 1 / most)
+    return not (size >= 1 / most if node.kind == "div" else size <= most)
 
 
 def _leading_to(
@@ -145,114 +140,10 @@ def _leading_to(
     """The linear nodes that a result is made of by way of linear inputs alone, in order."""
     wanted, found = {result}, []
     for node in reversed(list(linear)):
-        if node.output in wanted:
+        if not wanted.isdisjoint(node.outputs):
             found.append(node)
             wanted.update(node.inputs[n] for n in linear[node] if node.inputs[n] in has_sum)
     return found[::-1]
-
-
-def _shares(
-    node: Node,
-    linear: Sequence[int],
-    lanes: Sequence[int],
-    shares: Mapping[Var, Shares],
-    whole: Mapping[Var, Array],
-) -> Shares:
-    """Those of a node's result, from the shares of its linear inputs and its other inputs whole."""
-    if node.kind == "dot_general":
-        return _of_product(Reduction(node), lanes, *(wide(whole[var]) for var in node.inputs))
-
-    def shares_of(var: Var) -> Shares:
-        if var in shares:
-            return shares[var]
-        return {} if constant_in(var) == 0 else {(): wide(whole[var])}
-
-    inputs = {n: shares_of(node.inputs[n]) for n in linear}
-    if node.kind == "reduce_sum":
-        return _of_sum(Reduction(node), lanes, inputs[0])
-    others = {n: whole[var] for n, var in enumerate(node.inputs) if n not in linear}
-    if node.kind in ("mul", "div"):
-        (factor,) = map(wide, others.values())
-        by = factor if node.kind == "mul" else lax.div(jnp.ones_like(factor), factor)
-        return {k: _on_each_lane(k, partial(lax.mul, by), x) for k, x in inputs[linear[0]].items()}
-    result = Shares()
-    for key in dict.fromkeys(key for some in inputs.values() for key in some):
-        given = {n: some[key] for n, some in inputs.items() if key in some}
-        result[key] = _on_each_lane(key, partial(_apply, node, others), given)
-    return result
-
-
-def _apply(node: Node, others: Mapping[int, Array], shares: Mapping[int, Array]) -> Array:
-    """A linear node of one lane's shares, with zeros for the inputs that have none."""
-    (first, share), shape = next(iter(shares.items())), node.output.shape
-    if node.kind in ("identity", "convert_element_type"):
-        is_real = dtypes.kind(node.output.dtype) != "complex"
-        return lax.reshape(jnp.real(share) if is_real else share.astype(C128), shape)
-    is_only_addend = node.kind in ("add", "add_any") or (node.kind == "sub" and first == 0)
-    if is_only_addend and len(shares) == 1 and share.shape == shape:
-        return share
-    given = {**others, **shares}
-    operands = [
-        given[n]
-        if n in given
-        else decompositions.zeros(var.aval.update(dtype=wide_dtype(var.dtype), weak_type=False))
-        for n, var in enumerate(node.inputs)
-    ]
-    if node.kind in kinds.SUMMING_SCATTERS:  # whose parameters hold an addition of the narrow type
-        dims, mode = node.params["dimension_numbers"], node.params["mode"]
-        scatter = lax.scatter_add if node.kind == "scatter-add" else lax.scatter_sub
-        return scatter(operands[0], operands[1], operands[2], dims, mode=mode)
-    params = node.eqn.primitive.get_bind_params(node.eqn.params)
-    result: Array = node.eqn.primitive.bind(*operands, **params)
-    return result
-
-
-def _of_sum(reduction: Reduction, lanes: Sequence[int], shares: Shares) -> Shares:
-    """Lanes move to the front, the longest first, and the other dimensions are summed at once."""
-    result = Shares()
-    for key, share in shares.items():
-        rank = len(key)
-        summed = [rank + d for d in reduction.dims]
-        kept = [*range(rank), *(summed[n] for n in lanes)]
-        kept.sort(key=lambda d: -share.shape[d])
-        inner = [d for d in summed if d not in kept]
-        moved = lax.transpose(
-            share, [*kept, *inner, *(d for d in range(rank, share.ndim) if d not in summed)]
-        )
-        total = lax.reduce_sum(moved, range(len(kept), len(kept) + len(inner)))
-        new_key = total.shape[: len(kept)]
-        result[new_key] = lax.add(result[new_key], total) if new_key in result else total
-    return result
-
-
-def _of_product(product: Reduction, lanes: Sequence[int], left: Array, right: Array) -> Shares:
-    """Lanes become batch dimensions of the product."""
-    lanes = sorted(lanes, key=lambda n: -product.extents[n])
-    batch = product.node.params["dimension_numbers"][1]
-    summed = [[d for n, d in enumerate(dims) if n not in lanes] for dims in product.reduced]
-    kept = [[*(dims[n] for n in lanes), *shared] for dims, shared in zip(product.reduced, batch)]
-    dtype = wide_dtype(product.node.output.dtype)
-    share = lax.dot_general(
-        left, right, ((summed[0], summed[1]), (kept[0], kept[1])), preferred_element_type=dtype
-    )
-    return {share.shape[: len(lanes)]: share}
-
-
-def _on_each_lane(key: Lanes, function: Callable[..., Array], shares: object) -> Array:
-    return reduce(lambda f, _: jax.vmap(f), key, function)(shares)
-
-
-def applied_to_sums(
-    nodes: Mapping[Node, Sequence[int]],
-    total: Carried,
-    sums: Mapping[Var, Array],
-    whole: Mapping[Var, Array],
-) -> Array:
-    """What linear nodes add to a total, given the sums over all steps of their linear inputs."""
-    shares: dict[Var, Shares] = {total.current: {}, **{var: {(): x} for var, x in sums.items()}}
-    for node, linear in nodes.items():
-        shares[node.output] = _shares(node, linear, (), shares, whole)
-    return shares[total.next][()]
 
 
 def accumulator(
@@ -287,12 +178,3 @@ def _finish(keys: Sequence[Lanes], init: Array, *finals: Array) -> list[Array]:
         pairs = zip(keys, finals, strict=True)
         total = reduce(lax.add, (lax.reduce_sum(x, range(len(key))) for key, x in pairs))
         return [lax.convert_element_type(lax.add(wide(init), total), init.dtype)]
-
-
-def wide(x: Array) -> Array:
-    return lax.convert_element_type(x, wide_dtype(x.dtype))
-
-
-def wide_dtype(dtype: np.dtype) -> np.dtype:
-    """Integers wrap around alike in any order, and stay as they are."""
-    return {"float": F64, "complex": C128}.get(dtypes.kind(dtype), dtype)

@@ -12,16 +12,22 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts, analyse
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
-from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.rewrite.counters import count_by_step
 from jaxfuse.planner.rewrite.early_exit import exit_early
 from jaxfuse.planner.rewrite.fission import split_off_shared
 from jaxfuse.planner.rewrite.hoist import hoist
-from jaxfuse.planner.rewrite.products import hoist_products, products_ahead, stack_totals
+from jaxfuse.planner.rewrite.products import (
+    hoist_products,
+    products_ahead,
+    stack_totals,
+    stackable_products,
+)
 from jaxfuse.planner.rewrite.prune import drop_dead, drop_invariants
 from jaxfuse.planner.rewrite.recheck import rechecked
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
+from jaxfuse.planner.rewrite.scatters import reduce_scatters
 from jaxfuse.planner.rewrite.seeds import shadow_seeds
 from jaxfuse.planner.rewrite.summaries import sink_summaries
 from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
@@ -46,6 +52,11 @@ def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
     version = _applied(version, notes, "hoist", hoist)
     version = _applied(version, notes, "trap_in_any_branch", trap_in_any_branch)
     return _applied(version, notes, "trap_ahead", trap_ahead)
+
+
+def with_scatters_reduced(version: Version, notes: Notes) -> Version:
+    version = _applied(version, notes, "reduce_scatters", reduce_scatters)
+    return _applied(version, notes, "hoist", hoist)
 
 
 def with_lanes_apart(version: Version, facts: Facts, notes: Notes) -> Version:
@@ -81,8 +92,18 @@ def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Versio
         for each in _without_tables(plain, notes)
     ]
     versions = [] if _has_refusal(plain) else list(_without_sums(plain, facts, notes))
-    for version in _within_memory(versions, tables, plain.loop) if tables else versions:
+    versions = _within_memory(versions, tables, plain.loop) if tables else versions
+    for version in _distinct(versions):
         yield rechecked(version, plain, notes) if version.needs_recheck else version
+
+
+def _distinct(versions: Iterable[Version]) -> Iterable[Version]:
+    """Freeing one more dimension often leaves the loop as it was."""
+    found: dict[object, Version] = {}
+    for version in versions:
+        arrays = (*version.loop.outputs, *(node.output for node in version.loop.operations()))
+        found.setdefault(tuple((var.shape, var.dtype) for var in arrays), version)
+    return found.values()
 
 
 def _without_tables(plain: Version, notes: Notes) -> list[Version]:
@@ -102,18 +123,28 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
     reductions = [Reduction(node) for node in version.loop.operations() if terms_of(node)]
     lanes = {reduction: facts.lanes_under(reduction) for reduction in reductions}
     extents = {r.extents[n] for r in filter(_is_worth_sinking, reductions) for n in lanes[r]}
-    for extent in sorted(extents - {1}, reverse=True)[:MOST_SUNK_VERSIONS]:
+    stackable = stackable_products(version.loop, facts)
+    # Even of one sequence, the gradient of a weight matrix is a state far larger than the rest.
+    large = {node for node in stackable if node.output.size >= LARGE_PRODUCT}
+    longest = sorted(extents - {1}, reverse=True)[:MOST_SUNK_VERSIONS]
+    if not longest:
+        yield from _stacked(version, large, notes)
+    for extent in longest:
         long = {r: [n for n in lanes[r] if r.extents[n] >= extent] for r in reductions}
         sums = [r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general")]
         shared: Sunk = {r.node.output: long[r] for r in sums}
         # A lane's share of a matrix is as large as the matrix, where its factors are vectors.
-        own = {r.node for r in sums if r.is_product}.intersection(version.loop.body)
-        if version.loop.control.length and own:
-            stacked = _applied(version, notes, "stack_totals", partial(stack_totals, own))
-            if _state(stacked) != _state(version):
-                yield _sunk(stacked, shared, extent, notes)  # the nodes that stay are the same
+        for each in _stacked(version, large | stackable & {r.node for r in sums}, notes):
+            yield _sunk(each, shared, extent, notes)  # the nodes that stay are the same
         if _state(sunk := _sunk(version, shared, extent, notes)) != _state(version):
             yield sunk
+
+
+def _stacked(version: Version, products: set[Node], notes: Notes) -> Iterator[Version]:
+    if products:
+        stacked = _applied(version, notes, "stack_totals", partial(stack_totals, products))
+        if _state(stacked) != _state(version):
+            yield stacked
 
 
 def _is_worth_sinking(reduction: Reduction) -> bool:

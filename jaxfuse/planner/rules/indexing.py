@@ -179,7 +179,7 @@ def window_sizes(update: Node) -> tuple[int, ...]:
         return update.inputs[1].shape
     dims = update.params["dimension_numbers"]
     sizes = [n if d in dims.operand_batching_dims else 1 for d, n in enumerate(update.output.shape)]
-    for d, update_dim in zip(_window_dims(update), dims.update_window_dims, strict=True):
+    for d, update_dim in zip(window_dims(update), dims.update_window_dims, strict=True):
         sizes[d] = update.inputs[2].shape[update_dim]
     return tuple(sizes)
 
@@ -212,7 +212,8 @@ def windows(
     return found
 
 
-def _window_dims(node: Node) -> list[int]:
+def window_dims(node: Node) -> list[int]:
+    """Those of a scatter's result that its updates run along."""
     dims = node.params["dimension_numbers"]
     absent = {*dims.inserted_window_dims, *dims.operand_batching_dims}
     return [d for d in range(len(node.output.shape)) if d not in absent]
@@ -221,10 +222,10 @@ def _window_dims(node: Node) -> list[int]:
 def _update_element(node: Node, within: Position, place: Position) -> tuple[Var, Position]:
     if node.kind == "dynamic_update_slice":
         return node.inputs[1], within
-    update, window_dims = node.inputs[2], node.params["dimension_numbers"].update_window_dims
-    offsets, places = (within[d] for d in _window_dims(node)), iter(place)
+    update, in_window = node.inputs[2], node.params["dimension_numbers"].update_window_dims
+    offsets, places = (within[d] for d in window_dims(node)), iter(place)
     return update, tuple(
-        next(offsets if d in window_dims else places) for d in range(len(update.shape))
+        next(offsets if d in in_window else places) for d in range(len(update.shape))
     )
 
 

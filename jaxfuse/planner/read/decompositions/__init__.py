@@ -1,5 +1,5 @@
 """Operations that a kernel decomposes into plainer ones: the small linear algebra of filters and
-solvers, and short sorts and running sums.
+solvers, small convolutions, and short sorts and running sums.
 
 A factorization is written for one matrix, a row or a block at a time. Its nodes so grow with the
 side of the matrix and not with its work, and the mapping decides whether to unroll them.
@@ -16,9 +16,16 @@ from jax import Array, lax
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner import limits
+from jaxfuse.planner.graph.kinds import CONVOLUTION
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.read import support
-from jaxfuse.planner.read.decompositions import elimination, householder, jacobi, sequences
+from jaxfuse.planner.read.decompositions import (
+    convolution,
+    elimination,
+    householder,
+    jacobi,
+    sequences,
+)
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import Understood, is_none, understands
 
@@ -82,6 +89,11 @@ _PARAMETERS = {
     **dict.fromkeys(_RUNNING, understands("axis reverse")),
     "sort": understands("dimension is_stable num_keys"),
     "top_k": understands("k axis is_stable"),
+    CONVOLUTION: understands(
+        "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count "
+        "precision preferred_element_type out_sharding",
+        batch_group_count=lambda count: count == 1,
+    ),
     "empty": understands("shape dtype out_sharding"),
     "empty2": understands("dtype memory_space"),
 }
@@ -95,6 +107,9 @@ def decomposition_of(node: Node) -> Decomposition | Refusal | None:
     if not node.inputs:  # the residuals of a branch that is not taken
         return partial(_anything, node.output.aval)
     params, shape = node.params, node.inputs[0].shape
+    if node.kind == CONVOLUTION:
+        is_small = convolution.pieces_of(node) <= limits.CONVOLUTION_TAPS
+        return partial(convolution.convolve, node) if is_small else None
     if node.kind in _RUNNING:
         running = partial(sequences.running, _RUNNING[node.kind], params["axis"], params["reverse"])
         return _too_long(shape[params["axis"]], limits.RUNNING_TERMS) or running
@@ -115,8 +130,8 @@ def is_lengthy(node: Node) -> bool:
 
     The loops of a decomposition would run on every step, and its other pieces take a launch each.
     """
-    if not node.inputs:
-        return False
+    if not node.inputs or node.kind == CONVOLUTION:
+        return bool(node.inputs)
     if found := FACTORIZATIONS.get(node.kind):
         return (
             found.is_iterative or max(node.inputs[0].shape[-found.rank :]) > found.longest_inlined
@@ -129,6 +144,8 @@ def batch_dims(node: Node) -> list[int]:
     rank = len(node.inputs[0].shape)
     if node.kind in FACTORIZATIONS:
         return list(range(rank - FACTORIZATIONS[node.kind].rank))
+    if node.kind == CONVOLUTION:  # whose weights have none
+        return []
     return [d for d in range(rank) if d != _sequence_axis(node)]
 
 
