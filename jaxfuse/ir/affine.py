@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 
 class Atom:
@@ -286,11 +288,23 @@ def unflatten(offset: Affine, shape: Sequence[int]) -> Position:
 
 
 def reshaped(position: Position, shape: Sequence[int], new_shape: Sequence[int]) -> Position:
-    """The position of the same element once its array has `new_shape`."""
-    if [n for n in shape if n != 1] == [n for n in new_shape if n != 1]:
-        real = iter(c for c, n in zip(position, shape, strict=True) if n != 1)
-        return tuple(ZERO if n == 1 else next(real) for n in new_shape)
-    return unflatten(flatten(position, shape), new_shape)
+    """The position of the same element once its array has `new_shape`.
+
+    Dimensions that keep to themselves are taken apart, as in `[8, 4, 16]` to `[8, 64]`. An index
+    past the 16 then stays in its own one of the 8.
+    """
+    result: list[Affine] = []
+    start, size = 0, 1
+    for end, extent in enumerate(shape, start=1):
+        size *= extent
+        sizes = list(accumulate(new_shape[len(result) :], operator.mul))
+        if size > 1 and size in sizes:
+            group = new_shape[len(result) :][: sizes.index(size) + 1]
+            real = [d for d in range(start, end) if shape[d] != 1]
+            offset = flatten([position[d] for d in real], [shape[d] for d in real])
+            result += unflatten(offset if len(real) > 1 else position[real[0]], group)
+            start, size = end, 1
+    return (*result, *[ZERO] * (len(new_shape) - len(result)))
 
 
 def bounds_checks(position: Sequence[Affine], shape: Sequence[int]) -> tuple[Affine, ...]:

@@ -29,8 +29,12 @@ ADDED_MEMORY = (0.1, 1)  # for a table to leave a loop, over what that keeps: pr
 SPARE_BYTES = 64 << 20  # that it may take failing both
 SPARE_STREAMS = 1 << 20  # bytes that a version may add to a loop's xs and ys in any case
 LEAN_MEMORY = 0.2  # and the share of those that it may add, unless it halves the time
+MOST_MEMORY = 4  # times those that it may add even then, or else the spare bytes
 SHORT_DOMAIN = 8  # points that are unrolled even where larger domains are inner loops
 TEAM_DOMAIN = 16  # likewise for a thread of a team
+SHARED_PHASE = (
+    48 << 10
+)  # bytes of an array, past which a team computes it again rather than share it
 UNROLLED_STORES = 128  # that fill a local array, which so can still become registers
 LONG_SUM = 64  # terms, past which a sum of xs or of constants had better leave its loop
 SMALL_MATRIX = 16  # rows of a matrix that a kernel factors
@@ -46,5 +50,6 @@ SHORT_SEQUENCE = 16  # terms, past which either is an inner loop
 
 TEAM_SIZES = 5  # powers of two that are tried for a loop
 TEAM_VISITS = 2800  # over all the teams that are tried: a body of 400 nodes gets 7
+SEARCH_VISITS = 12_000  # over all versions, past which a good mapping ends the search
 TRIAL_TEAMS = 3  # that each version of a loop gets, before it can be found far behind
 FAR_BEHIND = 2.5  # times the best estimate so far

@@ -1,33 +1,27 @@
-"""The stages that each loop goes through: analyse, rewrite, list mappings, rank."""
+"""Gives each loop of a graph the fastest of its options, or leaves it to XLA."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
-from jaxfuse.planner.mapping.candidates import FEW
-from jaxfuse.planner.mapping.cost import xla_time
+from jaxfuse.planner.listing import list_options, must_round_alike
+from jaxfuse.planner.mapping.cost import xla_time_around
 from jaxfuse.planner.mapping.mapping import MappedLoop
-from jaxfuse.planner.mapping.rank import Option, choose
+from jaxfuse.planner.mapping.rank import choose
 from jaxfuse.planner.mapping.search import Search
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.read.support import outside_loops, var_of
 from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rewrite.recheck import recheck_traps
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
-from jaxfuse.planner.rewrite.versions import (
-    added_memory,
-    simplified,
-    sunk_versions,
-    with_lanes_apart,
-    with_products_ahead,
-    with_scatters_reduced,
-)
-from jaxfuse.planner.rules.reductions import depends_on_order, terms_of
 from jaxfuse.planner.setting import Target
+
+_SPLIT_DOUBT = 2  # XLA's time is taken at the low end, and kernels in its loop wait for the host
 
 
 def map_loops(graph: Graph, target: Target) -> Graph:
@@ -68,40 +62,38 @@ def map_loop(
     loop: LoopNode, used: Sequence[Var], notes: Notes, target: Target
 ) -> Version | Refusal:
     """The fastest version of a loop with its mapping, or why XLA is to keep it."""
-    plain, gpu = simplified(loop, used, notes), target.gpu
-    if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
-        return found
-    facts_of = cache(analyse)
-    xla_us = xla_time(plain.loop, facts_of(plain.loop), gpu)
-    search = Search(gpu, xla_us)
-
-    def options_for(version: Version) -> Iterator[Option]:
-        for each in with_products_ahead(version, notes):
-            apart = with_lanes_apart(each, facts_of(each.loop), notes)
-            memory, has_teams = added_memory(apart, plain), not _must_round_alike(apart)
-            yield from search.options(apart, facts_of(apart.loop), memory, has_teams)
-
-    def all_options(version: Version) -> list[Option]:
-        sunk = sunk_versions(version, facts_of(version.loop), notes)
-        listed = [found for each in sunk for found in options_for(each)]
-        # A sum over lanes may be one over devices, which a kernel cannot wait for.
-        must_sink = target.may_fall_back and any(found.beats(xla_us) for found in listed)
-        return listed if _refusal_in(version) or must_sink else [*options_for(version), *listed]
-
-    listed = all_options(plain)
-    if (refusal := _refusal_in(plain)) and not listed:
-        listed = all_options(with_scatters_reduced(plain, notes))
-        if not any(found.beats(xla_us) for found in listed):
-            return refusal
-    best = choose(listed, xla_us)
+    listing, gpu = list_options(loop, used, notes, target), target.gpu
+    if isinstance(listing, Refusal):
+        return listing
+    best = choose(listing.options, listing.xla_us)
     if isinstance(best, Refusal):
         return best
-    return _with_lesser_loops(best.mapped(listed, xla_us), xla_us - best.estimate.us, gpu)
+    # Its inner scans are planned only if the nest would lose to kernels that took no time.
+    around = partial(xla_time_around, listing.loop, listing.facts, gpu)
+    to_beat = listing.least_us / _SPLIT_DOUBT
+    if around(gpu.launch_us) < to_beat and around(_inner_scans_time(loop, notes, target)) < to_beat:
+        return Refusal(Cause.INNER_SCANS_FASTER)
+    mapped = best.mapped(listing.options, listing.xla_us)
+    return _with_lesser_loops(mapped, listing.xla_us - best.estimate.us, gpu)
+
+
+def _inner_scans_time(loop: LoopNode, notes: Notes, target: Target) -> float:
+    """Of one step's scans, as kernels of their own: a scan over layers had better stay with XLA."""
+    inner = [node for node in loop.body if isinstance(node, LoopNode) and not node.is_decomposed]
+    if not inner or loop.votes or loop.has_traps or any(each.control.predicate for each in inner):
+        return math.inf
+    us = 0.0
+    for scan in inner:
+        listing = list_options(scan, [v for v in scan.outputs if v in loop.read], notes, target)
+        us += target.gpu.launch_us + (
+            math.inf if isinstance(listing, Refusal) else listing.least_us
+        )
+    return us
 
 
 def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version | Refusal:
     """Maps those before the main one. Their warps are taken to end after a third of its steps."""
-    nodes, has_teams = list(version.nodes), not _must_round_alike(version)
+    nodes, has_teams = list(version.nodes), not must_round_alike(version)
     for number, node in enumerate(nodes):
         if type(node) is LoopNode:
             alone = Version((node,), node, ())
@@ -111,24 +103,3 @@ def _with_lesser_loops(version: Version, spare_us: float, gpu: Gpu) -> Version |
                 return best
             nodes[number] = best.mapped(listed, spare_us).loop
     return replace(version, nodes=tuple(nodes))
-
-
-def _must_round_alike(version: Version) -> bool:
-    """Whether a lesser loop decides by a sum of floats how many steps the main one takes.
-
-    A team adds in an order of its own, so one loop could stop before the other is done. Where XLA
-    tests the predicate afterwards that only costs time, which long sums make up for.
-    """
-    loops = [node for node in version.nodes if isinstance(node, LoopNode)]
-    deciding = [node for loop in loops[:-1] if loop.control.predicate for node in loop.operations()]
-    lengths = [terms_of(node) for node in deciding if depends_on_order(node)]
-    is_retested = any(n.refusal and n.refusal.cause is Cause.LAST_LANES for n in version.nodes)
-    return bool(lengths) and not (is_retested and max(lengths) > FEW)
-
-
-def _refusal_in(version: Version, but: Iterable[Cause] = ()) -> Refusal | None:
-    """Why no kernel can compute a loop. `but` has the causes that a rewrite may yet remove."""
-    for node in version.loop.operations():
-        if node.refusal and node.refusal.cause not in but:
-            return node.refusal.blaming(node.eqn)
-    return None

@@ -62,6 +62,7 @@ class Cause(Enum):
     SUMMARY_TOO_LARGE = auto()
     COUPLED_LANES = auto()
     NO_FASTER = auto()
+    INNER_SCANS_FASTER = auto()
 
 
 class Bound(Enum):

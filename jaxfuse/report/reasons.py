@@ -54,6 +54,7 @@ _WORDS = {
     Cause.CHECK_IN_PREDICATE: "a kernel makes no check in the predicate of a while loop",
     Cause.STEP_TOO_LARGE: "its step is more than one kernel can hold",
     Cause.TOO_LONG_TO_DECOMPOSE: "a kernel does {primitive} up to size {limit}, and not {extent}",
+    Cause.INNER_SCANS_FASTER: "the scans in its body are faster as kernels of their own",
     Cause.PRODUCT_OF_INPUTS: "it is a large product, neither of whose factors depends on the carry",
     Cause.PREDICATE_OVER_LANES: "it mixes {extent} lanes to decide whether all go on",
     Cause.SUMMARY_TOO_LARGE: "it mixes {extent} lanes, and its terms outweigh the loop's xs and ys",

@@ -86,6 +86,7 @@ def forced_planning(seed):
         patches += [(team_sizes, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
         patches += [(limits, "TEAM_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
         patches.append((search, "may_gain_by_inner_loops", lambda *_: True))
+        patches.append((versions, "LARGE_PRODUCT", rng.choice([8, versions.LARGE_PRODUCT])))
         patches.append((versions, "SHORTEST_SUNK", rng.choice([2, 2, versions.SHORTEST_SUNK])))
         if rng.random() < 0.2:
             patches.append((team_sizes, "_shapes", _odd_shapes(seed, _EVEN_WARPS)))

@@ -145,7 +145,12 @@ def _step(problem, moves):
 def _mix(problem, count):
     """Some moves, after which the arrays that they brought in feed back into those that were."""
     rng, before, scope = problem.rng, dict(problem.latest), problem.scope
-    moves = [_times_weights, _from_xs, _reduction] * 2 + [_long_sum, _stencil]
+    moves = [_times_weights, _from_xs, _reduction] * 2 + [
+        _long_sum,
+        _stencil,
+        _convolution,
+        _scatter,
+    ]
     if "rc" in before:
         moves += [_outer_product, _times_the_matrix, _times_the_matrix, _transposed, _of_matrices]
     if scope.depth < 4 and not scope.draft.differentiated:
@@ -174,19 +179,32 @@ def _total(problem):
     """A sum over steps and lanes that never feeds back, as the gradient of weights is."""
     loop, rng, lanes = problem.scope, problem.rng, problem.lane_dims
     h, g = problem.get("r"), problem.get("c")
-    outer = lambda dims, g: (
+    outer = lambda dims, g, h=h: (
         f"jnp.einsum('{lanes}r,{lanes}c->{dims}', {h}, {g}, precision='highest')"
     )
     forms = [outer("rc", g)] * 3 + [f"{outer('cr', g)}.T", f"2 * {outer('rc', g)}"]
     forms += [f"{outer('rc', g)} {sign} {outer('rc', f'jnp.flip({g}, -1)')}" for sign in "+-"]
     bias = f"jnp.sum({g}, {tuple(range(len(lanes)))}, {NAMES[problem.dtype]})"
     forms += [bias, f"jnp.concatenate([{outer('rc', g)}, {bias}[None]])"]
-    increment = loop.let(rng.choice(forms))
+    rows, columns = problem.shape("rc")
+    weights = lambda *shape: loop.input(shape, problem.dtype, (-1, 1))
+    start = f"jnp.zeros({rows, columns}, {NAMES[problem.dtype]})"
+    substep = f"lambda t, k: (t + {outer('rc', f'k * {g}', f'{h} - k')}, None)"
+    either = rng.choice([bias, outer("rc", g)])
+    later = [
+        lambda: f"jnp.split({outer('rc', g)}, [2], 1)[{rng.randrange(2)}]",
+        lambda: f"{outer('rc', g)} * {weights(rows, columns)}",
+        lambda: f"jnp.dot({either}, {weights(columns, 2)}, precision='highest')",
+        lambda: f"lax.scan({substep}, {start}, jnp.array([1, -1, 1], {NAMES[problem.dtype]}))[0]",
+    ]
+    increment = loop.let(rng.choice(later)() if loop.chance(0.4) else rng.choice(forms))
     if loop.chance(0.5):
         init = loop.outer.let(f"jnp.zeros({increment.shape}, {NAMES[problem.dtype]})")
     else:
         init = loop.outer.input(increment.shape, problem.dtype, (-9, 9))
-    total = loop.carry(init, 9 + 2 * MODULUS**2 * loop.steps * math.prod(problem.lanes))
+    total = loop.carry(
+        init, 9 + max(columns, 4) * MODULUS**2 * loop.steps * math.prod(problem.lanes)
+    )
     loop.update(total, loop.let(f"{total} + {increment}"))
 
 
@@ -276,6 +294,34 @@ def _stencil(problem):
         return f"lax.slice_in_dim({padded}, {2 + shift}, {2 + shift + extent}, axis={axis})"
 
     problem.add(dims, " - ".join(map(shifted, [*range(len(problem.lanes), x.rank)] * 2)))
+
+
+def _convolution(problem):
+    """Along the last dimension, with the one before it as channels if there are few."""
+    rng, (dims, x) = problem.rng, problem.some()
+    channels = x.shape[-2] if len(dims) == 2 and x.shape[-2] <= 6 else 1
+    groups, taps, gap = rng.choice([1, channels]), rng.choice([1, 2, 3, 5]), rng.choice([1, 1, 2])
+    weights = problem.scope.input((channels, channels // groups, taps), F32, (-1, 1))
+    before = rng.randint(-1, (taps - 1) * gap)
+    options = f"[({before}, {(taps - 1) * gap - before})], None, ({gap},), None, {groups}"
+    field = f"{x}.reshape(-1, {channels}, {x.shape[-1]}).astype(f32)"
+    result = f"lax.conv_general_dilated({field}, {weights}, (1,), {options}, precision='highest')"
+    problem.add(dims, f"{result}.reshape({x.shape}).astype({NAMES[problem.dtype]})")
+
+
+def _scatter(problem):
+    """Along a list of neighbours, some of which are out of range."""
+    scope, (dims, x) = problem.scope, problem.some()
+    rest = ", :" * problem.rng.randrange(len(dims))
+    extent = x.shape[-1 - len(rest) // 3]
+    shape = problem.rng.choice([(17,), (23,), (3, 6)])
+    sources, targets = (scope.input(shape, I32, (0, extent + past)) for past in (-1, 2))
+    kind = problem.rng.choice(
+        ["add", "subtract"] + ["min", "max"] * (not scope.draft.differentiated)
+    )
+    mode = problem.rng.choice(["drop", "clip"])
+    updates = f"jnp.asarray({x})[..., {sources}{rest}]"
+    problem.add(dims, f"jnp.asarray({x}).at[..., {targets}{rest}].{kind}({updates}, mode='{mode}')")
 
 
 def _reduction(problem):

@@ -70,3 +70,8 @@ def reasons(function, *args):
 
 def loop_plans(launches):
     return [plan for kernel in launches for plan in kernel.plans if plan.loops]
+
+
+def assert_teams_ran(launches, function, *args):
+    assert_all_loops_fuse(launches, function, *args)
+    assert all(plan.team for plan in loop_plans(launches))

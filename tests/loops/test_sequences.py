@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from jaxfuse.planner import loops
+from jaxfuse.planner import listing
 from loops.loop_checks import LANES, assert_fuses, assert_same, loop_plans, loops_left, normal
 
 SPECIAL = np.float32([np.nan, 0.0, -0.0, np.inf, -np.inf, 1, 1])
@@ -36,7 +36,9 @@ def rows(length):
 @pytest.mark.parametrize("length", [7, 20])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_the_order_is_that_of_xla(backend, launches, monkeypatch, name, length):
-    monkeypatch.setattr(loops, "xla_time", lambda *_: 1e9)  # a long sort of few lanes does not pay
+    monkeypatch.setattr(
+        listing, "xla_time", lambda *_: 1e9
+    )  # a long sort of few lanes does not pay
     assert_fuses(launches, in_steps(name), rows(length))
 
 
@@ -45,7 +47,7 @@ def narrow_running_sums(x):
 
 
 def test_a_narrow_running_sum_does_not_stall(backend, launches, monkeypatch):
-    monkeypatch.setattr(loops, "xla_time", lambda *_: 1e9)
+    monkeypatch.setattr(listing, "xla_time", lambda *_: 1e9)
     sums = jaxfuse.fuse(narrow_running_sums)(jnp.ones((LANES, 320), jnp.bfloat16))
     assert loop_plans(launches)
     assert (sums[0] == np.arange(1, 321).astype(jnp.bfloat16)).all()

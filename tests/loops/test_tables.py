@@ -162,8 +162,10 @@ def test_terms_that_cancel_cost_the_rest_no_digits(way, backend, launches):
         lambda t, i: t.at[i].max(i),
     ],
 )
-def test_a_table_that_is_not_only_added_to_stays_in_its_loop(add):
-    report = jaxfuse.explain(functools.partial(added_up, add), TABLE, INDICES)
+def test_a_table_that_is_not_only_added_to_stays_in_its_loop(backend, launches, add):
+    function = functools.partial(added_up, add)
+    assert_fuses(launches, function, TABLE, INDICES[:, :100], others=1)
+    report = jaxfuse.explain(function, normal(50_000), INDICES)
     assert "scatters to more than" in loops_left(report)[0]
 
 

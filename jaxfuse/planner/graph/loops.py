@@ -87,6 +87,11 @@ class LoopNode(Node):
         return _results(self.control, self.carries, self.ys)
 
     @cached_property
+    def read(self) -> frozenset[Var]:
+        """The arrays that a step of this very loop reads."""
+        return frozenset([*self.results, *(var for node in self.body for var in node.inputs)])
+
+    @cached_property
     def defined(self) -> frozenset[Var]:
         """The arrays that belong to a step of this very loop."""
         return _defined(self.control, self.carries, self.body)

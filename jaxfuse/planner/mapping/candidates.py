@@ -56,10 +56,6 @@ def _state_of(loop: LoopNode) -> list[Var]:
     return [*carried, *(y.whole for y in loop.ys)]
 
 
-def _read_in(loop: LoopNode) -> list[Var]:
-    return [*loop.results, *(var for node in loop.body for var in node.inputs)]
-
-
 class _Layout:
     """Gives each dimension of the state a coordinate, or leaves it to the team."""
 
@@ -79,7 +75,7 @@ class _Layout:
             for var in _state_of(loop)
         }
         # A carry that no step reads is as much a result as the `ys` are.
-        read = {var for each in loop.nest() for var in _read_in(each)}
+        read = {var for each in loop.nest() for var in each.read}
         state = read.intersection(self.dimensions).union(y.whole for y in loop.ys)
         self.of_state = {d for var in state for d in facts.dimensions[var].values()}
         self.coordinate: dict[Dimension, Affine] = {}

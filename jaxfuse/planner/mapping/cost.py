@@ -142,6 +142,12 @@ def xla_time(nest: LoopNode, facts: Facts, gpu: Gpu) -> float:
     return times[nest]
 
 
+def xla_time_around(nest: LoopNode, facts: Facts, gpu: Gpu, inner_us: float) -> float:
+    """Of XLA's outermost loop alone, if the loops in one step take so long."""
+    _, steps = next(expected_steps(nest))
+    return steps * (_xla_step_time(nest, facts, gpu) + inner_us)
+
+
 def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
     """Less that of its inner loops."""
     rewritten = [carry.current for carry in loop.carries if carry not in facts.slices]

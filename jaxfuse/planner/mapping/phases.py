@@ -29,7 +29,7 @@ from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, windows
 from jaxfuse.planner.rules.probe import Unknown, probe
-from jaxfuse.planner.rules.reductions import Accumulate, Reduction
+from jaxfuse.planner.rules.reductions import Accumulate, Reduction, terms_of
 from jaxfuse.planner.rules.table import Asking, ask_all
 from jaxfuse.planner.rules.values import Values
 
@@ -230,7 +230,10 @@ class _Walk:
         together = alone.dealt_out(team, self.facts.dimensions.get(var, {}), for_terms)
         is_in_the_way = any(set(for_terms) & {*team.sides_in(axes_of(at))} for at in positions)
         is_repeated = min(demand, alone.held) >= _REPEATED * together.held
-        is_worth_sharing = is_repeated or _is_looked_up(node, positions)
+        # An array of all pairs had better be computed once for its rows and once for its columns.
+        is_large = math.prod(together.own(var.shape)) * var.dtype.itemsize > limits.SHARED_PHASE
+        is_worth_sharing = is_repeated and (terms_of(node) > limits.SHORT_DOMAIN or not is_large)
+        is_worth_sharing = is_worth_sharing or _is_looked_up(node, positions)
         if together.dealt and (is_in_the_way or is_worth_sharing):
             return replace(together, storage=Storage.SHARED)
         if not is_in_the_way and (demand <= alone.held or node.kind == "step"):

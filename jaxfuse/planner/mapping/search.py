@@ -25,7 +25,14 @@ class Search:
     """Lists the options of a loop's versions. Few teams are tried for one that is far behind."""
 
     def __init__(self, gpu: Gpu, xla_us: float = math.inf) -> None:
-        self.gpu, self.lowest_price = gpu, xla_us
+        self.gpu, self.xla_us, self.lowest_price = gpu, xla_us, xla_us
+        self.visits = 0  # to the nodes of bodies
+
+    @property
+    def has_done_enough(self) -> bool:
+        """Whether it has searched long, and found a mapping far ahead of XLA."""
+        is_ahead = limits.FAR_BEHIND * self.lowest_price < self.xla_us
+        return is_ahead and self.visits > limits.SEARCH_VISITS
 
     def options(
         self, version: Version, facts: Facts, added_memory: float = 0, has_teams: bool = True
@@ -40,6 +47,7 @@ class Search:
             tried = prices.setdefault(mapping.lanes, []) if mapping.team.sides else []
             if mapping.team in settled or self._is_far_behind(tried):
                 continue
+            self.visits += sum(1 for _ in loop.operations())
             phased = cut_into_phases(loop, facts, mapping)
             verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
             if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):

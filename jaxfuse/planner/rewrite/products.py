@@ -5,7 +5,7 @@ share is carried as `total + h.T @ g`: the loop can stack `h` and `g` instead, a
 it sums over steps and lanes at once. Only the order of the terms of one sum changes.
 """
 
-from collections.abc import Collection, Set
+from collections.abc import Set
 from dataclasses import replace
 from functools import partial
 
@@ -55,18 +55,40 @@ def hoist_products(scope: Rewriter, loop: LoopNode) -> None:
 
 
 def stackable_products(loop: LoopNode, facts: Facts) -> set[Node]:
-    """Those of a scan's own step that go into a total, and whose factors both change."""
+    """Those in a nest of scans that only go into a total, and whose factors both change."""
+    if not loop.control.length:
+        return set()
     changing = computed_from(loop.body, [*loop.xs, *(carry.current for carry in loop.carries)])
-    products = (node for node in loop.body if node.kind == "dot_general" and loop.control.length)
-    return {n for n in products if facts.uses[n.output] is Use.TOTAL and changing >= {*n.inputs}}
+    products = (node for node in loop.body if node.kind == "dot_general")
+    own = {n for n in products if facts.uses[n.output] is Use.TOTAL and changing >= {*n.inputs}}
+    return own.union(*(stackable_products(n, facts) for n in loop.body if isinstance(n, LoopNode)))
 
 
-def stack_totals(products: Collection[Node], scope: Rewriter, loop: LoopNode) -> bool:
+def stack_totals(products: Set[Node], scope: Rewriter, loop: LoopNode) -> bool:
     """The totals to which a step adds nothing but some of these `products` leave the loop.
 
     Tells whether they need a recheck.
     """
-    candidates, results = totals_in(loop), {node.output for node in products}
+    return any(function.needs_recheck for function in _stack_nest(products, scope, loop, set()))
+
+
+def _stack_nest(
+    products: Set[Node], scope: Rewriter, loop: LoopNode, made: set[Var]
+) -> list[Deferred]:
+    """What leaves an inner scan is a product of the step around it. `made` gets all of those."""
+    body, functions = scope.inner(), []
+    for node in loop.body:
+        if isinstance(node, LoopNode) and not products.isdisjoint(node.operations()):
+            functions += _stack_nest(products, body, node, made)
+        else:
+            body.keep(node)
+    draft = scope.inner().add_loop(loop, body.nodes)
+    results = set(map(scope.now, [*made, *(node.output for node in products)])) & draft.defined
+    return functions + _stack(results, scope, draft, made)
+
+
+def _stack(results: Set[Var], scope: Rewriter, loop: LoopNode, made: set[Var]) -> list[Deferred]:
+    candidates = totals_in(loop)
     found = {c: _of_products(loop, c, results) for c in loop.carries if c in candidates}
     totals = {total: function for total, function in found.items() if function}
     terms = {var for function in totals.values() for var in function.summed}
@@ -93,7 +115,8 @@ def stack_totals(products: Collection[Node], scope: Rewriter, loop: LoopNode) ->
     for total, function in totals.items():
         sums = {var: whole_sums[var] for var in function.summed if var in results}
         scope.replaced[total.final] = function.final(scope, loop, sums)
-    return any(function.needs_recheck for function in totals.values())
+    made.update(whole_sums.values())
+    return list(totals.values())
 
 
 def _is_view(node: Node) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -78,6 +78,12 @@ def added_memory(version: Version, plain: Version) -> float:
     return max(after - before - limits.SPARE_STREAMS, 0) / max(before, 1)
 
 
+def fits_memory(version: Version, plain: Version) -> bool:
+    """No gain in time makes up for running out: a loop with no `ys` may have millions of steps."""
+    before, after = _streamed(plain.loop), _streamed(version.loop)
+    return after - before <= max(limits.MOST_MEMORY * before, limits.SPARE_BYTES)
+
+
 def _streamed(loop: LoopNode) -> int:
     """One of the `ys` can take the place of one of the `xs`, if that is a residual."""
     xs = set(loop.xs.values())
@@ -120,31 +126,39 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
     Which is best is left to the ranking. In the gradient of a selective scan, the sum over 1,536
     channels must leave the loop, while that over 16 states is better done by neighbouring threads.
     """
-    reductions = [Reduction(node) for node in version.loop.operations() if terms_of(node)]
-    lanes = {reduction: facts.lanes_under(reduction) for reduction in reductions}
-    extents = {r.extents[n] for r in filter(_is_worth_sinking, reductions) for n in lanes[r]}
+    lanes = _lanes_under(version.loop, facts)
+    extents = {r.extents[n] for r in filter(_is_worth_sinking, lanes) for n in lanes[r]} - {1}
     stackable = stackable_products(version.loop, facts)
     # Even of one sequence, the gradient of a weight matrix is a state far larger than the rest.
-    large = {node for node in stackable if node.output.size >= LARGE_PRODUCT}
-    longest = sorted(extents - {1}, reverse=True)[:MOST_SUNK_VERSIONS]
-    if not longest:
-        yield from _stacked(version, large, notes)
-    for extent in longest:
-        long = {r: [n for n in lanes[r] if r.extents[n] >= extent] for r in reductions}
-        sums = [r for r in reductions if long[r] and r.node.kind in ("reduce_sum", "dot_general")]
-        shared: Sunk = {r.node.output: long[r] for r in sums}
+    large = frozenset(node for node in stackable if node.output.size >= LARGE_PRODUCT)
+
+    @cache
+    def stacked(products: frozenset[Node]) -> Version | None:
+        each = _applied(version, notes, "stack_totals", partial(stack_totals, products))
+        return each if _state(each) != _state(version) else None
+
+    if large and not extents and (each := stacked(large)):
+        yield each
+    for extent in sorted(extents, reverse=True)[:MOST_SUNK_VERSIONS]:
         # A lane's share of a matrix is as large as the matrix, where its factors are vectors.
-        for each in _stacked(version, large | stackable & {r.node for r in sums}, notes):
-            yield _sunk(each, shared, extent, notes)  # the nodes that stay are the same
-        if _state(sunk := _sunk(version, shared, extent, notes)) != _state(version):
-            yield sunk
+        sums = _long_sums(lanes, extent)
+        products = large.union(node for node in stackable if node.output in sums)
+        if products and (each := stacked(products)):
+            left = _long_sums(_lanes_under(each.loop, analyse(each.loop)), extent)
+            yield _sunk(each, left, extent, notes)
+        if _state(each := _sunk(version, sums, extent, notes)) != _state(version):
+            yield each
 
 
-def _stacked(version: Version, products: set[Node], notes: Notes) -> Iterator[Version]:
-    if products:
-        stacked = _applied(version, notes, "stack_totals", partial(stack_totals, products))
-        if _state(stacked) != _state(version):
-            yield stacked
+def _lanes_under(loop: LoopNode, facts: Facts) -> dict[Reduction, list[int]]:
+    reductions = (Reduction(node) for node in loop.operations() if terms_of(node))
+    return {reduction: facts.lanes_under(reduction) for reduction in reductions}
+
+
+def _long_sums(lanes: Mapping[Reduction, Sequence[int]], extent: int) -> Sunk:
+    sums = (r for r in lanes if r.node.kind in ("reduce_sum", "dot_general"))
+    long = {r.node.output: [n for n in lanes[r] if r.extents[n] >= extent] for r in sums}
+    return {result: dims for result, dims in long.items() if dims}
 
 
 def _is_worth_sinking(reduction: Reduction) -> bool:
