@@ -55,8 +55,8 @@ def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
 
 
 def with_scatters_reduced(version: Version, notes: Notes) -> Version:
-    version = _applied(version, notes, "reduce_scatters", reduce_scatters)
-    return _applied(version, notes, "hoist", hoist)
+    """Nothing is hoisted afterwards: a mask of all places would be dearer to keep than to make."""
+    return _applied(version, notes, "reduce_scatters", reduce_scatters)
 
 
 def with_lanes_apart(version: Version, facts: Facts, notes: Notes) -> Version:
