@@ -8,7 +8,8 @@ from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.lowering.body import lower
 from jaxfuse.codegen.passes import optimize
 from jaxfuse.codegen.printer import print_body
-from jaxfuse.ir.plan import Buffer, Plan
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import Buffer
 from jaxfuse.launch.schedule import Schedule, Spread
 
 

@@ -1,7 +1,8 @@
 """The names and types of the pointers that a plan's code takes."""
 
 from jaxfuse.ir.dtypes import C_TYPES, I32, I64
-from jaxfuse.ir.plan import Buffer, Kernel, Plan
+from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.ir.values import Buffer
 
 INDEX_TYPES = {32: I32, 64: I64}
 SCRATCH, SHARED = "scratch", "shared"

@@ -17,19 +17,9 @@ from jaxfuse.ir.dtypes import BF16, E4M3, E5M2, F16, F64, kind
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import plan_key
 from jaxfuse.ir.ops import Op
-from jaxfuse.ir.plan import (
-    Apply,
-    Const,
-    Load,
-    Partial,
-    Plan,
-    Reduce,
-    Store,
-    Value,
-    extent_of,
-    once_per_plan,
-)
+from jaxfuse.ir.plan import Plan, once_per_plan
 from jaxfuse.ir.sweeps import sweeps
+from jaxfuse.ir.values import Apply, Const, Load, Partial, Reduce, Store, Value, extent_of
 
 _PROLOGUE = 20  # a plan's parameters and coordinates
 ACCESS_SIZE = 2  # a load or a store, with its address

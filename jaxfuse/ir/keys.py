@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxfuse.ir.affine import Affine, Axis
 from jaxfuse.ir.ops import Op
-from jaxfuse.ir.plan import Buffer, Kernel, Loop, Plan, Store, Value, once_per_plan
+from jaxfuse.ir.plan import Kernel, Plan, once_per_plan
+from jaxfuse.ir.values import Buffer, Loop, Store, Value
 
 
 def kernel_key(kernel: Kernel) -> Hashable:

@@ -17,12 +17,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jaxfuse.ir.affine import Axis, Step
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import (
     AfterLoop,
     Buffer,
     LocalBuffer,
     Loop,
-    Plan,
     Published,
     Reduce,
     StepStart,

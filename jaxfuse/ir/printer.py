@@ -3,7 +3,8 @@
 import numpy as np
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Position, Quotient
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.ir.values import (
     NO_DATA,
     AfterLoop,
     Apply,
@@ -13,11 +14,9 @@ from jaxfuse.ir.plan import (
     Const,
     Final,
     Index,
-    Kernel,
     Load,
     NonNegative,
     Partial,
-    Plan,
     Published,
     Reduce,
     StepStart,

@@ -12,7 +12,8 @@ from typing import TypeVar, cast
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Position, along
 from jaxfuse.ir.dtypes import I32
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
     Buffer,
@@ -22,7 +23,6 @@ from jaxfuse.ir.plan import (
     Load,
     Loop,
     Partial,
-    Plan,
     Published,
     Reduce,
     SharedBuffer,

@@ -1,6 +1,7 @@
 """The passes along a row that a plan's reductions take, where one needs the result of another."""
 
-from jaxfuse.ir.plan import Load, Plan, Reduce, Value, postorder
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import Load, Reduce, Value, postorder
 
 
 def sweep_numbers(plan: Plan) -> dict[Reduce, int]:

@@ -6,13 +6,13 @@ from itertools import chain
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.gpu import WARP
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.ir.printer import format_plan
+from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
     Carry,
-    Kernel,
     Partial,
-    Plan,
     Published,
     Reduce,
     extent_of,
@@ -20,7 +20,6 @@ from jaxfuse.ir.plan import (
     needs_its_own_end,
     steps_in,
 )
-from jaxfuse.ir.printer import format_plan
 
 
 def verify(kernel: Kernel) -> None:

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from jaxfuse.ir.affine import Axis, Division
 from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, Gpu
-from jaxfuse.ir.plan import Load, NonNegative, Plan, extent_of
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import power_above, power_below
+from jaxfuse.ir.values import Load, NonNegative, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.tiles import schedule_tiles

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
 from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
-from jaxfuse.ir.plan import Load, Plan, Store, extent_of, innermost_step
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import power_above, power_below
+from jaxfuse.ir.values import Load, Store, extent_of, innermost_step
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size

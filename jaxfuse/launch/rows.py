@@ -8,9 +8,10 @@ import math
 from dataclasses import replace
 
 from jaxfuse.ir.gpu import LARGEST_BLOCK, VECTOR_WORDS, WARP, Gpu
-from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.ir.sweeps import passes_over_memory
+from jaxfuse.ir.values import extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from jaxfuse.ir.affine import Axis, Step
 from jaxfuse.ir.gpu import WARP
-from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.values import extent_of
 
 Run = tuple[Axis, ...]
 """Neighbouring axes that every access walks as one."""

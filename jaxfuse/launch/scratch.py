@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxfuse.ir.gpu import LOCAL_BYTES, WIDEST_ACCESS
-from jaxfuse.ir.plan import LocalBuffer, Plan
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.values import LocalBuffer
 from jaxfuse.launch.schedule import Schedule
 
 

@@ -5,20 +5,10 @@ from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
 from jaxfuse.ir.gpu import WARP, WORD, Gpu
-from jaxfuse.ir.plan import (
-    Apply,
-    Const,
-    Index,
-    Load,
-    Plan,
-    TeamForm,
-    Value,
-    extent_of,
-    innermost_step,
-    steps_in,
-)
+from jaxfuse.ir.plan import Plan, TeamForm
 from jaxfuse.ir.powers import power_below
 from jaxfuse.ir.residency import Residency
+from jaxfuse.ir.values import Apply, Const, Index, Load, Value, extent_of, innermost_step, steps_in
 from jaxfuse.launch.loops import branch_size
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size

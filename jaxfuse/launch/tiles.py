@@ -8,8 +8,9 @@ points, or `VECTOR_WORDS` each way. Where a warp touches many lines at once, hal
 import math
 
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, Gpu
-from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div, power_above
+from jaxfuse.ir.values import extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD
-from jaxfuse.ir.plan import Load, Plan, Store, extent_of, once_per_plan
+from jaxfuse.ir.plan import Plan, once_per_plan
+from jaxfuse.ir.values import Load, Store, extent_of
 from jaxfuse.launch.schedule import Run, Schedule
 
 # The records that records.cuh stages are longer than the first of these, and at most the second.

@@ -10,7 +10,8 @@ from jaxfuse.ir.affine import Affine, Axis, Division, Step
 from jaxfuse.ir.code_size import code_size
 from jaxfuse.ir.dtypes import is_exact
 from jaxfuse.ir.gpu import WORD, Gpu
-from jaxfuse.ir.plan import Apply, Buffer, Computed, Const, Index, Load, Plan, Store, Table, Value
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import Apply, Buffer, Computed, Const, Index, Load, Store, Table, Value
 
 Steps = frozenset[Step]
 

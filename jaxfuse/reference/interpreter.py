@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxfuse.ir.affine import Affine, Atom, Axis, Division, Quotient, Step
 from jaxfuse.ir.order import Order
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Kernel, Plan
+from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
     Buffer,
@@ -19,14 +20,12 @@ from jaxfuse.ir.plan import (
     Const,
     Final,
     Index,
-    Kernel,
     Load,
     LocalBuffer,
     Loop,
     Monoid,
     NonNegative,
     Partial,
-    Plan,
     Published,
     Reduce,
     StepStart,

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from jaxfuse.codegen.kernel import generate
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import kernel_key
-from jaxfuse.ir.plan import Apply, Buffer, Kernel, Partial, Reduce, extent_of
+from jaxfuse.ir.plan import Kernel
 from jaxfuse.ir.printer import format_kernel
+from jaxfuse.ir.values import Apply, Buffer, Partial, Reduce, extent_of
 from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.planner.graph.loops import LoopNode

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 
 from jaxfuse.ir.hierarchy import Scope, Storage
-from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import extent_of
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.launch.teams import weights_of
 from jaxfuse.planner.graph.nodes import Var

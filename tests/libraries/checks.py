@@ -6,7 +6,7 @@ import pytest
 
 import jaxfuse
 from common import slow
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.values import extent_of
 from loops.loop_checks import uniform
 
 LANES = 40

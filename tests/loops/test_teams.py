@@ -13,7 +13,8 @@ import emulator
 import jaxfuse
 from common import slow
 from jaxfuse.ir.hierarchy import Scope, Storage
-from jaxfuse.ir.plan import Published, SharedBuffer, TeamForm
+from jaxfuse.ir.plan import TeamForm
+from jaxfuse.ir.values import Published, SharedBuffer
 from jaxfuse.planner import limits
 from loops.loop_checks import (
     assert_all_loops_fuse,

@@ -15,13 +15,14 @@ from jaxfuse.codegen.signature import INDEX_TYPES, pointers_of
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import rewritten_buffers
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.sweeps import sweep_numbers
+from jaxfuse.ir.values import (
     AfterLoop,
     Buffer,
     Load,
     Monoid,
     Partial,
-    Plan,
     Reduce,
     Value,
     extent_of,
@@ -29,7 +30,6 @@ from jaxfuse.ir.plan import (
     steps_in,
     stride_in,
 )
-from jaxfuse.ir.sweeps import sweep_numbers
 from jaxfuse.launch.schedule import Schedule, Spread, converged_threads
 from jaxfuse.launch.scratch import block_scratch, scratch_offsets
 

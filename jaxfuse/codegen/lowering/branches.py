@@ -6,7 +6,8 @@ from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.lowering.builder import negated
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Apply, Plan, Value
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import Apply, Value
 
 Column = Sequence[s.Operand]
 """What one argument is at each of some points."""

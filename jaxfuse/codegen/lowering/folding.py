@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jaxfuse.codegen import statements as s
 from jaxfuse.ir.dtypes import BOOL, is_exact
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Apply
+from jaxfuse.ir.values import Apply
 
 
 def folded(value: Apply, operands: Sequence[s.Operand]) -> s.Operand | None:

@@ -9,13 +9,13 @@ from jaxfuse.codegen.lowering.thread import BATCH, Thread
 from jaxfuse.ir.affine import ZERO, Affine, Step
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.order import temporaries_of
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import (
     AfterLoop,
     Carry,
     Final,
     Load,
     Loop,
-    Plan,
     Published,
     Reduce,
     StepStart,

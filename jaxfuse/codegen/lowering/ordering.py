@@ -6,7 +6,7 @@ a team's thread has much of. Both functions take and give values after their ope
 
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxfuse.ir.plan import Apply, Load, SharedBuffer, Value, postorder
+from jaxfuse.ir.values import Apply, Load, SharedBuffer, Value, postorder
 
 _SIDE_BY_SIDE = 8  # calls that share one branch to their slow path
 _WINDOW = 256  # values, within which they are looked for

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jaxfuse.codegen.lowering.builder import Builder
 from jaxfuse.codegen.statements import Symbol
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Division, unflatten
-from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import extent_of
 from jaxfuse.launch.schedule import Schedule, Spread
 
 LARGEST_INDEX = (1 << 31) - 1

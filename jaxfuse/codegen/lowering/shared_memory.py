@@ -12,8 +12,9 @@ from jaxfuse.codegen.lowering.points import Point, Share
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
-from jaxfuse.ir.plan import Load, Plan, SharedBuffer, Value
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.values import Load, SharedBuffer, Value
 
 
 class _Vector(NamedTuple):

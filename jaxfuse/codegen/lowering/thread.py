@@ -20,7 +20,8 @@ from jaxfuse.codegen.lowering.stand_ins import StandIns
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
 from jaxfuse.ir.order import Order
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
     Buffer,
@@ -30,7 +31,6 @@ from jaxfuse.ir.plan import (
     Load,
     LocalBuffer,
     NonNegative,
-    Plan,
     Published,
     Reduce,
     SharedBuffer,

@@ -24,7 +24,7 @@ from jaxfuse.frontend.custom.references import as_operand
 from jaxfuse.frontend.jaxprs import all_equations
 from jaxfuse.ir.dtypes import C_TYPES, F32
 from jaxfuse.ir.ops import OPS, Op
-from jaxfuse.ir.plan import WHILE_STEPS
+from jaxfuse.ir.values import WHILE_STEPS
 
 P = ParamSpec("P")
 

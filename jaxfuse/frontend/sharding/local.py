@@ -14,8 +14,9 @@ from jaxfuse.frontend.sharding.layouts import Cut, Layout, are_independent, grou
 from jaxfuse.frontend.sharding.xla_fallback import has_fallback
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.dtypes import I32
-from jaxfuse.ir.plan import Buffer, Kernel, Plan, Store
+from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.shards import CutBy, Rewriter, Split, divisible_axes
+from jaxfuse.ir.values import Buffer, Store
 from jaxfuse.ir.verifier import verify
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.sequence.steps import KernelStep

@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Affine, Atom
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.plan import Apply, Computed, Const, Load, Value, postorder
+from jaxfuse.ir.values import Apply, Computed, Const, Load, Value, postorder
 from jaxfuse.planner.analyse.intervals import interval_of
 from jaxfuse.planner.rules.values import Values
 

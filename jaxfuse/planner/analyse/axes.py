@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from jaxfuse.ir.affine import Axis, Position, along
-from jaxfuse.ir.plan import NonNegative, Value, postorder
+from jaxfuse.ir.values import NonNegative, Value, postorder
 from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode

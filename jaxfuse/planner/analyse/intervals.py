@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxfuse.ir import dtypes
-from jaxfuse.ir.plan import Apply, Const, Value
+from jaxfuse.ir.values import Apply, Const, Value
 
 Interval = tuple[float, float]
 

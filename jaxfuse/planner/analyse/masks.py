@@ -10,7 +10,7 @@ from itertools import islice, product
 
 from jaxfuse.ir.affine import Axis, Position, along
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.assuming import Assuming
 from jaxfuse.planner.analyse.axes import Dimensions

@@ -19,10 +19,10 @@ from jaxfuse.ir.affine import (
     reshaped,
     unflatten,
 )
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import (
     Monoid,
     Partial,
-    Plan,
     Store,
     Value,
     axes_of,

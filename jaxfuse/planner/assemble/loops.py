@@ -8,7 +8,7 @@ from functools import partial, reduce
 from jaxfuse.ir.affine import ZERO, Position, Step, all_positions, along
 from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.ir.hierarchy import Storage
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.values import (
     NO_DATA,
     AfterLoop,
     Carry,

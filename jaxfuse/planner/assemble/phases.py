@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxfuse.ir.affine import Axis, Position, Step, all_positions, along, bounds_checks, unflatten
 from jaxfuse.ir.hierarchy import Storage
-from jaxfuse.ir.plan import Carry, Final, Loop, Monoid, Store, Value, axes_of, innermost_step
+from jaxfuse.ir.values import Carry, Final, Loop, Monoid, Store, Value, axes_of, innermost_step
 from jaxfuse.planner.assemble.places import InMemory, InRegisters
 from jaxfuse.planner.assemble.sharing import combined
 from jaxfuse.planner.graph.nodes import Node, Var

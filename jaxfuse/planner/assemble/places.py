@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Position, Step, along
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.values import (
     NO_DATA,
     AfterLoop,
     Buffer,

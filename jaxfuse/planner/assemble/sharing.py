@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxfuse.ir.affine import Affine, Position, along
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.values import (
     NO_DATA,
     Monoid,
     Published,

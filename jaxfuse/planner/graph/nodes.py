@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxfuse import compat
-from jaxfuse.ir.plan import Buffer
+from jaxfuse.ir.values import Buffer
 from jaxfuse.planner.refusal import Cause, Refusal
 
 _THE_INPUTS: Any = object()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from jaxfuse.ir.affine import ZERO, Affine, Axis, Step, along
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.hierarchy import Storage
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension, Role
 from jaxfuse.planner.analyse.facts import Facts

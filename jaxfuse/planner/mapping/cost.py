@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
 from jaxfuse.ir.hierarchy import Storage
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph import kinds

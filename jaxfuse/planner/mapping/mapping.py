@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from jaxfuse.ir.affine import Affine, Axis, Position, along
 from jaxfuse.ir.hierarchy import Scope, Storage
-from jaxfuse.ir.plan import axes_of, extent_of
+from jaxfuse.ir.values import axes_of, extent_of
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph.loops import LoopNode

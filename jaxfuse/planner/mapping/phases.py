@@ -16,8 +16,8 @@ from operator import attrgetter
 from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.hierarchy import Storage
-from jaxfuse.ir.plan import Monoid, Value, axes_of, computed_in, innermost_step
 from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.values import Monoid, Value, axes_of, computed_in, innermost_step
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.gpu import Gpu
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph import verifier

@@ -9,9 +9,9 @@ import math
 
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.hierarchy import Scope
-from jaxfuse.ir.plan import extent_of
 from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.residency import Residency
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.mapping.mapping import Estimate
 from jaxfuse.planner.mapping.phases import Phased
 from jaxfuse.planner.mapping.work import ThreadWork

@@ -15,8 +15,9 @@ import numpy as np
 from jaxfuse.ir.affine import ZERO, Affine, Axis, along, flatten
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
-from jaxfuse.ir.plan import TeamForm, extent_of
+from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.analyse.axes import Dimension
 
 SHORTEST_DEALT = 5  # a dimension such as the 3 coordinates of a point stays whole in each thread

@@ -16,7 +16,8 @@ from jaxfuse.ir.dtypes import F64
 from jaxfuse.ir.gpu import H100, VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.powers import power_below
+from jaxfuse.ir.values import (
     WHILE_STEPS,
     Apply,
     Const,
@@ -27,7 +28,6 @@ from jaxfuse.ir.plan import (
     extent_of,
     postorder,
 )
-from jaxfuse.ir.powers import power_below
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement

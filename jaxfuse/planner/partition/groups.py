@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.gpu import Gpu
-from jaxfuse.ir.plan import Plan, extent_of
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.assembly import Assembly, assemble
 from jaxfuse.planner.assemble.tasks import Kind, Task

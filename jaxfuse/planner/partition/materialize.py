@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from jaxfuse.ir.code_size import op_size
 from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import extent_of
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.tasks import Kind, Task
 from jaxfuse.planner.graph import kinds

@@ -5,7 +5,7 @@ XLA would copy the predicate of such a branch to the host on every call, and wai
 
 import numpy as np
 
-from jaxfuse.ir.plan import Apply, Const, Value, postorder
+from jaxfuse.ir.values import Apply, Const, Value, postorder
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.rules import family_of

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from jaxfuse.ir.affine import Axis, Position, along
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read.decompositions import DECOMPOSED, batch_dims

@@ -6,7 +6,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Position
 from jaxfuse.ir.dtypes import BOOL, F32, I32
 from jaxfuse.ir.ops import HALF_POWERS, OPS, Op
-from jaxfuse.ir.plan import Const, Value
+from jaxfuse.ir.values import Const, Value
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import is_none, understands

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxfuse.ir.affine import Position, bounds_checks
 from jaxfuse.ir.dtypes import F32, F64, is_exact
-from jaxfuse.ir.plan import Buffer, Table, Value
+from jaxfuse.ir.values import Buffer, Table, Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var

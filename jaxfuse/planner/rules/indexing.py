@@ -13,7 +13,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import ZERO, Affine, Position, bounds_checks
 from jaxfuse.ir.dtypes import BOOL, F32, U32, U64
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Cause, Refusal, refusal

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxfuse.ir.affine import Position
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.rules.table import Asking, T
 

@@ -4,7 +4,7 @@ from jaxfuse import compat
 from jaxfuse.ir.affine import Affine, Position, flatten
 from jaxfuse.ir.dtypes import U32, U64
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import understands

@@ -15,7 +15,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Position, all_positions
 from jaxfuse.ir.dtypes import BOOL, F32, I32, I64, U32, U64
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Monoid, Value
+from jaxfuse.ir.values import Monoid, Value
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import understands

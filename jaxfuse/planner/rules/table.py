@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from jaxfuse.ir.affine import ZERO, Position
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Refusal
 from jaxfuse.planner.rules.parameters import Understood, understands

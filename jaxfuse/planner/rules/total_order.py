@@ -6,7 +6,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Position
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.plan import Apply, Const, Value
+from jaxfuse.ir.values import Apply, Const, Value
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.table import Asking, Family, operands_at, rule

@@ -12,7 +12,7 @@ from jaxfuse.ir.affine import Affine, Axis, Position
 from jaxfuse.ir.code_size import value_size
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.ops import OPS, Op
-from jaxfuse.ir.plan import (
+from jaxfuse.ir.values import (
     Apply,
     Buffer,
     Computed,

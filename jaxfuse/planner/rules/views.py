@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxfuse.ir.affine import ZERO, Affine, Position, Remainder, bounds_checks, reshaped
-from jaxfuse.ir.plan import Value
+from jaxfuse.ir.values import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.kinds import TRAP
 from jaxfuse.planner.graph.nodes import Node, Var

@@ -7,7 +7,8 @@ when it is ours to take and every other reader has finished.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from jaxfuse.ir.plan import Buffer, Partial, Plan, steps_in
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import Buffer, Partial, steps_in
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Var
 from jaxfuse.planner.read.support import wanted_from

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from jaxfuse.ir.code_size import code_key, least_code_size
 from jaxfuse.ir.gpu import WORD, Gpu
-from jaxfuse.ir.plan import Apply, Plan
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.values import Apply
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.partition.groups import Unit
