@@ -1,5 +1,7 @@
 """A team is right on every run, and on every GPU."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +17,12 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends
 from jaxfuse.ir.gpu import SHARED_KIB
 from jaxfuse.launch import teams
+from jaxfuse.planner.mapping import phases
 from loops.loop_checks import (
     assert_same,
+    assert_teams_ran,
+    integers,
+    loop_plans,
     loops_left,
     normal,
 )
@@ -28,6 +34,7 @@ from loops.team_programs import (
     lstm_args,
     shapes_of,
     trained,
+    weights,
 )
 
 
@@ -59,6 +66,35 @@ def test_a_missing_barrier_fails_without_a_gpu(with_team, monkeypatch, grid, num
     with emulator.emulated(), pytest.raises(failures, match=r"order|ended|Not equal"):
         assert_same(jaxfuse.fuse(function), function, u)
     backends._generate.cache_clear()
+
+
+@pytest.mark.parametrize("is_published", [True, False])
+def test_an_element_of_a_product_equals_itself(
+    backend, launches, with_team, monkeypatch, is_published
+):
+    def step(w, h, label):
+        z = h @ w
+        return jnp.tanh(z[:24]), (z == z[label]).sum()
+
+    def function(w, h, labels):
+        return lax.scan(functools.partial(step, w), h, labels)[1]
+
+    with_team(32, 1, 1)
+    if not is_published:
+        monkeypatch.setattr(phases._Walk, "phase_for", lambda *_: None)
+    args = weights(24, 500), normal(24), integers(0, 500, 20)
+    assert jaxfuse.fuse(function)(*args).tolist() == [1] * 20
+    assert loop_plans(launches)[0].team
+
+
+@pytest.mark.parametrize("grid", [(4, 32), (32, 4)])
+def test_a_sum_of_negative_zeros_is_positive(backend, launches, with_team, grid):
+    def function(h):
+        step = lambda h, _: (jnp.roll(h, (1, 1), (0, 1)) * 2, 1 / h.sum(0))
+        return lax.scan(step, h, length=2)[1]
+
+    with_team(*grid, 1)
+    assert_teams_ran(launches, function, np.full((12, 128), -0.0, np.float32))
 
 
 def test_the_same_inputs_give_the_same_bits():

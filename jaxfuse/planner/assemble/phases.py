@@ -70,7 +70,7 @@ class Phases:
     ) -> Asking[Value]:
         """The rule of a reduction in a loop. The team may deal out its terms."""
         reduction, team = Reduction(node), self.mapping.team
-        terms = self.mapping.of_terms(reduction, at)
+        terms = self.mapping.of_terms(reduction, axes_of(at))
         extents, term_at, sides = terms.extents, terms.at, [x.side for x in terms.dealt.values()]
 
         def in_a_loop(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
@@ -89,7 +89,8 @@ class Phases:
         if self.mapping.is_unrolled(extents):
             positions = list(map(term_at, all_positions(extents)))
             chains = partial_sums(terms.held) if team.sides else 1
-            own = reduction.term_by_term(values, at, positions, not sides, chains)
+            is_shuffled = any(side.within.extent > 1 for side in sides)
+            own = reduction.term_by_term(values, at, positions, not is_shuffled, chains)
 
         def with_the_team(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
             def if_inside(total: Value | None, elements: Sequence[Value], term: Position) -> Value:

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from jaxfuse.ir.affine import Affine, Axis, Position, along
 from jaxfuse.ir.hierarchy import Scope, Storage
-from jaxfuse.ir.values import axes_of, extent_of
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.predicates import poll_of
 from jaxfuse.planner.graph.loops import LoopNode
@@ -107,6 +107,9 @@ class Mapping:
     votes: Table[Var, Coordinates] = field(default_factory=dict)  # of their terms, by their results
     phases: Table[Var, Placement] = field(default_factory=dict)  # by their results
     published: frozenset[Var] = frozenset()  # the carries and phases that other threads read
+    wanted_along: Table[Var, frozenset[Axis]] = field(
+        default_factory=dict
+    )  # by reductions' results
 
     @property
     def row(self) -> tuple[Axis, ...]:
@@ -125,16 +128,17 @@ class Mapping:
         coordinates = self.state[loop.carries[0].current].coordinates if shape else ()
         return Placement(Storage.REGISTERS, shape, coordinates[: len(shape)])
 
-    def of_terms(self, reduction: Reduction, position: Position) -> Placement:
+    def of_terms(self, reduction: Reduction, varying: frozenset[Axis]) -> Placement:
         """Those of one result that a thread takes. In a vote they are of its own lanes alone.
 
-        They are dealt out along the sides whose threads all want that same result.
+        They are dealt out along the sides whose threads all want the same results: those with no
+        axis among `varying`, nor in any other read. So `z[k]` has the bits that `z` has at `k`.
         """
         result, extents = reduction.node.output, reduction.extents
         whole = Placement(
             Storage.REGISTERS, extents, self.votes.get(result, (None,) * len(extents))
         )
-        taken = self.team.sides_in(axes_of(position))
+        taken = self.team.sides_in(varying.union(self.wanted_along.get(result, ())))
         return whole.dealt_out(self.team, self.swept.get(result, {}), taken)
 
     def is_unrolled(self, extents: Sequence[int]) -> bool:

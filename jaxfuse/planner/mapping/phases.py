@@ -11,6 +11,7 @@ In a team, a phase is *published* if its threads would otherwise each compute mo
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import attrgetter
 
 from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
@@ -29,7 +30,7 @@ from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, windows
 from jaxfuse.planner.rules.probe import Unknown, probe
-from jaxfuse.planner.rules.reductions import Accumulate, Reduction, terms_of
+from jaxfuse.planner.rules.reductions import Accumulate, Reduction, depends_on_order, terms_of
 from jaxfuse.planner.rules.table import Asking, ask_all
 from jaxfuse.planner.rules.values import Values
 
@@ -51,13 +52,15 @@ def cut_into_phases(loop: LoopNode, facts: Facts, mapping: Mapping) -> Phased:
     for var in filter(walk.asked.__contains__, loop.inputs):
         held = walk.placed(var, Storage.GLOBAL).held
         walk.tally.operand(var, held, walk.asked[var], walk.initial)
-    phased = replace(mapping, phases=walk.phases, published=frozenset(walk.published))
+    phased = replace(walk.mapping, phases=walk.phases, published=frozenset(walk.published))
     return Phased(phased, walk.tally.total(), walk.obstacle)
 
 
 class _Walk:
     def __init__(self, loop: LoopNode, facts: Facts, mapping: Mapping) -> None:
-        self.outermost, self.facts, self.mapping = loop, facts, mapping
+        self.wanted_along: dict[Var, frozenset[Axis]] = {}
+        self.outermost, self.facts = loop, facts
+        self.mapping = replace(mapping, wanted_along=self.wanted_along)
         # The axes of the steps around each array of a body.
         self.around = {
             var: mapping.step_of(each).axes for each in loop.nest() for var in each.defined
@@ -200,6 +203,8 @@ class _Walk:
             self.tally.holds(placement, var)
             self.tally.accesses(placement, positions[0], around)
             self.read(var, placement)
+        if depends_on_order(node):
+            self.wanted_along[var] = axes_of(chain(*positions))
         # A visit to a scatter looks at all the places that it writes.
         cost = RULES[node.kind].cost(node)
         weight = max(cost, 1) if node.kind in UPDATES else 1
@@ -233,7 +238,9 @@ class _Walk:
         # An array of all pairs had better be computed once for its rows and once for its columns.
         is_large = math.prod(together.own(var.shape)) * var.dtype.itemsize > limits.SHARED_PHASE
         is_worth_sharing = is_repeated and (terms_of(node) > limits.SHORT_DOMAIN or not is_large)
-        is_worth_sharing = is_worth_sharing or _is_looked_up(node, positions)
+        is_worth_sharing |= _is_looked_up(node, positions) or self.is_read_in_two_ways(
+            node, positions
+        )
         if together.dealt and (is_in_the_way or is_worth_sharing):
             return replace(together, storage=Storage.SHARED)
         if not is_in_the_way and (demand <= alone.held or node.kind == "step"):
@@ -241,6 +248,12 @@ class _Walk:
         placement = together if is_in_the_way else alone
         is_unrolled = self.mapping.is_unrolled([placement.held])
         return placement if is_unrolled else replace(placement, storage=Storage.LOCAL)
+
+    def is_read_in_two_ways(self, node: Node, positions: Iterable[Position]) -> bool:
+        """As in `z - z[k]`, where each thread would have to add up all the terms of `z[k]`."""
+        if not self.mapping.team.sides or not depends_on_order(node):
+            return False
+        return len({self.mapping.of_terms(Reduction(node), axes_of(at)) for at in positions}) > 1
 
     def sides_for_terms(self, node: Node, result: Placement) -> list[Side]:
         """Those that a reduction had better deal its terms along than its results."""
@@ -296,10 +309,13 @@ class _Walk:
         reduction, around = Reduction(node), self.around[var] | axes_of(position)
 
         def sweep(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            terms, dtype = self.mapping.of_terms(reduction, position), monoid.identity.dtype
+            terms, dtype = (
+                self.mapping.of_terms(reduction, axes_of(position)),
+                monoid.identity.dtype,
+            )
             term = terms.at(self.generic(terms.extents, around))
-            chain = Path(terms.held / partial_sums(terms.held))
-            self.path = self.path.then(chain).then(self.tally.combines(terms, dtype, around))
+            serial = Path(terms.held / partial_sums(terms.held))
+            self.path = self.path.then(serial).then(self.tally.combines(terms, dtype, around))
             elements = yield from ask_all(reduction.elements(position, term))
             total = Unknown(dtype, around | axes_of(term))
             self.tally.computes(accumulate(total, elements, term))

@@ -170,7 +170,7 @@ class Reduction:
         values: Values,
         position: Position,
         terms: Sequence[Position],
-        are_all: bool = True,
+        adds_identity: bool = True,
         chains: int = 1,
     ) -> Sweep:
         """The sweep that is unrolled over some terms, which it cuts into so many `chains`."""
@@ -184,7 +184,11 @@ class Reduction:
             total = values.in_pairs(monoid, list(totals.values()))
             # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
             has_zeros = self.node.kind == "reduce_sum" and dtypes.kind(total.dtype) in _INEXACT
-            return values.apply("add", total, monoid.identity) if has_zeros and are_all else total
+            return (
+                values.apply("add", total, monoid.identity)
+                if has_zeros and adds_identity
+                else total
+            )
 
         return sweep
 
