@@ -145,12 +145,8 @@ def _step(problem, moves):
 def _mix(problem, count):
     """Some moves, after which the arrays that they brought in feed back into those that were."""
     rng, before, scope = problem.rng, dict(problem.latest), problem.scope
-    moves = [_times_weights, _from_xs, _reduction] * 2 + [
-        _long_sum,
-        _stencil,
-        _convolution,
-        _scatter,
-    ]
+    moves = [_times_weights, _from_xs, _reduction] * 2
+    moves += [_long_sum, _stencil, _convolution, _scatter, _equals_itself]
     if "rc" in before:
         moves += [_outer_product, _times_the_matrix, _times_the_matrix, _transposed, _of_matrices]
     if scope.depth < 4 and not scope.draft.differentiated:
@@ -241,6 +237,16 @@ def _from_xs(problem):
     if problem.scope.chance(0.3):
         x = problem.scope.let(problem.rng.choice([f"2 * {x} - 1", f"jnp.flip({x}, -1)"]))
     problem.add(dim, problem.weighted(x, "x", problem.rng.choice(["x" + dim, dim + "x"]), dim))
+
+
+def _equals_itself(problem):
+    """A product that rounds, against one of its own elements. Only that comparison is exact."""
+    scope, (dim, _) = problem.scope, problem.vector()
+    x, weights = problem.get(dim), scope.input(problem.shape(dim + "n"), F32, (-9, 9))
+    z = scope.let(f"jnp.dot({x}.astype(f32) / 7, {weights}, precision='highest')")
+    k = scope.input((), I32, (0, problem.extents["n"] - 1))
+    equal = f"({z} == {z}[..., {k}, None]) & (jnp.arange({z.shape[-1]}) == {k})"
+    problem.add(dim, f"{x} + jnp.sum({equal}, -1, {NAMES[problem.dtype]}, keepdims=True)")
 
 
 def _long_sum(problem):

@@ -159,3 +159,14 @@ def test_factors_are_not_stacked_if_that_takes_far_more_memory_than_the_loop():
     for steps, is_stacked in (100, True), (100_000, False):
         report = jaxfuse.explain(functools.partial(covariance, steps), *[normal(128, 128)] * 2)
         assert (f"[{steps},128,128]" in str(report)) == is_stacked
+
+
+def test_a_product_stays_in_its_loop_if_a_factor_would_be_huge_for_all_steps():
+    def function(table, w, words):
+        step = lambda h, word: (jnp.tanh(h @ w + jax.nn.one_hot(word, len(table)) @ table), None)
+        return lax.scan(step, jnp.zeros((words.shape[1], len(w))), words)[0]
+
+    for steps, is_moved in (100, True), (1000, False):
+        args = normal(8000, 16), normal(16, 16), np.zeros((steps, 16), np.int32)
+        teams = [kernel.team for kernel in jaxfuse.explain(function, *args).kernels if kernel.team]
+        assert any(team.startswith("a warp") for team in teams) == is_moved

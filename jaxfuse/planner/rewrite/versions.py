@@ -81,7 +81,9 @@ def added_memory(version: Version, plain: Version) -> float:
 def fits_memory(version: Version, plain: Version) -> bool:
     """No gain in time makes up for running out: a loop with no `ys` may have millions of steps."""
     before, after = _streamed(plain.loop), _streamed(version.loop)
-    return after - before <= max(limits.MOST_MEMORY * before, limits.SPARE_BYTES)
+    products = (node for node in {*version.nodes} - {*plain.nodes} if node.kind == "dot_general")
+    factors = (var.nbytes for node in products for var in node.inputs if var.node in version.nodes)
+    return max([after - before, *factors]) <= max(limits.MOST_MEMORY * before, limits.SPARE_BYTES)
 
 
 def _streamed(loop: LoopNode) -> int:
