@@ -290,8 +290,8 @@ def unflatten(offset: Affine, shape: Sequence[int]) -> Position:
 def reshaped(position: Position, shape: Sequence[int], new_shape: Sequence[int]) -> Position:
     """The position of the same element once its array has `new_shape`.
 
-    Dimensions that keep to themselves are taken apart, as in `[8, 4, 16]` to `[8, 64]`. An index
-    past the 16 then stays in its own one of the 8.
+    Each group of dimensions that merge or split is reshaped alone. From `[8, 4, 16]` to `[8, 64]`,
+    an index past the 16 so stays in its own one of the 8.
     """
     result: list[Affine] = []
     start, size = 0, 1
@@ -301,8 +301,9 @@ def reshaped(position: Position, shape: Sequence[int], new_shape: Sequence[int])
         if size > 1 and size in sizes:
             group = new_shape[len(result) :][: sizes.index(size) + 1]
             real = [d for d in range(start, end) if shape[d] != 1]
-            offset = flatten([position[d] for d in real], [shape[d] for d in real])
-            result += unflatten(offset if len(real) > 1 else position[real[0]], group)
+            indices, extents = [position[d] for d in real], [shape[d] for d in real]
+            # A lone index is passed on as it is, where `flatten` would rewrite it.
+            result += unflatten(flatten(indices, extents) if real[1:] else indices[0], group)
             start, size = end, 1
     return (*result, *[ZERO] * (len(new_shape) - len(result)))
 

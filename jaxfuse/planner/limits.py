@@ -32,9 +32,7 @@ LEAN_MEMORY = 0.2  # and the share of those that it may add, unless it halves th
 MOST_MEMORY = 4  # times those that it may add even then, or else the spare bytes
 SHORT_DOMAIN = 8  # points that are unrolled even where larger domains are inner loops
 TEAM_DOMAIN = 16  # likewise for a thread of a team
-SHARED_PHASE = (
-    48 << 10
-)  # bytes of an array, past which a team computes it again rather than share it
+SHARED_PHASE = 48 << 10  # bytes of an array, past which a team recomputes rather than shares it
 UNROLLED_STORES = 128  # that fill a local array, which so can still become registers
 LONG_SUM = 64  # terms, past which a sum of xs or of constants had better leave its loop
 SMALL_MATRIX = 16  # rows of a matrix that a kernel factors

@@ -114,7 +114,9 @@ def _results(scope, lanes):
         _total(inner)
     for _ in range(rng.choice([0, 1, 1, 2])):
         dims, y = inner.some()
-        loop.stack(_reduced(inner, dims, y)[1] if scope.chance(0.4) else y)
+        y = _reduced(inner, dims, y)[1] if scope.chance(0.4) else y
+        merged = f"jnp.reshape({y}, {(*y.shape[:-2], -1)}) - 1"
+        loop.stack(loop.let(merged, y.bound + 1) if scope.chance(0.2) else y)
     results = list(loop.close().values())
     results = [y for y in results if scope.chance(0.85)] or results
     return [_afterwards(scope, y) if y.rank and scope.chance(0.25) else y for y in results]

@@ -63,10 +63,14 @@ def test_a_long_convolution_stays_with_xla():
     assert "libraries" in loops_left(jaxfuse.explain(function, normal(200), normal(60)))[0]
 
 
+def test_a_convolution_of_flags_stays_with_xla():
+    function = lambda u, w: lax.fori_loop(0, 3, lambda _, u: lax.conv(u, w, (1,), "SAME"), u)
+    assert loops_left(jaxfuse.explain(function, normal(2, 1, 9) > 0, normal(1, 1, 3) > 0))
+
+
 SCATTERS = {
     "add": lambda u, i: u.at[i].add(u[i[::-1] % 9]),
     "subtract": lambda u, i: u.at[i].subtract(u[i % 9], mode="clip"),
-    "multiply": lambda u, i: u.at[i].multiply(1 + u[i % 9] / 2),
     "min": lambda u, i: u.at[i].min(u[(i + 1) % 9]),
     "max": lambda u, i: u.at[i.astype(jnp.uint8)].max(u[(i + 1) % 9]),
     "set": lambda u, i: u.at[i].set(2 * u[(i + 1) % len(u)]),
@@ -90,6 +94,12 @@ def test_elements_that_no_update_reaches_keep_their_bits(backend, launches):
     u = np.float32([np.inf, -0.0, 5, 1])
     result = jaxfuse.fuse(function)(u, np.full(20, 3))
     assert launches and result.tobytes() == np.float32([np.inf, -0.0, 5, np.inf]).tobytes()
+
+
+def test_factors_reach_an_element_one_by_one():
+    function = lambda u, i, x: lax.fori_loop(0, 2, lambda _, u: u.at[i].multiply(x), u)
+    factors = np.float32([1e20, 1e20, 1e-20, 1e-20] * 5)
+    assert not jaxfuse.fuse(function)(np.zeros(4, np.float32), np.full(20, 3), factors).any()
 
 
 def test_the_forces_along_bonds(backend, launches):

@@ -10,12 +10,15 @@ from jax import lax
 
 import jaxfuse
 from common import slow
+from jaxfuse.planner import loops
 from loops.loop_checks import (
     assert_all_loops_fuse,
     assert_fuses,
     assert_same,
     assert_teams_ran,
+    integers,
     loop_plans,
+    loops_left,
     normal,
     uniform,
 )
@@ -137,6 +140,48 @@ def test_a_sum_that_overflows_before_its_factor_is_rechecked(backend, launches, 
     args = np.full((2, 24), 1e19, np.float32), np.eye(24, dtype=np.float32), np.float32(1e-3)
     assert_same(jaxfuse.fuse(scaled_total), scaled_total, *args)
     assert np.isfinite(jaxfuse.fuse(scaled_total)(*args)).all() and loop_plans(launches)
+
+
+def test_a_factor_is_not_deferred_where_no_recheck_could_follow(backend, launches, monkeypatch):
+    def function(h, w, factor):
+        return lax.scan(lambda h, _: (-h, scaled_total(h, w, factor)), h, length=3)
+
+    monkeypatch.setattr(loops, "choose", lambda options, _: options[-1])
+    args = np.full((2, 24), 1e19, np.float32), np.eye(24, dtype=np.float32), np.float32(1e-3)
+    assert_fuses(launches, function, *args)
+
+
+def test_the_gradient_of_an_inner_product_whose_factor_no_outer_step_changes(backend, launches):
+    def function(w, h, xs):
+        inner = lambda h, x: (jnp.tanh(h + x @ w), None)
+        return lax.scan(lambda h, _: (lax.scan(inner, h, xs)[0], None), h, length=3)[0]
+
+    args = WEIGHTS[0], normal(10, 24), normal(4, 10, 24)
+    assert_all_loops_fuse(launches, trained(function, 1), *args)
+
+
+def test_a_sum_of_integers_wraps_before_a_product_widens_it(backend, launches):
+    def function(h, w):
+        def step(state, _):
+            h, total = state
+            added = jnp.dot(h.sum(0, h.dtype), w, preferred_element_type=jnp.int32)
+            return (h * 3 + 1, total + added), None
+
+        return lax.scan(step, (h, jnp.zeros(2, jnp.int32)), length=5)[0]
+
+    args = (integers(-100, 100, *shape).astype(np.int8) for shape in [(3000, 3), (3, 2)])
+    assert_fuses(launches, function, *args, others=1)
+
+
+def test_the_shares_of_very_many_lanes_are_no_reason_to_refuse():
+    def moments(h):
+        def step(state, _):
+            h = jnp.sin(state[0])
+            return (h, [total + jnp.mean(h**k) for k, total in enumerate(state[1], 1)]), None
+
+        return lax.scan(step, (h, [0.0] * 4), length=1000)[0][1]
+
+    assert not loops_left(jaxfuse.explain(moments, jax.ShapeDtypeStruct((1 << 22,), "float32")))
 
 
 def test_a_product_of_a_sum_over_lanes_is_taken_of_each_lanes_share(backend, launches):

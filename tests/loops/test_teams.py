@@ -209,6 +209,21 @@ def test_a_state_of_several_dimensions_is_flattened_in_the_step(backend, launche
     assert_teams_ran(launches, function, weights(50, 50), normal(PROBLEMS, 10, 5))
 
 
+@pytest.mark.parametrize("finish", [lambda y, _: y, lambda y, w: jnp.tanh(y) @ w])
+def test_heads_are_problems_even_if_a_step_merges_them(backend, launches, finish):
+    def attention(w, keys):
+        def step(memory, key):
+            key = key.reshape(2, 5, 24)
+            memory = 0.9 * memory + key[..., None] * jnp.sin(key)[..., None, :]
+            read = jnp.einsum("bhi,bhij->bhj", key, memory / memory.max((2, 3), keepdims=True))
+            return memory, finish(read.reshape(2, -1), w)
+
+        return lax.scan(step, jnp.ones((2, 5, 24, 24)), keys)[1]
+
+    assert_teams_ran(launches, attention, weights(120, 120), normal(40, 2, 120))
+    assert math.prod(lane.extent for lane in loop_plans(launches)[0].lanes) % 10 == 0
+
+
 def test_a_carry_that_no_step_reads_gives_no_lanes():
     def sinkhorn(cost):
         def step(_, potentials):
@@ -219,6 +234,11 @@ def test_a_carry_that_no_step_reads_gives_no_lanes():
 
     (kernel,) = jaxfuse.explain(sinkhorn, normal(200, 200)).kernels
     assert kernel.team.startswith("a cluster") and "each of 1 problem" in kernel.team
+
+
+def test_a_step_that_only_hands_its_carries_on(backend, launches):
+    function = lambda h: lax.scan(lambda s, _: ((s[1], s[1]), None), (2 * h, h), length=5)[0][0]
+    assert_fuses(launches, function, normal(10, 24))
 
 
 def test_a_scan_over_layers_stays_with_xla_and_launches_the_one_over_time(backend, launches):

@@ -119,3 +119,30 @@ def test_inside_shard_map(kernels):
     mapped = lambda f: jax.shard_map(f, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
     compare(function, place(mesh, x, "x"), around=mapped)
     assert ((64,),) in shapes(kernels)
+
+
+def repeated(step):
+    return lambda u, w: lax.fori_loop(0, 3, lambda _, u: jnp.sin(step(u, w)), u)
+
+
+def summed(h, w):
+    added = lambda h: jnp.dot(h.sum(0)[0], w[0].T, out_sharding=jax.P())
+    step = lambda state, _: ((jnp.sin(state[0]), state[1] + added(state[0])), None)
+    return lax.scan(step, (h, jnp.zeros(4)), length=5)[0]
+
+
+convolved = repeated(lambda u, w: lax.conv(u, w, (1,), "SAME"))
+REWRITTEN = {
+    "convolution": (lambda u, w: jax.grad(lambda w: convolved(u, w).sum())(w), ()),
+    "scatter": (repeated(jax.vmap(lambda u, _: u.at[:, np.arange(20)].set(-u), (0, None))), ()),
+    "reshape": (repeated(jax.vmap(lambda u, _: lax.reshape(u, u.shape, (1, 0)), (0, None))), ()),
+    "product": (summed, (None, "x")),
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_no_pass_makes_types_that_explicit_sharding_rejects(name):
+    (function, spec), mesh = REWRITTEN[name], make_mesh("Explicit")
+    with jax.set_mesh(mesh):
+        u, w = place(mesh, normal(8, 4, 20), "x"), place(mesh, normal(4, 4, 20) / 9, *spec)
+        compare(function, u, w, tolerance=1e-4, added=["all-gather"] * (name == "product"))

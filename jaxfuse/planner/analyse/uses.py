@@ -39,12 +39,12 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
         return [0, 2]
     if node.kind in _LINEAR:
         return list(range(len(node.inputs)))
-    if node.kind in ("mul", "dot_general"):
-        left, right = (has_sum.get(var, 0) for var in node.inputs)
-        return [] if left == right else [int(right > left)]
-    # A cast to an integer or to 8 bits is there to quantize.
+    # A cast to an integer or to 8 bits is there to quantize, and a matrix product can hold one.
     arrays = (*node.inputs, node.output)
     quantizes = any(var.dtype not in _INEXACT or var.dtype.itemsize == 1 for var in arrays)
+    if node.kind == "mul" or (node.kind == "dot_general" and not (quantizes or node.is_sharded)):
+        left, right = (has_sum.get(var, 0) for var in node.inputs)
+        return [] if left == right else [int(right > left)]
     return [0] if node.kind in ("div", "convert_element_type") and not quantizes else []
 
 

@@ -106,6 +106,12 @@ class Node:
         return self.eqn is not None and bool(self.eqn.effects) and self.kind != "pvary"
 
     @property
+    def is_sharded(self) -> bool:
+        """Explicitly. JAX may then reject the types of what a pass would put in its place."""
+        shardings = (getattr(var.aval, "sharding", None) for var in (*self.inputs, *self.outputs))
+        return any(any(sharding.spec) for sharding in shardings if sharding)
+
+    @property
     def line(self) -> str:
         return "" if self.eqn is None else compat.user_line(self.eqn)
 

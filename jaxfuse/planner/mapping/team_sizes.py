@@ -24,6 +24,7 @@ _FEWEST_POINTS = 2  # of the largest domain, for each thread
 _HELD_WORDS = 128  # of weights and state that a thread is first guessed to hold
 _LEANING = 2 / 3  # of the guess, around which sizes are tried: smaller teams repeat less work
 _CLUSTER_POINTS = 8  # for each thread, below which a cluster would mostly wait at its barriers
+_FEWEST_BLOCKS = 4  # of a cluster that one block could stand in for: two only pay for the barriers
 _ROOMY_BLOCK = 256  # threads, the most that can have all the registers that a thread may
 
 
@@ -56,13 +57,13 @@ def teams_for(
     if words * WORD > gpu.shared_bytes:
         clusters = (1 << n for n in range(1, gpu.largest_cluster.bit_length()))
         forms[:0] = [(blocks * _ROOMY_BLOCK, blocks) for blocks in clusters]
-    elif (blocks := _idle_cluster(problem, math.prod(extents), gpu)) > 1:
+    elif (blocks := _idle_cluster(problem, math.prod(extents), gpu)) >= _FEWEST_BLOCKS:
         forms.insert(1, (blocks * _ROOMY_BLOCK, blocks))
     forms = [
         (n, b) for n, b in forms if problem.carried < min(n * MOST_REGISTERS, b * gpu.registers)
     ]
     shapes = {(*shape, b): None for n, b in forms for shape in _shapes(problem, n, b)}
-    affordable = max(limits.TEAM_VISITS // sum(1 for _ in loop.operations()), 2)
+    affordable = max(limits.TEAM_VISITS // max(sum(1 for _ in loop.operations()), 1), 2)
     return [_team(problem, *shape) for shape in list(shapes)[:affordable]]
 
 

@@ -52,7 +52,7 @@ def _index_pieces(node: Node) -> tuple[Var, ...]:
     """The arrays that were joined into the indices of a gather or scatter, one for each index."""
     if not node.is_understood or not node.kind.startswith(("gather", "scatter")):
         return ()
-    if any(any(var.aval.sharding.spec) for var in node.inputs):  # JAX could reject the new types
+    if node.is_sharded:
         return ()
     indices, join = node.inputs[1], node.inputs[1].node
     if join is None or join.kind != "concatenate" or join.refusal:

@@ -124,10 +124,9 @@ class _Body(Inliner):
             if found := not_understood(node.params, _PARAMETERS[node.kind]):
                 return self._refused(node, found)
             return self._branch(node)
-        if node.kind == "reshape" and (order := node.params["dimensions"]):  # as `vmap` makes it
-            shape, sharding = node.output.shape, node.params["sharding"]
-            in_two = lambda x: [lax.reshape(lax.transpose(x, order), shape, out_sharding=sharding)]
-            return self.call(node.eqn, in_two, node.inputs)
+        if node.kind == "reshape" and node.params["dimensions"] and not node.is_sharded:
+            order, shape = node.params["dimensions"], node.output.shape  # as `vmap` makes it
+            return self.call(node.eqn, lambda x: [x.transpose(order).reshape(shape)], node.inputs)
         match decomposition_of(node):
             case None:
                 return super().add(node)

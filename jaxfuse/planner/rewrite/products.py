@@ -5,8 +5,8 @@ share is carried as `total + h.T @ g`: the loop can stack `h` and `g` instead, a
 it sums over steps and lanes at once. Only the order of the terms of one sum changes.
 """
 
-from collections.abc import Set
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
 from functools import partial
 
 from jax import Array, lax
@@ -20,6 +20,7 @@ from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in, producers
 from jaxfuse.planner.rewrite.deferral import Deferred, deferred
+from jaxfuse.planner.rewrite.recheck import can_recheck
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 from jaxfuse.planner.rewrite.summaries import carried_in, for_all_steps, stacked
 from jaxfuse.planner.rules import Family, family_of
@@ -55,13 +56,16 @@ def hoist_products(scope: Rewriter, loop: LoopNode) -> None:
 
 
 def stackable_products(loop: LoopNode, facts: Facts) -> set[Node]:
-    """Those in a nest of scans that only go into a total, and whose factors both change."""
+    """Those in a nest of scans that only go into a total."""
     if not loop.control.length:
         return set()
-    changing = computed_from(loop.body, [*loop.xs, *(carry.current for carry in loop.carries)])
-    products = (node for node in loop.body if node.kind == "dot_general")
-    own = {n for n in products if facts.uses[n.output] is Use.TOTAL and changing >= {*n.inputs}}
+    own = {node for node in _of_changing_factors(loop) if facts.uses[node.output] is Use.TOTAL}
     return own.union(*(stackable_products(n, facts) for n in loop.body if isinstance(n, LoopNode)))
+
+
+def _of_changing_factors(loop: LoopNode) -> list[Node]:
+    changing = computed_from(loop.body, [*loop.xs, *(carry.current for carry in loop.carries)])
+    return [n for n in loop.body if n.kind == "dot_general" and changing.issuperset(n.inputs)]
 
 
 def stack_totals(products: Set[Node], scope: Rewriter, loop: LoopNode) -> bool:
@@ -69,28 +73,40 @@ def stack_totals(products: Set[Node], scope: Rewriter, loop: LoopNode) -> bool:
 
     Tells whether they need a recheck.
     """
-    return any(function.needs_recheck for function in _stack_nest(products, scope, loop, set()))
+    stacker = _Stacker({node.output for node in products}, can_recheck(loop))
+    stacker.stack(scope, loop)
+    return stacker.needs_recheck
 
 
-def _stack_nest(
-    products: Set[Node], scope: Rewriter, loop: LoopNode, made: set[Var]
-) -> list[Deferred]:
-    """What leaves an inner scan is a product of the step around it. `made` gets all of those."""
-    body, functions = scope.inner(), []
-    for node in loop.body:
-        if isinstance(node, LoopNode) and not products.isdisjoint(node.operations()):
-            functions += _stack_nest(products, body, node, made)
-        else:
-            body.keep(node)
-    draft = scope.inner().add_loop(loop, body.nodes)
-    results = set(map(scope.now, [*made, *(node.output for node in products)])) & draft.defined
-    return functions + _stack(results, scope, draft, made)
+@dataclass
+class _Stacker:
+    results: set[Var]  # of the products. What leaves an inner scan is one of the step around it
+    can_recheck: bool
+    needs_recheck: bool = False
+
+    def stack(self, scope: Rewriter, loop: LoopNode) -> None:
+        body = scope.inner()
+        for node in loop.body:
+            if isinstance(node, LoopNode) and any(
+                n.output in self.results for n in node.operations()
+            ):
+                self.stack(body, node)
+            else:
+                body.keep(node)
+        draft = scope.inner().add_loop(loop, body.nodes)
+        own = {node.output for node in _of_changing_factors(draft)}
+        own.intersection_update(map(scope.now, self.results))
+        candidates = totals_in(draft)
+        found = (_increment(draft, carry, own) for carry in draft.carries if carry in candidates)
+        totals = {f.total: f for f in found if f and (self.can_recheck or not f.needs_recheck)}
+        self.needs_recheck |= any(function.needs_recheck for function in totals.values())
+        self.results.update(_multiply_afterwards(totals, own, scope, draft))
 
 
-def _stack(results: Set[Var], scope: Rewriter, loop: LoopNode, made: set[Var]) -> list[Deferred]:
-    candidates = totals_in(loop)
-    found = {c: _of_products(loop, c, results) for c in loop.carries if c in candidates}
-    totals = {total: function for total, function in found.items() if function}
+def _multiply_afterwards(
+    totals: Mapping[Carried, Deferred], results: Set[Var], scope: Rewriter, loop: LoopNode
+) -> Iterable[Var]:
+    """Adds the loop without these totals. Gives the results of the products that follow it."""
     terms = {var for function in totals.values() for var in function.summed}
     summed = [node for node in loop.body if node.output in terms & results]
     carried, kept = carried_in(loop), {y.element for y in loop.ys}
@@ -115,15 +131,14 @@ def _stack(results: Set[Var], scope: Rewriter, loop: LoopNode, made: set[Var]) -
     for total, function in totals.items():
         sums = {var: whole_sums[var] for var in function.summed if var in results}
         scope.replaced[total.final] = function.final(scope, loop, sums)
-    made.update(whole_sums.values())
-    return list(totals.values())
+    return whole_sums.values()
 
 
 def _is_view(node: Node) -> bool:
     return family_of(node) in (Family.RESHAPE, Family.VIEW) and node.kind != kinds.TRAP
 
 
-def _of_products(loop: LoopNode, total: Carried, products: Set[Var]) -> Deferred | None:
+def _increment(loop: LoopNode, total: Carried, products: Set[Var]) -> Deferred | None:
     """What a step adds to a total, if that is a function of one sum of these products alone."""
     has_sum = computed_from(loop.body, products)
     function = deferred(loop, total, has_sum, has_sum - products)

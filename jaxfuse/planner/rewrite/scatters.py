@@ -18,13 +18,19 @@ from jaxfuse.planner.rules.indexing import window_dims
 
 def reduce_scatters(scope: Rewriter, loop: LoopNode) -> None:
     def add(body: Rewriter, node: Node) -> None:
-        if node.refusal and node.refusal.cause is Cause.TOO_MANY_PLACES and _writes_rows(node):
+        if _is_reducible(node):
             inputs = list(map(body.now, node.inputs))
             (body.replaced[node.output],) = body.call(node.eqn, partial(_reduced, node), inputs)
         else:
             body.keep(node)
 
     scope.add_nest(loop, add)
+
+
+def _is_reducible(node: Node) -> bool:
+    """A product of the updates alone could overflow, or meet a zero as an infinity."""
+    is_refused = node.refusal is not None and node.refusal.cause is Cause.TOO_MANY_PLACES
+    return is_refused and node.kind != "scatter-mul" and not node.is_sharded and _writes_rows(node)
 
 
 def _writes_rows(scatter: Node) -> bool:
@@ -70,8 +76,6 @@ def _combined(kind: str, old: Array, updates: Array, hit: Array) -> Array:
         if kind == "scatter-min":
             return lax.min(old, candidates.min(swept))
         return lax.max(old, candidates.max(swept))
-    if kind == "scatter-mul":
-        return old * updates.prod(swept, old.dtype, where=hit)
     total = updates.sum(swept, old.dtype, where=hit)
     return old - (total if kind == "scatter-sub" else 0 - total)  # an untouched -0.0 stays
 

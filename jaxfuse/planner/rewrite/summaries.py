@@ -28,6 +28,17 @@ def sink_summaries(extent: int, scope: Rewriter, loop: LoopNode) -> None:
     _sink([n.output for n in sums if max(Reduction(n).extents) >= extent], scope, loop)
 
 
+def merges_in(loop: LoopNode) -> list[Var]:
+    """The reshapes that merge dimensions on the way to the `ys`, and so tie heads to one team."""
+    carried, rank = carried_in(loop), lambda var: sum(extent > 1 for extent in var.shape)
+    reshapes = (node for node in _spare(loop) if node.kind == "reshape" and node.output in carried)
+    return [node.output for node in reshapes if rank(node.output) < rank(node.inputs[0])]
+
+
+def sink_merges(scope: Rewriter, loop: LoopNode) -> None:
+    _sink(merges_in(loop), scope, loop)
+
+
 def recompute_ys(elements: Iterable[Var], scope: Rewriter, loop: LoopNode) -> None:
     """Those of these `ys` that no carry has a part in are computed after the loop instead."""
     carried = carried_in(loop)

@@ -29,7 +29,7 @@ from jaxfuse.planner.rewrite.recheck import rechecked
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.scatters import reduce_scatters
 from jaxfuse.planner.rewrite.seeds import shadow_seeds
-from jaxfuse.planner.rewrite.summaries import sink_summaries
+from jaxfuse.planner.rewrite.summaries import merges_in, sink_merges, sink_summaries
 from jaxfuse.planner.rewrite.tables import Way, sink_tables, tables_in
 from jaxfuse.planner.rewrite.totals import Sunk, sink_totals
 from jaxfuse.planner.rewrite.traps import trap_ahead, trap_in_any_branch
@@ -74,23 +74,22 @@ def with_products_ahead(version: Version, notes: Notes) -> Iterator[Version]:
 
 def added_memory(version: Version, plain: Version) -> float:
     """What the arrays that pass between a loop and the nodes around it have grown by."""
-    before, after = _streamed(plain.loop), _streamed(version.loop)
+    before, after = (_streamed(each.loop, each.loop.outputs) for each in (plain, version))
     return max(after - before - limits.SPARE_STREAMS, 0) / max(before, 1)
 
 
 def fits_memory(version: Version, plain: Version) -> bool:
-    """No gain in time makes up for running out: a loop with no `ys` may have millions of steps."""
-    before, after = _streamed(plain.loop), _streamed(version.loop)
+    """Bounds what grows with the steps: a loop with no `ys` may have millions of them."""
+    before, after = (_streamed(v.loop, [y.whole for y in v.loop.ys]) for v in (plain, version))
     products = (node for node in {*version.nodes} - {*plain.nodes} if node.kind == "dot_general")
     factors = (var.nbytes for node in products for var in node.inputs if var.node in version.nodes)
     return max([after - before, *factors]) <= max(limits.MOST_MEMORY * before, limits.SPARE_BYTES)
 
 
-def _streamed(loop: LoopNode) -> int:
-    """One of the `ys` can take the place of one of the `xs`, if that is a residual."""
+def _streamed(loop: LoopNode, outputs: Iterable[Var]) -> int:
+    """An output can take the place of one of the `xs`, if that is a residual."""
     xs = set(loop.xs.values())
-    ys = _types(loop.outputs) - _types(x for x in xs if x.node)
-    return sum(x.nbytes for x in xs) + _bytes(ys)
+    return sum(x.nbytes for x in xs) + _bytes(_types(outputs) - _types(x for x in xs if x.node))
 
 
 def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
@@ -100,6 +99,10 @@ def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Versio
         for each in _without_tables(plain, notes)
     ]
     versions = [] if _has_refusal(plain) else list(_without_sums(plain, facts, notes))
+    if merges_in(plain.loop) and not _has_refusal(plain):
+        apart = _applied(plain, notes, "sink_merges", sink_merges)
+        if _state(apart) != _state(plain):
+            versions[:0] = [apart, *_without_sums(apart, analyse(apart.loop), notes)]
     versions = _within_memory(versions, tables, plain.loop) if tables else versions
     for version in _distinct(versions):
         yield rechecked(version, plain, notes) if version.needs_recheck else version

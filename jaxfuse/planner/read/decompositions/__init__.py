@@ -14,7 +14,7 @@ import jax
 from jax import Array, lax
 
 from jaxfuse import compat
-from jaxfuse.ir.dtypes import F32, F64
+from jaxfuse.ir.dtypes import BOOL, F32, F64
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.kinds import CONVOLUTION
 from jaxfuse.planner.graph.nodes import Node
@@ -109,7 +109,8 @@ def decomposition_of(node: Node) -> Decomposition | Refusal | None:
     params, shape = node.params, node.inputs[0].shape
     if node.kind == CONVOLUTION:
         is_small = convolution.pieces_of(node) <= limits.CONVOLUTION_TAPS
-        return partial(convolution.convolve, node) if is_small else None
+        is_plain = node.output.dtype != BOOL and not node.is_sharded
+        return partial(convolution.convolve, node) if is_small and is_plain else None
     if node.kind in _RUNNING:
         running = partial(sequences.running, _RUNNING[node.kind], params["axis"], params["reverse"])
         return _too_long(shape[params["axis"]], limits.RUNNING_TERMS) or running
@@ -130,8 +131,10 @@ def is_lengthy(node: Node) -> bool:
 
     The loops of a decomposition would run on every step, and its other pieces take a launch each.
     """
-    if not node.inputs or node.kind == CONVOLUTION:
-        return bool(node.inputs)
+    if not node.inputs:
+        return False
+    if node.kind == CONVOLUTION:
+        return True
     if found := FACTORIZATIONS.get(node.kind):
         return (
             found.is_iterative or max(node.inputs[0].shape[-found.rank :]) > found.longest_inlined
