@@ -15,6 +15,7 @@ from jaxfuse.planner.mapping.search import Search
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rewrite import versions
+from jaxfuse.planner.rewrite.memory import added_memory, fits_memory
 from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rules.reductions import depends_on_order, terms_of
 from jaxfuse.planner.setting import Target
@@ -44,9 +45,9 @@ def list_options(
 
     def options_for(version: Version) -> Iterator[Option]:
         for each in versions.with_products_ahead(version, notes):
-            if versions.fits_memory(each, plain):
+            if fits_memory(each, plain):
                 apart = versions.with_lanes_apart(each, facts_of(each.loop), notes)
-                memory, has_teams = versions.added_memory(apart, plain), not must_round_alike(apart)
+                memory, has_teams = added_memory(apart, plain), not must_round_alike(apart)
                 yield from search.options(apart, facts_of(apart.loop), memory, has_teams)
 
     def with_sunk(version: Version) -> list[Option]:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.gpu import LOCAL_BYTES, Gpu
+from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
@@ -68,26 +68,34 @@ def map_loop(
     best = choose(listing.options, listing.xla_us)
     if isinstance(best, Refusal):
         return best
-    # Its inner scans are planned only if the nest would lose to kernels that took no time.
-    around = partial(xla_time_around, listing.loop, listing.facts, gpu)
-    to_beat = listing.least_us / _SPLIT_DOUBT
-    if around(gpu.launch_us) < to_beat and around(_inner_scans_time(loop, notes, target)) < to_beat:
-        return Refusal(Cause.INNER_SCANS_FASTER)
+    if _holds_sequences(loop, extent_of(best.phased.mapping.lanes)):
+        inner_us = _inner_scans_time(loop, notes, target)
+        split_us = xla_time_around(listing.loop, listing.facts, gpu, inner_us)
+        if _SPLIT_DOUBT * split_us < listing.least_us:
+            return Refusal(Cause.INNER_SCANS_FASTER)
     mapped = best.mapped(listing.options, listing.xla_us)
     return _with_lesser_loops(mapped, listing.xla_us - best.estimate.us, gpu)
 
 
+def _inner_loops(loop: LoopNode) -> list[LoopNode]:
+    return [node for node in loop.body if isinstance(node, LoopNode) and not node.is_decomposed]
+
+
+def _holds_sequences(loop: LoopNode, problems: int) -> bool:
+    """Whether a nest of plain scans has long `ys` within a step, as a scan over layers does."""
+    inner = _inner_loops(loop)
+    is_plain = all(each.control.length for each in inner) and not (loop.votes or loop.has_traps)
+    return is_plain and sum(y.whole.nbytes for x in inner for y in x.ys) > problems * LOCAL_BYTES
+
+
 def _inner_scans_time(loop: LoopNode, notes: Notes, target: Target) -> float:
-    """Of one step's scans, as kernels of their own: a scan over layers had better stay with XLA."""
-    inner = [node for node in loop.body if isinstance(node, LoopNode) and not node.is_decomposed]
-    if not inner or loop.votes or loop.has_traps or any(each.control.predicate for each in inner):
-        return math.inf
+    """Of one step's scans, as kernels of their own."""
     us = 0.0
-    for scan in inner:
+    for scan in _inner_loops(loop):
         listing = list_options(scan, [v for v in scan.outputs if v in loop.read], notes, target)
-        us += target.gpu.launch_us + (
-            math.inf if isinstance(listing, Refusal) else listing.least_us
-        )
+        if isinstance(listing, Refusal):
+            return math.inf
+        us += target.gpu.launch_us + listing.least_us
     return us
 
 

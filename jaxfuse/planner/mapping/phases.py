@@ -238,9 +238,7 @@ class _Walk:
         # An array of all pairs had better be computed once for its rows and once for its columns.
         is_large = math.prod(together.own(var.shape)) * var.dtype.itemsize > limits.SHARED_PHASE
         is_worth_sharing = is_repeated and (terms_of(node) > limits.SHORT_DOMAIN or not is_large)
-        is_worth_sharing |= _is_looked_up(node, positions) or self.is_read_in_two_ways(
-            node, positions
-        )
+        is_worth_sharing |= _is_looked_up(node, positions) or self.has_two_orders(node, positions)
         if together.dealt and (is_in_the_way or is_worth_sharing):
             return replace(together, storage=Storage.SHARED)
         if not is_in_the_way and (demand <= alone.held or node.kind == "step"):
@@ -249,8 +247,8 @@ class _Walk:
         is_unrolled = self.mapping.is_unrolled([placement.held])
         return placement if is_unrolled else replace(placement, storage=Storage.LOCAL)
 
-    def is_read_in_two_ways(self, node: Node, positions: Iterable[Position]) -> bool:
-        """As in `z - z[k]`, where each thread would have to add up all the terms of `z[k]`."""
+    def has_two_orders(self, node: Node, positions: Iterable[Position]) -> bool:
+        """Of a sum's terms, as in `z - z[k]`. To agree, each thread would add up all of `z[k]`."""
         if not self.mapping.team.sides or not depends_on_order(node):
             return False
         return len({self.mapping.of_terms(Reduction(node), axes_of(at)) for at in positions}) > 1
@@ -309,10 +307,8 @@ class _Walk:
         reduction, around = Reduction(node), self.around[var] | axes_of(position)
 
         def sweep(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            terms, dtype = (
-                self.mapping.of_terms(reduction, axes_of(position)),
-                monoid.identity.dtype,
-            )
+            terms = self.mapping.of_terms(reduction, axes_of(position))
+            dtype = monoid.identity.dtype
             term = terms.at(self.generic(terms.extents, around))
             serial = Path(terms.held / partial_sums(terms.held))
             self.path = self.path.then(serial).then(self.tally.combines(terms, dtype, around))

@@ -1,14 +1,8 @@
 """The passes in order, and the versions of a loop that they give."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import chain
 
-import numpy as np
-
-from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts, analyse
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
@@ -18,6 +12,7 @@ from jaxfuse.planner.rewrite.counters import count_by_step
 from jaxfuse.planner.rewrite.early_exit import exit_early
 from jaxfuse.planner.rewrite.fission import split_off_shared
 from jaxfuse.planner.rewrite.hoist import hoist
+from jaxfuse.planner.rewrite.memory import leanest
 from jaxfuse.planner.rewrite.products import (
     hoist_products,
     products_ahead,
@@ -38,8 +33,6 @@ from jaxfuse.planner.rules.reductions import Reduction, terms_of
 SHORTEST_SUNK = 8  # terms of a reduction, below which a thread might as well do it
 LARGE_PRODUCT = 512  # elements of its result
 MOST_SUNK_VERSIONS = 4
-
-Types = Counter[tuple[tuple[int, ...], np.dtype]]
 
 
 def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
@@ -72,26 +65,6 @@ def with_products_ahead(version: Version, notes: Notes) -> Iterator[Version]:
         yield _applied(version, notes, "hoist_products", hoist_products)
 
 
-def added_memory(version: Version, plain: Version) -> float:
-    """What the arrays that pass between a loop and the nodes around it have grown by."""
-    before, after = (_streamed(each.loop, each.loop.outputs) for each in (plain, version))
-    return max(after - before - limits.SPARE_STREAMS, 0) / max(before, 1)
-
-
-def fits_memory(version: Version, plain: Version) -> bool:
-    """Bounds what grows with the steps: a loop with no `ys` may have millions of them."""
-    before, after = (_streamed(v.loop, [y.whole for y in v.loop.ys]) for v in (plain, version))
-    products = (node for node in {*version.nodes} - {*plain.nodes} if node.kind == "dot_general")
-    factors = (var.nbytes for node in products for var in node.inputs if var.node in version.nodes)
-    return max([after - before, *factors]) <= max(limits.MOST_MEMORY * before, limits.SPARE_BYTES)
-
-
-def _streamed(loop: LoopNode, outputs: Iterable[Var]) -> int:
-    """An output can take the place of one of the `xs`, if that is a residual."""
-    xs = set(loop.xs.values())
-    return sum(x.nbytes for x in xs) + _bytes(_types(outputs) - _types(x for x in xs if x.node))
-
-
 def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
     """The versions in which lanes no longer meet in some sums and scatters. None has a refusal."""
     tables = [
@@ -103,7 +76,7 @@ def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Versio
         apart = _applied(plain, notes, "sink_merges", sink_merges)
         if _state(apart) != _state(plain):
             versions[:0] = [apart, *_without_sums(apart, analyse(apart.loop), notes)]
-    versions = _within_memory(versions, tables, plain.loop) if tables else versions
+    versions = leanest(versions, tables, plain.loop) if tables else versions
     for version in _distinct(versions):
         yield rechecked(version, plain, notes) if version.needs_recheck else version
 
@@ -175,34 +148,6 @@ def _is_worth_sinking(reduction: Reduction) -> bool:
 def _sunk(version: Version, sums: Sunk, extent: int, notes: Notes) -> Version:
     sunk = _applied(version, notes, "sink_totals", partial(sink_totals, sums))
     return _applied(sunk, notes, "sink_summaries", partial(sink_summaries, extent))
-
-
-def _within_memory(
-    others: list[Version], tables: list[list[Version]], loop: LoopNode
-) -> list[Version]:
-    """Those that fit the tightest bound that some way with the tables fits.
-
-    A way is judged by its last version, from which all that can leave has left.
-    """
-    xs = set(loop.xs.values())
-    kept = sum(var.nbytes for var in (*xs, *loop.outputs))
-
-    def added(version: Version) -> int:
-        """An array of the type of one of the `xs` can take its place, if that is a residual."""
-        return _bytes(_types(version.loop.outputs) - _types(loop.outputs) - _types(xs))
-
-    least = min(added(way[-1]) for way in tables)
-    bounds = (share * kept for share in limits.ADDED_MEMORY)
-    room = next((bound for bound in bounds if least <= bound), limits.SPARE_BYTES)
-    return [each for each in chain(others, *tables) if added(each) <= room]
-
-
-def _bytes(types: Types) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in types.elements())
-
-
-def _types(arrays: Iterable[Var]) -> Types:
-    return Counter((var.shape, var.dtype) for var in arrays)
 
 
 def _has_refusal(version: Version) -> bool:
