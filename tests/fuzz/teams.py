@@ -191,6 +191,7 @@ def _total(problem):
     either = rng.choice([bias, outer("rc", g)])
     later = [
         lambda: f"jnp.split({outer('rc', g)}, [2], 1)[{rng.randrange(2)}]",
+        lambda: f"jnp.stack([{outer('rc', g)}, {outer('rc', g, f'jnp.flip({h}, -1)')}])",
         lambda: f"{outer('rc', g)} * {weights(rows, columns)}",
         lambda: f"jnp.dot({either}, {weights(columns, 2)}, precision='highest')",
         lambda: f"lax.scan({substep}, {start}, jnp.array([1, -1, 1], {NAMES[problem.dtype]}))[0]",

@@ -83,6 +83,8 @@ def in_substeps(w, h):
 MASK = uniform(0, 1, 24, 24) < 0.5
 CELLS = {
     "joined": lambda w, h: gated(h @ jnp.concatenate(w, 1)),
+    "gates": lambda w, h: jax.nn.sigmoid(h @ w[0]) * (h @ w[1]),
+    "gates in substeps": lambda w, h: lax.fori_loop(0, 2, lambda _, h: CELLS["gates"](w, h), h),
     "stacked": lambda w, h: (h @ jnp.stack(w)).prod(0),
     "scaled": lambda w, h: h @ (w[0] * w[1]),
     "masked": lambda w, h: h @ jnp.where(MASK, w[0], 0),
@@ -125,6 +127,11 @@ def test_each_sequence_of_an_lstm_with_joined_gates_gets_a_team(dtype, problems)
     args = weights(8, 400), *[weights(100, 100)] * 4, normal(50, problems, 8)
     teams = [k.team for k in jaxfuse.explain(trained(joined, 5), *args).kernels if k.team]
     assert [f"each of {problems} problem" in team for team in teams] == [True, True]
+
+
+def test_gates_with_weights_of_their_own_share_one_product():
+    left = jaxfuse.explain(trained_cell(CELLS["gates"]), WEIGHTS, normal(400, 20, 24)).left_to_xla
+    assert sum(entry.primitive == "dot_general" for entry in left) == 1
 
 
 def scaled_total(h, w, factor):

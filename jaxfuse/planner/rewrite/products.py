@@ -5,10 +5,12 @@ share is carried as `total + h.T @ g`: the loop can stack `h` and `g` instead, a
 it sums over steps and lanes at once. Only the order of the terms of one sum changes.
 """
 
-from collections.abc import Iterable, Mapping, Set
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfuse.ir import dtypes
@@ -124,14 +126,37 @@ def _multiply_afterwards(
     scope.add_loop(loop, loop.body, carries, ys := [*loop.ys, *added])
     wholes = loop.xs | {y.element: scope.now(y.whole) for y in ys}
     for_all_steps(scope, moved, wholes)
-    whole_sums = {
-        n.output: scope.call(n.eqn, partial(_over_steps, n), [wholes[v] for v in n.inputs])[0]
-        for n in summed
-    }
+    products, whole_sums = [], dict[Var, Var]()
+    for group in _with_one_factor(summed):
+        first, pieces = group[0], [wholes[node.inputs[0]] for node in group]
+        factors = [wholes[first.inputs[1]], *pieces]
+        products += scope.call(first.eqn, partial(_over_steps, first), factors)
+        parts = scope.call(first.eqn, partial(_parted, first, len(group)), products[-1:])
+        whole_sums.update(zip((node.output for node in group), parts, strict=True))
     for total, function in totals.items():
         sums = {var: whole_sums[var] for var in function.summed if var in results}
         scope.replaced[total.final] = function.final(scope, loop, sums)
-    return whole_sums.values()
+    return products
+
+
+def _with_one_factor(products: Iterable[Node]) -> Iterable[list[Node]]:
+    """Groups those that differ only in their left factor, as the gates of a cell do.
+
+    XLA would join them too, but inside its product, and then take seconds longer to tune that.
+    """
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in products:
+        left, right = node.inputs
+        can_join = len(_free_dims(node)) == 1 and not node.is_sharded
+        alike = right, left.shape, left.dtype, node.output.dtype, *node.params.values()
+        groups[alike if can_join else node].append(node)
+    return groups.values()
+
+
+def _free_dims(product: Node) -> list[int]:
+    """Those of its left factor that are neither summed nor a batch."""
+    (summed, _), (batch, _) = product.params["dimension_numbers"]
+    return [d for d in range(len(product.inputs[0].shape)) if d not in (*summed, *batch)]
 
 
 def _is_view(node: Node) -> bool:
@@ -150,14 +175,18 @@ def _increment(loop: LoopNode, total: Carried, products: Set[Var]) -> Deferred |
     return function if function.nodes and terms <= products and is_one_sum and is_real else None
 
 
-def _over_steps(node: Node, *stacks: Array) -> list[Array]:
+def _over_steps(node: Node, shared: Array, *pieces: Array) -> list[Array]:
     """The sum of a product's results on all steps, as wide as it adds up its own terms."""
     reduction = Reduction(node)
     summed = [(0, *(d + 1 for d in dims)) for dims in reduction.reduced]
     left, right = ([d + 1 for d in dims] for dims in node.params["dimension_numbers"][1])
     options = {name: node.params[name] for name in ("precision", "out_sharding")}
     numbers = (summed[0], summed[1]), (left, right)
+    joined = lax.concatenate(pieces, 1 + _free_dims(node)[0]) if pieces[1:] else pieces[0]
     wide_type = reduction.accumulator
-    return [
-        lax.dot_general(stacks[0], stacks[1], numbers, preferred_element_type=wide_type, **options)
-    ]
+    return [lax.dot_general(joined, shared, numbers, preferred_element_type=wide_type, **options)]
+
+
+def _parted(node: Node, count: int, result: Array) -> list[Array]:
+    _, (batch, _) = node.params["dimension_numbers"]
+    return jnp.split(result, count, len(batch)) if count > 1 else [result]
