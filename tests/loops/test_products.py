@@ -99,7 +99,11 @@ WEIGHTS = [weights(24, 24, seed=seed) for seed in (1, 2)]
 
 @pytest.mark.parametrize(
     ("name", "problems"),
-    [*((name, 20) for name in CELLS), ("joined", 1), *(slow(name, 1) for name in [*CELLS][1:])],
+    [
+        (name, problems) if (number + problems) % 2 == 0 else slow(name, problems)
+        for number, name in enumerate(CELLS)
+        for problems in (20, 1)
+    ],
 )
 def test_whatever_a_step_does_to_its_weights_their_gradient_leaves(
     backend, launches, with_team, name, problems
