@@ -43,8 +43,8 @@ REGION_GROWTH = 4  # or else times those of the factorization's largest
 REGION_STEPS = 32  # of a scan, likewise
 RUNNING_TERMS = 1024  # of a cumulative sum in a loop's body
 SORTED_TERMS = 128  # likewise of a sort
-CONVOLUTION_TAPS = 49  # of one in a loop's body
 SHORT_SEQUENCE = 16  # terms, past which either is an inner loop
+CONVOLUTION_TAPS = 49  # of one in a loop's body
 
 TEAM_SIZES = 5  # powers of two that are tried for a loop
 TEAM_VISITS = 2800  # over all the teams that are tried: a body of 400 nodes gets 7

@@ -159,6 +159,10 @@ GRIDS = {
 }
 
 
+def repeated(step):
+    return lambda u, *rest: lax.fori_loop(0, 3, lambda _, u: jnp.sin(step(u, *rest)), u)
+
+
 def trained(function, parameters):
     def loss(parameters, rest):
         return sum(jnp.mean(y**2) for y in jax.tree.leaves(function(*parameters, *rest)))

@@ -9,11 +9,7 @@ from jax import lax
 import jaxfuse
 from common import slow
 from loops.loop_checks import assert_all_loops_fuse, assert_fuses, integers, loops_left, normal
-from loops.team_programs import trained
-
-
-def repeated(step):
-    return lambda u, *rest: lax.fori_loop(0, 3, lambda _, u: jnp.sin(step(u, *rest)), u)
+from loops.team_programs import repeated, trained
 
 
 def convolved(padding="SAME", strides=(1,), **options):

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from fuzz.library import lowered_through
+from loops.team_programs import repeated
 from sharding.meshes import compare, make_mesh, normal, place, shapes
 
 pytestmark = pytest.mark.jax_facing
@@ -119,10 +120,6 @@ def test_inside_shard_map(kernels):
     mapped = lambda f: jax.shard_map(f, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
     compare(function, place(mesh, x, "x"), around=mapped)
     assert ((64,),) in shapes(kernels)
-
-
-def repeated(step):
-    return lambda u, w: lax.fori_loop(0, 3, lambda _, u: jnp.sin(step(u, w)), u)
 
 
 def summed(h, w):

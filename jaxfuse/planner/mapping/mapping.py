@@ -107,9 +107,8 @@ class Mapping:
     votes: Table[Var, Coordinates] = field(default_factory=dict)  # of their terms, by their results
     phases: Table[Var, Placement] = field(default_factory=dict)  # by their results
     published: frozenset[Var] = frozenset()  # the carries and phases that other threads read
-    wanted_along: Table[Var, frozenset[Axis]] = field(
-        default_factory=dict
-    )  # by reductions' results
+    # For each sum that rounds, by its result: the axes that any read of it varies over.
+    wanted_along: Table[Var, frozenset[Axis]] = field(default_factory=dict)
 
     @property
     def row(self) -> tuple[Axis, ...]:

@@ -28,7 +28,7 @@ def reduce_scatters(scope: Rewriter, loop: LoopNode) -> None:
 
 
 def _is_reducible(node: Node) -> bool:
-    """A product of the updates alone could overflow, or meet a zero as an infinity."""
+    """Not `scatter-mul`: the product of its updates could overflow before it meets the element."""
     is_refused = node.refusal is not None and node.refusal.cause is Cause.TOO_MANY_PLACES
     return is_refused and node.kind != "scatter-mul" and not node.is_sharded and _writes_rows(node)
 
