@@ -2,9 +2,9 @@
 
 Beyond giving results, a launch fails with an `EmulatorError` on a misaligned access, an access
 past the end of a buffer, a write to an operand, and a barrier or shuffle that some threads miss.
-Results and shared memory start out poisoned. A kernel that works in place or has shared memory runs
-twice, with its threads in opposite orders, and must give the same bytes. `sanitize=True` adds ASan
-and UBSan.
+Results and shared memory start out poisoned. A kernel that works in place, has shared memory or has
+teams of several blocks runs twice, with its threads in opposite orders, and must give the same
+bytes in all results but its scratch. `sanitize=True` adds ASan and UBSan.
 """
 
 import contextlib

@@ -47,9 +47,10 @@ def run_on_bytes(code, inputs, result_sizes, aliases, sanitize):
         if sizes[operand] != sizes[parameter]:
             raise EmulatorError(f"operand {operand} and its alias, result {result}, differ in size")
         partners[operand], partners[parameter] = parameter, operand
-    launch = (*code.grid, *code.block, code.shared_bytes, code.cluster)
+    launch = (*code.grid, *code.block, code.shared_bytes, code.cluster, code.team_blocks)
+    scratch = (bool(code.scratch_bytes or code.barrier_bytes), code.barrier_bytes)
     request = [
-        struct.pack("10I", *launch, len(inputs), len(result_sizes)),
+        struct.pack("13I", *launch, *scratch, len(inputs), len(result_sizes)),
         *(struct.pack("2q", *parameter) for parameter in zip(sizes, partners, strict=True)),
         *inputs,
     ]

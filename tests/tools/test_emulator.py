@@ -1,10 +1,13 @@
 """The emulator gives CUDA's results, and catches the faults that it promises to."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 from emulator import EmulatorError, emulate, run_code
+from jaxfuse.codegen.headers import included
 from jaxfuse.ir.device_code import DeviceCode
 
 X = np.arange(128, dtype=np.float32)
@@ -73,6 +76,53 @@ def test_only_a_read_of_a_peer_needs_a_barrier_after_it():
     np.testing.assert_array_equal(run(writes), np.roll(X, 64))
     with pytest.raises(EmulatorError, match="after that block ended"):
         run(cluster("s[t] = x[i];", "y[i] = jf::cluster_peer(s, other)[t];"))
+
+
+def run_teams(body, runner=emulate, blocks=4, teams=2, **changes):
+    """All threads of the grid, one for each element of X, share `wall`, after the counters."""
+    include = '#include "grid.cuh"'
+    start = f"""jf::GridBarrier<{blocks}> team(scratch);
+      float* wall = (float*)(scratch + {128 * teams});
+      unsigned size = {X.size // teams}, mirror = i / size * size + size - 1 - i % size;"""
+    code = replace(
+        kernel(start + body, before=include, parameters="const float* x, float* y, char* scratch"),
+        headers=included(include),
+        grid=(blocks * teams, 1, 1),
+        block=(X.size // (blocks * teams), 1, 1),
+        **{"team_blocks": blocks, "barrier_bytes": 128 * teams} | changes,
+    )
+    scratch = jax.ShapeDtypeStruct((128 * teams + X.nbytes + 4,), np.uint8)
+    return runner(code, [X], [jax.ShapeDtypeStruct(X.shape, X.dtype), scratch])[0]
+
+
+@pytest.mark.parametrize(("blocks", "teams"), [(4, 2), (64, 1)])
+def test_blocks_of_a_team_wait_for_each_other(blocks, teams):
+    body = """float v = x[i];
+      for (int step = 0; step < 3; ++step) {
+        wall[i] = v;
+        team.sync();
+        v = wall[mirror] + 1;
+        team.sync();
+      }
+      y[i] = wall[128] = v;"""  # the scratch may depend on the order
+    expected = X.reshape(teams, -1)[:, ::-1].ravel() + 3
+    np.testing.assert_array_equal(run_teams(body, run_code, blocks, teams), expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "changes", "message"),
+    [
+        ("wall[i] = x[i]; y[i] = wall[mirror];", {}, "a race"),
+        ("if (blockIdx.x != 6) team.sync();", {}, "not all blocks"),
+        ("if (t) team.sync(); else team.sync();", {}, "not all threads"),
+        ("team.sync(); scratch[0] = 0; team.sync();", {}, "overwritten"),
+        ("team.sync();", {"barrier_bytes": 128}, "not zeroed"),
+        ("team.sync();", {"team_blocks": 2}, "a barrier of 4 blocks in a team of 2"),
+    ],
+)
+def test_faults_of_teams_are_reported(body, changes, message):
+    with pytest.raises(EmulatorError, match=message):
+        run_teams(body, **changes)
 
 
 def test_unwritten_results_are_poisoned():

@@ -35,6 +35,7 @@ extern char* dynamic_shared;
 
 void block_barrier();
 void cluster_barrier();
+void grid_barrier(unsigned blocks, unsigned* arrivals, unsigned expected);
 unsigned cluster_rank();
 void* cluster_peer(const void* shared_address, unsigned rank);
 unsigned lane();

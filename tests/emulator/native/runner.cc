@@ -24,7 +24,7 @@ constexpr rlim_t kCpuSeconds = 120;
 
 struct Header {
   uint3 grid, block;
-  uint32_t shared_bytes, cluster, operands, results;
+  uint32_t shared_bytes, cluster, team_blocks, has_scratch, barrier_bytes, operands, results;
 };
 
 struct Parameter {
@@ -124,6 +124,9 @@ void** run(Launch launch, const Header& header, const Parameter* parameters, cha
     buffers[i] = i >= header.operands && partner >= 0 ? buffers[partner] : allocate(bytes);
     if (i < header.operands) memcpy(buffers[i], inputs[i], bytes);
   }
+  if (header.barrier_bytes > parameters[count - 1].bytes) fail("the counters outgrow the scratch");
+  launch.counters = {buffers[count - 1], header.barrier_bytes};
+  memset(launch.counters.data, 0, launch.counters.size);
   launch.pointers = reinterpret_cast<void**>(buffers);
   run_grid(launch, backwards);
   for (unsigned i = 0; i < count; ++i) {
@@ -158,13 +161,15 @@ void serve(const char* path) {
   if (entry->pointers != count) fail("it takes %lu pointers and got %u", entry->pointers, count);
   Span fixed = static_shared(library);
   if (fixed.size > kStaticSharedLimit) fail("%zu bytes of static shared memory", fixed.size);
-  Launch launch = {entry, nullptr, header.cluster, {fixed, {dynamic_shared, header.shared_bytes}}};
+  Span sized = {dynamic_shared, header.shared_bytes};
+  Launch launch = {entry, nullptr, header.cluster, header.team_blocks, {}, {fixed, sized}};
 
   void** buffers = run(launch, header, parameters, inputs, false);
-  bool may_race = in_place || fixed.size || header.shared_bytes;
+  bool may_race = in_place || fixed.size || sized.size || header.team_blocks > 1;
   void** again = may_race ? run(launch, header, parameters, inputs, true) : buffers;
   for (unsigned i = header.operands; i < count; ++i) {
-    if (memcmp(buffers[i], again[i], parameters[i].bytes)) {
+    bool is_scratch = header.has_scratch && i == count - 1;
+    if (!is_scratch && memcmp(buffers[i], again[i], parameters[i].bytes)) {
       fail("a race: result %u depends on the order of the threads", i - header.operands);
     }
     fwrite(buffers[i], 1, parameters[i].bytes, stdout);

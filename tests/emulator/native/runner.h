@@ -15,7 +15,8 @@ struct Span {
 struct Launch {
   const Entry* entry;
   void** pointers;
-  unsigned cluster;
+  unsigned cluster, team_blocks;
+  Span counters;   // what the launcher zeroes
   Span shared[2];  // static and dynamic shared memory of the running block
 };
 

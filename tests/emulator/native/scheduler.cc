@@ -27,7 +27,7 @@ struct Fiber {
   Fiber* next_idle;
 };
 
-enum State { kReady, kInWarpSync, kAtBlockBarrier, kAtClusterBarrier, kEnded };
+enum State { kReady, kInWarpSync, kAtBlockBarrier, kAtClusterBarrier, kAtGridBarrier, kEnded };
 
 struct Thread {
   State state;
@@ -37,16 +37,19 @@ struct Thread {
 };
 
 struct Block {
-  Thread threads[kMaxThreads];
+  Thread* threads;
   uint3 index;
-  char* parked[2];  // its shared memory, while another block of the cluster runs
+  char* parked[2];  // its shared memory, while another block of its gang runs
   bool ended;
 };
 
 const Launch* launch;
 bool backwards;
 unsigned block_size;
-Block blocks[kMaxCluster];
+// A gang is the blocks that run together: a cluster, or a team of the grid.
+unsigned gang_size;
+Block* blocks;
+unsigned* team_arrivals;
 Block* block;
 Thread* thread;
 Fiber scheduler;
@@ -147,16 +150,19 @@ void release(Block& waiting) {
   for (unsigned i = 0; i < block_size; ++i) waiting.threads[i].state = kReady;
 }
 
-// Runs the block until it ends or waits for its cluster.
+bool at_same_place(const Thread& a, const Thread& b) {
+  bool has_site = a.state == kAtBlockBarrier || a.state == kAtGridBarrier;
+  return a.state == b.state && (!has_site || a.barrier == b.barrier);
+}
+
+// Runs the block until it ends or waits for its gang.
 void run_block() {
   unsigned warps = (block_size + warpSize - 1) / warpSize;
   const Thread& leader = block->threads[0];
   for (;; release(*block)) {
     for (unsigned i = 0; i < warps; ++i) run_warp(nth(i, warps) * warpSize);
     for (unsigned i = 1; i < block_size; ++i) {
-      const Thread& other = block->threads[i];
-      bool same_place = leader.state != kAtBlockBarrier || other.barrier == leader.barrier;
-      if (other.state == leader.state && same_place) continue;
+      if (at_same_place(block->threads[i], leader)) continue;
       focus(i);
       fail("not all threads reach the same barrier: this one and thread 0 part ways");
     }
@@ -165,8 +171,19 @@ void run_block() {
   block->ended = leader.state == kEnded;
 }
 
-void run_cluster(unsigned long first) {
-  unsigned size = launch->cluster;
+void allocate_gang() {
+  blocks = static_cast<Block*>(calloc(gang_size, sizeof(Block)));
+  for (unsigned rank = 0; rank < gang_size; ++rank) {
+    blocks[rank].threads = static_cast<Thread*>(calloc(block_size, sizeof(Thread)));
+    for (int k : {0, 1}) {
+      size_t padded = (launch->shared[k].size / 16 + 1) * 16;
+      blocks[rank].parked[k] = static_cast<char*>(aligned_alloc(16, padded));
+    }
+  }
+}
+
+void run_gang(unsigned long first) {
+  unsigned size = gang_size;
   for (unsigned rank = 0; rank < size; ++rank) {
     Block& fresh = blocks[rank];
     memset(fresh.threads, 0, block_size * sizeof(Thread));
@@ -175,7 +192,6 @@ void run_cluster(unsigned long first) {
     for (int k : {0, 1}) memset(fresh.parked[k], kUndefined, launch->shared[k].size);
   }
   for (;;) {
-    unsigned ended = 0;
     for (unsigned i = 0; i < size; ++i) {
       block = &blocks[nth(i, size)];
       blockIdx = block->index;
@@ -186,10 +202,17 @@ void run_cluster(unsigned long first) {
         if (block->ended) memset(block->parked[k], kUndefined, live[k].size);
         else memcpy(block->parked[k], live[k].data, live[k].size);
       }
-      ended += block->ended;
     }
-    if (ended == size) return;
-    if (ended) fail("not all blocks of the cluster reach cluster_sync");
+    const Thread& leader = blocks[0].threads[0];
+    for (unsigned rank = 1; rank < size; ++rank) {
+      if (at_same_place(blocks[rank].threads[0], leader)) continue;
+      block = &blocks[rank];
+      blockIdx = block->index;
+      focus(0);
+      fail("not all blocks reach the same barrier: this one and the first of its team part ways");
+    }
+    if (leader.state == kEnded) return;
+    if (leader.state == kAtGridBarrier) *team_arrivals += size;
     for (unsigned rank = 0; rank < size; ++rank) release(blocks[rank]);
   }
 }
@@ -213,18 +236,16 @@ void run_grid(const Launch& to_run, bool run_backwards) {
   launch = &to_run;
   backwards = run_backwards;
   block_size = blockDim.x * blockDim.y * blockDim.z;
-  unsigned size = launch->cluster;
+  unsigned cluster = launch->cluster, team = launch->team_blocks;
   unsigned long count = 1ul * gridDim.x * gridDim.y * gridDim.z;
   if (!block_size || block_size > kMaxThreads) fail("a block of %u threads", block_size);
   if (!count || gridDim.y > 65535 || gridDim.z > 65535) fail("a grid that no device launches");
-  if (size > kMaxCluster || gridDim.x % size) fail("clusters of %u do not tile the grid", size);
-  for (unsigned rank = 0; rank < size; ++rank) {
-    for (int k : {0, 1}) {
-      size_t padded = (launch->shared[k].size / 16 + 1) * 16;
-      blocks[rank].parked[k] = static_cast<char*>(aligned_alloc(16, padded));
-    }
-  }
-  for (unsigned long i = 0; i < count; i += size) run_cluster(backwards ? count - size - i : i);
+  if (cluster > kMaxCluster) fail("a cluster of %u blocks", cluster);
+  if (cluster > 1 && (team > 1 || launch->counters.size)) fail("clusters in a cooperative launch");
+  unsigned size = gang_size = cluster * team;
+  if (gridDim.x % size) fail("teams of %u blocks do not tile the grid", size);
+  allocate_gang();
+  for (unsigned long i = 0; i < count; i += size) run_gang(backwards ? count - size - i : i);
   thread = nullptr;
 }
 
@@ -233,9 +254,25 @@ void block_barrier() {
   wait(kAtBlockBarrier);
 }
 
-void cluster_barrier() { wait(kAtClusterBarrier); }
+void cluster_barrier() {
+  if (launch->team_blocks > 1) fail("cluster_sync in a team of the grid");
+  wait(kAtClusterBarrier);
+}
 
-unsigned cluster_rank() { return block - blocks; }
+void grid_barrier(unsigned team_blocks, unsigned* arrivals, unsigned expected) {
+  if (team_blocks != launch->team_blocks) {
+    fail("a barrier of %u blocks in a team of %u", team_blocks, launch->team_blocks);
+  }
+  size_t offset = reinterpret_cast<char*>(arrivals) - launch->counters.data;
+  if (offset >= launch->counters.size) fail("the counter of this barrier is not zeroed at launch");
+  if (*arrivals != expected - team_blocks) fail("the counter of this barrier was overwritten");
+  team_arrivals = arrivals;
+  thread->barrier = __builtin_return_address(0);
+  wait(kAtGridBarrier);
+  if (*arrivals != expected) fail("the counter of this barrier was overwritten");
+}
+
+unsigned cluster_rank() { return (block - blocks) % launch->cluster; }
 
 void* cluster_peer(const void* shared_address, unsigned rank) {
   if (rank >= launch->cluster) fail("rank %u is outside the cluster", rank);
