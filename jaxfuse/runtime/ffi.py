@@ -16,7 +16,7 @@ from jaxfuse.runtime import limits
 from jaxfuse.runtime.binary import Binary
 
 TARGET_NAME = "jaxfuse_launch"
-FORMAT_VERSION = 1
+PLAIN_FORMAT, COOPERATIVE_FORMAT = 1, 2
 
 _logger = logging.getLogger(__name__)
 _LIBRARY = Path("jaxfuse", "runtime", "libjaxfuse_launcher.so")
@@ -53,9 +53,12 @@ def loaded_modules() -> int:
 
 
 def attributes(code: DeviceCode, binary: Binary, buffers: int) -> dict[str, Any]:
-    """The call's attributes, which launcher/call.h reads. They hold all that it needs."""
-    return {
-        "version": np.int64(FORMAT_VERSION),
+    """The call's attributes, which launcher/call.h reads. They hold all that it needs.
+
+    A call has the oldest format that can express it, so that older releases can run it too.
+    """
+    plain = {
+        "version": np.int64(PLAIN_FORMAT),
         "name": binary.name,
         "hash": binary.digest,
         "arch": np.int64(binary.arch),
@@ -66,6 +69,13 @@ def attributes(code: DeviceCode, binary: Binary, buffers: int) -> dict[str, Any]
         "shared_bytes": np.int64(code.shared_bytes),
         "cluster": np.int64(code.cluster),
         "buffers": np.int64(buffers),
+    }
+    if not code.is_cooperative:
+        return plain
+    return plain | {
+        "version": np.int64(COOPERATIVE_FORMAT),
+        "barrier_bytes": np.int64(code.barrier_bytes),
+        "probe": np.int64(0),
     }
 
 
@@ -81,3 +91,10 @@ def call(
     register()
     launch = jax.ffi.ffi_call(TARGET_NAME, list(results), input_output_aliases=dict(aliases))
     return launch(*operands, **attributes(code, binary, len(operands) + len(results)))
+
+
+def fits(code: DeviceCode, binary: Binary) -> jax.Array:
+    """Whether the GPU that runs the program can hold all blocks of a cooperative kernel."""
+    register()
+    probe = jax.ffi.ffi_call(TARGET_NAME, jax.ShapeDtypeStruct((), np.int32))
+    return probe(**attributes(code, binary, 1) | {"probe": np.int64(1)}) != 0

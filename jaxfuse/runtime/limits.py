@@ -23,6 +23,11 @@ def check_launch(code: DeviceCode) -> None:
             f"Kernel {code.name}: block {code.block} has {threads} threads, "
             f"and the limit is {LARGEST_BLOCK}."
         )
+    if code.team_blocks > 1 and (code.grid[0] % code.team_blocks or not code.is_cooperative):
+        raise JaxfuseError(
+            f"Kernel {code.name}: teams of {code.team_blocks} blocks would hang. "
+            "They must tile the grid, and need counters that are zeroed."
+        )
 
 
 def check_call(code: DeviceCode, binary: Binary, operands: int, results: int) -> None:

@@ -2,7 +2,9 @@
 // back end. It is built with JAXFUSE_DRIVER_LIBRARY naming itself.
 //
 // Every "kernel" writes the sum of (i + 1) * operand_i[0] to the first float of each result.
+// A cooperative one also notes how many bytes at the start of its scratch have just been zeroed.
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -10,8 +12,7 @@
 
 namespace {
 
-constexpr int kInvalidValue = 1, kNotFound = 500, kCaptureUnsupported = 900;
-constexpr int64_t kMaxSharedBytes = 227 * 1024;
+constexpr int kInvalidValue = 1, kNotFound = 500, kTooLarge = 720, kCaptureUnsupported = 900;
 
 struct FakeFunction {
   int64_t device, shared_bytes;
@@ -19,6 +20,7 @@ struct FakeFunction {
 
 thread_local int capture_mode = 0;
 thread_local const XLA_FFI_CallFrame* current_frame = nullptr;
+thread_local struct { void* start; size_t bytes; } zeroed;
 void* const kStream = reinterpret_cast<void*>(0x57);
 
 }  // namespace
@@ -29,8 +31,14 @@ extern "C" {
 // Mirrored by `State` in fake_driver.py.
 struct {
   std::atomic<int64_t> device, arch, has_context, load_result, launch_result, lacks_function;
-  std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, launch[7];
+  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative;
+  std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, occupancy_queries, zeroed_bytes;
+  std::atomic<int64_t> launch[7];
 } fake_state;
+
+static int Resident(int threads, int64_t shared) {
+  return std::min<int64_t>(2048 / threads, (fake_state.shared_kib + 1) * 1024 / (shared + 1024));
+}
 
 int cuGetErrorName(int result, const char** name) {
   *name = result == kInvalidValue ? "CUDA_ERROR_INVALID_VALUE" : "CUDA_ERROR_FAKE";
@@ -44,8 +52,13 @@ int cuStreamGetCtx(void*, intptr_t* context) { return *context = fake_state.devi
 int cuCtxSetCurrent(intptr_t context) { return fake_state.has_context = context != 0, 0; }
 int cuCtxGetDevice(int* device) { return *device = fake_state.device, !fake_state.has_context; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  *value = attribute == 75 ? fake_state.arch / 10 : fake_state.arch % 10;
-  return attribute != 75 && attribute != 76;
+  switch (attribute) {
+    case 16: return *value = fake_state.multiprocessors, 0;
+    case 75: return *value = fake_state.arch / 10, 0;
+    case 76: return *value = fake_state.arch % 10, 0;
+    case 95: return *value = fake_state.is_cooperative, 0;
+    default: return kInvalidValue;
+  }
 }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 
@@ -64,8 +77,19 @@ int cuModuleGetFunction(FakeFunction** function, FakeFunction* module, const cha
 }
 int cuFuncSetAttribute(FakeFunction* function, int attribute, int value) {
   if (attribute == 14) return fake_state.large_clusters = value, 0;
-  if (attribute != 8 || value > kMaxSharedBytes) return kInvalidValue;
+  if (attribute != 8 || value > fake_state.shared_kib * 1024) return kInvalidValue;
   return function->shared_bytes = value, 0;
+}
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, FakeFunction* function, int threads,
+                                                size_t shared) {
+  ++fake_state.occupancy_queries;
+  *blocks = int64_t(shared) > function->shared_bytes ? 0 : Resident(threads, shared);
+  return 0;
+}
+int cuMemsetD32Async(unsigned* start, unsigned value, size_t words, void* stream) {
+  if (stream != kStream || capture_mode != 0) return kInvalidValue;
+  std::fill_n(start, words, value);
+  return zeroed = {start, value ? 0 : 4 * words}, 0;
 }
 
 int cuLaunchKernel(FakeFunction* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
@@ -89,6 +113,16 @@ int cuLaunchKernel(FakeFunction* function, unsigned gx, unsigned gy, unsigned gz
     }
   }
   return 0;
+}
+
+int cuLaunchCooperativeKernel(FakeFunction* function, unsigned gx, unsigned gy, unsigned gz,
+                              unsigned bx, unsigned by, unsigned bz, unsigned shared, void* stream,
+                              void** parameters) {
+  if (gx * gy * gz > fake_state.multiprocessors * Resident(bx * by * bz, shared)) return kTooLarge;
+  const bool is_scratch = zeroed.start == jaxfuse::LastResult(*current_frame).data;
+  fake_state.zeroed_bytes = is_scratch ? zeroed.bytes : 0;
+  zeroed = {};
+  return cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, nullptr);
 }
 
 // The CPU back end has no stream to hand out, so this supplies one.

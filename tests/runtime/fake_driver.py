@@ -9,18 +9,20 @@ import jax
 from jaxfuse.runtime import ffi
 
 SETTINGS = ("device", "arch", "has_context", "load_result", "launch_result", "lacks_function")
-RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters")
+LIMITS = ("multiprocessors", "shared_kib", "is_cooperative")
+RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters", "occupancy_queries", "zeroed_bytes")
 
 
 class State(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in SETTINGS + RECORDS),
+        *((name, ctypes.c_int64) for name in SETTINGS + LIMITS + RECORDS),
         ("launch", ctypes.c_int64 * 7),
     )
 
     def reset(self):
         ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
         self.arch, self.has_context = 90, 1
+        self.multiprocessors, self.shared_kib, self.is_cooperative = 132, 227, 1
 
 
 def install(folder):

@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxfuse import runtime
+from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi
 from runtime import fake_driver
@@ -23,6 +24,10 @@ pytestmark = [
 
 SCALAR = jax.ShapeDtypeStruct((1,), np.float32)
 CODE = DeviceCode("probe", "", (), (32, 5, 6), (7, 8, 9))
+SCRATCH = jax.ShapeDtypeStruct((1024,), np.uint8)
+TEAMS = DeviceCode(
+    "probe", "", (), (132, 1, 1), (1024, 1, 1), 150_000, team_blocks=66, barrier_bytes=256
+)
 ONE = np.ones(1, np.float32)
 
 
@@ -156,7 +161,7 @@ def test_driver_errors_name_the_kernel_and_do_not_stick(driver, fault, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": np.int64(2)}, "uses call format 2, and this jaxfuse reads format 1"),
+        ({"version": np.int64(3)}, "uses call format 3, and this jaxfuse reads formats 1 to 2"),
         ({"grid": np.array([1, 0, 1], np.int64)}, "'grid' must be from 1 to"),
         ({"block": np.array([1, 1], np.int64)}, "'block' must hold three"),
         ({"arch": "90"}, "'arch' has the wrong type"),
@@ -172,6 +177,94 @@ def test_driver_errors_name_the_kernel_and_do_not_stick(driver, fault, message):
 def test_wrong_attributes_launch_nothing(driver, change, message):
     attributes = ffi.attributes(CODE, new_binary(), 2) | change
     call = jax.ffi.ffi_call(ffi.TARGET_NAME, SCALAR)
+    assert message in failure(lambda: call(ONE, **attributes))
+    assert not any(driver.launch)
+
+
+def cooperative(binary, **launch):
+    code = dataclasses.replace(TEAMS, **launch)
+    return jax.jit(lambda x: runtime.call(code, binary, [x], [SCALAR, SCRATCH], {})[0])
+
+
+def fits(binary, **launch):
+    return jax.jit(lambda: runtime.fits(dataclasses.replace(TEAMS, **launch), binary))().item()
+
+
+def test_only_a_cooperative_call_has_format_2():
+    plain, new = (ffi.attributes(code, new_binary(), 2) for code in (CODE, TEAMS))
+    assert (plain["version"], new["version"]) == (1, 2)
+    assert new.keys() - plain.keys() == {"barrier_bytes", "probe"}
+
+
+def test_each_cooperative_launch_zeroes_its_counters_and_the_gpu_is_asked_once(driver):
+    binary = new_binary(3)
+    assert fits(binary) and not any(driver.launch)
+    launch = cooperative(binary)
+    for driver.device in (0, 0, 1, 1):
+        driver.zeroed_bytes = 0
+        assert (launch(ONE).item(), driver.zeroed_bytes) == (1, 256)
+    assert list(driver.launch) == [132, 1, 1, 1024, 1, 1, 150_000]
+    assert (driver.loads, driver.occupancy_queries) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"),
+    [
+        ("multiprocessors", 131, "this GPU has 131 multiprocessors, which hold 1 each"),
+        ("multiprocessors", 16, "this GPU has 16 multiprocessors"),  # a slice under MIG
+        ("shared_kib", 99, "this GPU cannot reserve 150000 bytes of shared memory"),
+        ("is_cooperative", 0, "this GPU or its driver has no cooperative launch"),
+        ("arch", 80, "it was built for sm_90, and this GPU is sm_80"),
+    ],
+)
+def test_a_grid_that_does_not_fit_is_never_launched(driver, limit, value, cause):
+    setattr(driver, limit, value)
+    binary = new_binary(3)
+    message = failure(cooperative(binary), ONE)
+    assert f"its 132 blocks wait for each other and must all run at once, but {cause}" in message
+    assert "build the program again for this GPU" in message
+    assert not fits(binary) and not any(driver.launch)
+
+
+def test_each_shape_of_a_launch_is_judged_by_itself(driver):
+    driver.multiprocessors, binary = 66, new_binary(3)
+    assert not fits(binary)
+    assert fits(binary, shared_bytes=100_000) and fits(binary, grid=(66, 1, 1))
+
+
+def test_the_driver_has_the_last_word_on_what_fits(driver):
+    binary = new_binary(3)
+    assert fits(binary)
+    driver.multiprocessors = 60
+    assert "may use only part of the GPU" in failure(cooperative(binary), ONE)
+
+
+def test_a_probe_does_not_hide_a_fault(driver):
+    driver.load_result = 1
+    assert "cannot load it" in failure(fits, new_binary(3))
+
+
+@pytest.mark.parametrize("launch", [{"barrier_bytes": 0}, {"team_blocks": 5}])
+def test_teams_that_would_hang_are_refused(launch):
+    with pytest.raises(JaxfuseError, match="would hang"):
+        cooperative(new_binary(3), **launch).trace(ONE)
+
+
+@pytest.mark.parametrize(
+    ("change", "last", "message"),
+    [
+        ({"barrier_bytes": 1028}, SCRATCH, "at least 1028 uint8 values"),
+        ({"barrier_bytes": 4}, SCALAR, "at least 4 uint8 values"),
+        ({"barrier_bytes": 6}, SCRATCH, "no multiple of 4"),
+        ({"barrier_bytes": 0}, SCRATCH, "'barrier_bytes' must be from 4"),
+        ({"cluster": 2}, SCRATCH, "cannot have clusters"),
+        ({"probe": 1}, SCRATCH, "a probe must have no operand"),
+    ],
+)
+def test_wrong_cooperative_attributes_launch_nothing(driver, change, last, message):
+    attributes = ffi.attributes(TEAMS, new_binary(), 2)
+    attributes |= {name: np.int64(value) for name, value in change.items()}
+    call = jax.ffi.ffi_call(ffi.TARGET_NAME, last)
     assert message in failure(lambda: call(ONE, **attributes))
     assert not any(driver.launch)
 

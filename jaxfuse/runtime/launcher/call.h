@@ -1,5 +1,5 @@
 // Reads and checks the attributes of a call. docs/install.md describes the format, and
-// jaxfuse/runtime/ffi.py writes it. Saved programs hold it, so version 1 must stay readable.
+// jaxfuse/runtime/ffi.py writes it. Saved programs hold it, so every version must stay readable.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 
 namespace jaxfuse {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kPlainFormat = 1, kCooperativeFormat = 2;
 constexpr size_t kHashLength = 64;
 constexpr int64_t kMaxBuffers = 4095;  // a kernel's parameters take at most 32,764 bytes
 
@@ -21,6 +21,8 @@ struct InvalidCall : std::runtime_error {
 };
 
 using Extent = std::array<unsigned, 3>;
+
+inline uint64_t Volume(const Extent& extent) { return uint64_t{extent[0]} * extent[1] * extent[2]; }
 
 class Attributes {
  public:
@@ -81,13 +83,37 @@ struct Call {
   std::string_view name, hash, cubin, ptx;
   Extent grid, block;
   unsigned arch, shared_bytes, cluster, buffers;
+  unsigned barrier_bytes = 0;  // at the start of the last result; if any, the launch is cooperative
+  bool is_probe = false;       // only asks whether that launch would fit on the GPU
 };
+
+inline const XLA_FFI_Buffer& LastResult(const XLA_FFI_CallFrame& frame) {
+  if (frame.rets.size == 0) throw InvalidCall("the call has no result");
+  return *static_cast<const XLA_FFI_Buffer*>(frame.rets.rets[frame.rets.size - 1]);
+}
+
+// The launcher itself writes to the last result, so it must know that there is room.
+inline void CheckCooperative(const XLA_FFI_CallFrame& frame, const Call& call) {
+  if (call.barrier_bytes % 4) throw InvalidCall("attribute 'barrier_bytes' is no multiple of 4");
+  if (call.cluster > 1) throw InvalidCall("a cooperative launch cannot have clusters");
+  const XLA_FFI_Buffer& last = LastResult(frame);
+  if (call.is_probe) {
+    if (call.buffers != 1 || last.dtype != XLA_FFI_DataType_S32 || last.rank != 0) {
+      throw InvalidCall("a probe must have no operand, and one int32 as its result");
+    }
+  } else if (last.dtype != XLA_FFI_DataType_U8 || last.rank != 1 ||
+             last.dims[0] < call.barrier_bytes) {
+    throw InvalidCall("its last result must be a vector of at least " +
+                      std::to_string(call.barrier_bytes) + " uint8 values, for its barriers");
+  }
+}
 
 inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
   const Attributes attributes(frame.attrs);
-  if (unsigned version = attributes.Integer("version", 0); version != kFormatVersion) {
+  const unsigned version = attributes.Integer("version", 0);
+  if (version != kPlainFormat && version != kCooperativeFormat) {
     throw InvalidCall("the program uses call format " + std::to_string(version) +
-                      ", and this jaxfuse reads format " + std::to_string(kFormatVersion) +
+                      ", and this jaxfuse reads formats 1 to " + std::to_string(kCooperativeFormat) +
                       ": upgrade jaxfuse, or build the program again");
   }
   Call call;
@@ -106,6 +132,11 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
   if (int64_t given = frame.args.size + frame.rets.size; given != call.buffers) {
     throw InvalidCall("it takes " + std::to_string(call.buffers) + " buffers, but the call has " +
                       std::to_string(given));
+  }
+  if (version == kCooperativeFormat) {
+    call.barrier_bytes = attributes.Integer("barrier_bytes", 4);
+    call.is_probe = attributes.Integer("probe", 0, 1);
+    CheckCooperative(frame, call);
   }
   return call;
 }

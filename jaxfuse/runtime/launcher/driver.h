@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -21,14 +22,23 @@ using Function = struct OpaqueFunction*;
 using Stream = struct OpaqueStream*;
 
 // Values of the driver's enumerations, which are part of its stable ABI.
+constexpr Result kInvalidValue = 1;
+constexpr Result kCooperativeLaunchTooLarge = 720;
+constexpr int kDeviceMultiprocessors = 16;
 constexpr int kDeviceCapabilityMajor = 75;
 constexpr int kDeviceCapabilityMinor = 76;
+constexpr int kDeviceCooperativeLaunch = 95;
 constexpr int kFunctionMaxDynamicSharedBytes = 8;
 constexpr int kFunctionNonPortableClusterSize = 14;
 constexpr int kCaptureModeRelaxed = 2;
 
 struct DriverError : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// The kernel is sound, but needs more than this GPU has.
+struct DoesNotFit : DriverError {
+  using DriverError::DriverError;
 };
 
 class Driver {
@@ -63,6 +73,10 @@ class Driver {
   JAXFUSE_ENTRY(cuFuncSetAttribute, Function, int, int);
   JAXFUSE_ENTRY(cuLaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned,
                 unsigned, unsigned, Stream, void**, void**);
+  JAXFUSE_ENTRY(cuLaunchCooperativeKernel, Function, unsigned, unsigned, unsigned, unsigned,
+                unsigned, unsigned, unsigned, Stream, void**);
+  JAXFUSE_ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, Function, int, size_t);
+  JAXFUSE_ENTRY(cuMemsetD32Async, uintptr_t, unsigned, size_t, Stream);
 #undef JAXFUSE_ENTRY
 
   static const Driver& Get() {
@@ -81,6 +95,15 @@ class Driver {
 
   void Check(Result result, const char* action) const {
     if (result) throw DriverError(std::string("cannot ") + action + ": " + Describe(result));
+  }
+
+  // An attribute of the current device.
+  int Query(int attribute) const {
+    Device device = 0;
+    int value = 0;
+    Check(cuCtxGetDevice(&device), "query the GPU");
+    Check(cuDeviceGetAttribute(&value, attribute, device), "query the GPU");
+    return value;
   }
 };
 

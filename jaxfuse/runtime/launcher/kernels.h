@@ -10,6 +10,7 @@
 #include <shared_mutex>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "call.h"
@@ -27,8 +28,41 @@ class Kernel {
     return function_;
   }
 
+  // Why the current device cannot hold all blocks of this call at once, or nothing if it can.
+  // The driver is asked once for each shape of launch.
+  std::string_view Misfit(const Driver& driver, const Call& call) {
+    const std::lock_guard lock(misfits_mutex_);
+    const Shape shape{call.grid, call.block, call.shared_bytes};
+    if (auto found = misfits_.find(shape); found != misfits_.end()) return found->second;
+    try {
+      CheckResidency(driver, call);
+      return misfits_[shape];
+    } catch (const DoesNotFit& error) {
+      return misfits_[shape] = error.what();
+    }
+  }
+
  private:
+  using Shape = std::tuple<Extent, Extent, unsigned>;
+
   static constexpr unsigned kPortableClusterSize = 8;
+
+  void CheckResidency(const Driver& driver, const Call& call) {
+    if (!driver.Query(kDeviceCooperativeLaunch)) {
+      throw DoesNotFit("this GPU or its driver has no cooperative launch");
+    }
+    const Function function = Prepare(driver, call);
+    const OutsideCapture outside_capture(driver);
+    int each = 0;
+    driver.Check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                     &each, function, static_cast<int>(Volume(call.block)), call.shared_bytes),
+                 "query its occupancy");
+    const int multiprocessors = driver.Query(kDeviceMultiprocessors);
+    if (Volume(call.grid) > uint64_t{1} * each * multiprocessors) {
+      throw DoesNotFit("this GPU has " + std::to_string(multiprocessors) +
+                       " multiprocessors, which hold " + std::to_string(each) + " each");
+    }
+  }
 
   // The lock is this kernel's alone. Loading may wait for the device, which may wait in a
   // collective for another device, whose thread must therefore be free to load and launch.
@@ -43,11 +77,12 @@ class Kernel {
     }
     // Static and dynamic shared memory together decide whether this is needed, so always ask.
     if (call.shared_bytes > 0) {
+      const Result reserved = driver.cuFuncSetAttribute(function_, kFunctionMaxDynamicSharedBytes,
+                                                        static_cast<int>(call.shared_bytes));
       const std::string action =
           "reserve " + std::to_string(call.shared_bytes) + " bytes of shared memory";
-      driver.Check(driver.cuFuncSetAttribute(function_, kFunctionMaxDynamicSharedBytes,
-                                             static_cast<int>(call.shared_bytes)),
-                   action.c_str());
+      if (reserved == kInvalidValue) throw DoesNotFit("this GPU cannot " + action + " for a block");
+      driver.Check(reserved, action.c_str());
     }
     shared_bytes_.store(call.shared_bytes, std::memory_order_release);
   }
@@ -67,7 +102,7 @@ class Kernel {
     const unsigned arch = CurrentArch(driver);
     const std::string mismatch = "it was built for sm_" + std::to_string(call.arch) +
                                  ", and this GPU is sm_" + std::to_string(arch);
-    if (arch < call.arch) throw DriverError(mismatch + ": build the program again for this GPU");
+    if (arch < call.arch) throw DoesNotFit(mismatch);
     // A cubin runs on later GPUs of its own generation; beyond that the driver compiles the PTX.
     // The copy aligns the image and ends it with the zero byte that PTX needs.
     const std::string image(arch / 10 == call.arch / 10 ? call.cubin : call.ptx);
@@ -81,19 +116,15 @@ class Kernel {
   }
 
   static unsigned CurrentArch(const Driver& driver) {
-    Device device = 0;
-    int major = 0, minor = 0;
-    const char* action = "query the GPU";
-    driver.Check(driver.cuCtxGetDevice(&device), action);
-    driver.Check(driver.cuDeviceGetAttribute(&major, kDeviceCapabilityMajor, device), action);
-    driver.Check(driver.cuDeviceGetAttribute(&minor, kDeviceCapabilityMinor, device), action);
-    return static_cast<unsigned>(10 * major + minor);
+    return 10 * driver.Query(kDeviceCapabilityMajor) + driver.Query(kDeviceCapabilityMinor);
   }
 
   std::mutex mutex_;
   Function function_ = nullptr;
   // The dynamic shared memory that launches may use. It only grows, and is -1 until loaded.
   std::atomic<int64_t> shared_bytes_{-1};
+  std::mutex misfits_mutex_;
+  std::map<Shape, std::string> misfits_;
 };
 
 class KernelTable {

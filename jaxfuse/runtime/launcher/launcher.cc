@@ -66,22 +66,64 @@ std::string Show(const Extent& extent) {
          std::to_string(extent[2]);
 }
 
-void Launch(const XLA_FFI_CallFrame& frame, const Call& call, Stream stream) {
-  const Driver& driver = Driver::Get();
-  Kernel& kernel = KernelTable::Get().Find(ContextOf(driver, stream), call.hash);
+void CheckLaunch(const Driver& driver, const Call& call, Result launched) {
+  if (!launched) return;
+  throw DriverError("cannot launch it with grid " + Show(call.grid) + " and block " +
+                    Show(call.block) + ": " + driver.Describe(launched));
+}
+
+// On the stream, so that a CUDA graph does it again on each replay.
+void FillLastResult(const Driver& driver, const XLA_FFI_CallFrame& frame, unsigned value,
+                    size_t words, Stream stream) {
+  const auto address = reinterpret_cast<uintptr_t>(LastResult(frame).data);
+  driver.Check(driver.cuMemsetD32Async(address, value, words, stream), "fill its last result");
+}
+
+[[noreturn]] void RefuseCooperative(const Call& call, std::string_view cause) {
+  throw DoesNotFit("its " + std::to_string(Volume(call.grid)) +
+                   " blocks wait for each other and must all run at once, but " +
+                   std::string(cause));
+}
+
+// A block that waits for one that cannot start would wait forever. The driver rules that out for a
+// cooperative launch, also beside other streams.
+void LaunchCooperatively(const Driver& driver, Kernel& kernel, const XLA_FFI_CallFrame& frame,
+                         const Call& call, Stream stream) {
+  if (auto cause = kernel.Misfit(driver, call); !cause.empty()) RefuseCooperative(call, cause);
+  FillLastResult(driver, frame, 0, call.barrier_bytes / 4, stream);
+  const Result launched = driver.cuLaunchCooperativeKernel(
+      kernel.Prepare(driver, call), call.grid[0], call.grid[1], call.grid[2], call.block[0],
+      call.block[1], call.block[2], call.shared_bytes, stream, PackParameters(frame, call.buffers));
+  if (launched == kCooperativeLaunchTooLarge) {
+    RefuseCooperative(call, "this process may use only part of the GPU, as under MPS");
+  }
+  CheckLaunch(driver, call, launched);
+}
+
+void Launch(const Driver& driver, Kernel& kernel, const XLA_FFI_CallFrame& frame, const Call& call,
+            Stream stream) {
   const Result launched = driver.cuLaunchKernel(
       kernel.Prepare(driver, call), call.grid[0], call.grid[1], call.grid[2], call.block[0],
       call.block[1], call.block[2], call.shared_bytes, stream, PackParameters(frame, call.buffers),
       nullptr);
-  if (launched) {
-    throw DriverError("cannot launch it with grid " + Show(call.grid) + " and block " +
-                      Show(call.block) + ": " + driver.Describe(launched));
+  CheckLaunch(driver, call, launched);
+}
+
+void Execute(const XLA_FFI_CallFrame& frame, const Call& call, Stream stream) {
+  const Driver& driver = Driver::Get();
+  Kernel& kernel = KernelTable::Get().Find(ContextOf(driver, stream), call.hash);
+  if (call.is_probe) {
+    FillLastResult(driver, frame, kernel.Misfit(driver, call).empty(), 1, stream);
+  } else if (call.barrier_bytes) {
+    LaunchCooperatively(driver, kernel, frame, call, stream);
+  } else {
+    Launch(driver, kernel, frame, call, stream);
   }
 }
 
 XLA_FFI_Error* Report(const XLA_FFI_CallFrame& frame, std::string_view kernel,
-                      XLA_FFI_Error_Code code, const std::exception& error) {
-  const std::string message = "jaxfuse kernel " + std::string(kernel) + ": " + error.what();
+                      XLA_FFI_Error_Code code, const std::string& problem) {
+  const std::string message = "jaxfuse kernel " + std::string(kernel) + ": " + problem;
   XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message.c_str(),
                                  code};
   return frame.api->XLA_FFI_Error_Create(&args);
@@ -95,12 +137,15 @@ XLA_FFI_Error* Handle(const XLA_FFI_CallFrame& frame) {
     const Call call = ReadCall(frame);
     XLA_FFI_Stream_Get_Args args{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, nullptr};
     if (XLA_FFI_Error* error = frame.api->XLA_FFI_Stream_Get(&args)) return error;
-    Launch(frame, call, static_cast<Stream>(args.stream));
+    Execute(frame, call, static_cast<Stream>(args.stream));
     return nullptr;
   } catch (const InvalidCall& error) {
-    return Report(frame, name, XLA_FFI_Error_Code_INVALID_ARGUMENT, error);
+    return Report(frame, name, XLA_FFI_Error_Code_INVALID_ARGUMENT, error.what());
+  } catch (const DoesNotFit& error) {
+    const std::string remedy = ": build the program again for this GPU, or with JAXFUSE_DISABLE=1";
+    return Report(frame, name, XLA_FFI_Error_Code_INTERNAL, error.what() + remedy);
   } catch (const DriverError& error) {
-    return Report(frame, name, XLA_FFI_Error_Code_INTERNAL, error);
+    return Report(frame, name, XLA_FFI_Error_Code_INTERNAL, error.what());
   }
 }
 
