@@ -216,7 +216,7 @@ class Assembly:
         raise Misfit("the array has another size")
 
     def _inherited(self, var: Var) -> list[Position] | None:
-        """Follow an array of the same size that is already placed, through views, to `var`."""
+        """Follow an array that is already placed to `var`, through views that keep its elements."""
         reached_from: dict[Var, Var | None] = {var: None}
         stack = [var]
         while stack:
@@ -228,19 +228,32 @@ class Assembly:
                     source = result
                 return positions
             node = source.node
-            if node and (source is var or not self.in_memory(source)) and _keeps_elements(node):
-                fresh = [v for v in node.inputs if v.size == var.size and v not in reached_from]
+            if node and (source is var or not self.in_memory(source)):
+                kept = node.inputs if self.loop and _crops(node) else _kept_whole(node)
+                fresh = [v for v in kept if v not in reached_from]
                 reached_from |= dict.fromkeys(fresh, source)
                 stack += fresh
         return None
 
 
-def _keeps_elements(node: Node) -> bool:
-    one_to_one = family_of(node) in (Family.ARITHMETIC, Family.RESHAPE)
-    return one_to_one or (node.refusal is None and node.kind in ("transpose", "rev", "duplicate"))
+def _kept_whole(node: Node) -> list[Var]:
+    """The inputs whose elements correspond one to one to those of the result."""
+    moves = node.refusal is None and node.kind in ("transpose", "rev", "duplicate")
+    one_to_one = moves or family_of(node) in (Family.ARITHMETIC, Family.RESHAPE)
+    return [var for var in node.inputs if one_to_one and var.size == node.output.size]
+
+
+def _crops(node: Node) -> bool:
+    """Whether it only cuts off some padding at the end. The stores' guards then drop that."""
+    if node.kind != "slice" or node.refusal or any(node.params["start_indices"]):
+        return False
+    is_dense = all(stride == 1 for stride in node.params["strides"] or ())
+    return is_dense and 2 * node.output.size > node.inputs[0].size
 
 
 def _forward(node: Node, source: Var, position: Position) -> Position:
+    if node.kind == "slice":
+        return position
     if node.kind == "transpose":
         return tuple(position[d] for d in node.params["permutation"])
     if node.kind == "rev":
