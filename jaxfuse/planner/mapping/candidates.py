@@ -25,7 +25,9 @@ FEW = 16  # elements that a thread keeps in registers without a second thought
 UNBOUNDED = (1 << 31) - 1
 
 
-def candidates(loop: LoopNode, facts: Facts, gpu: Gpu) -> Iterator[Mapping]:
+def candidates(
+    loop: LoopNode, facts: Facts, gpu: Gpu, teams: Sequence[Team] = ()
+) -> Iterator[Mapping]:
     """One thread comes first. Each is a proposal, which `phases` works out and checks."""
     swept = {
         node.output: {n: found for n, found in enumerate(facts.swept_by(Reduction(node))) if found}
@@ -34,7 +36,7 @@ def candidates(loop: LoopNode, facts: Facts, gpu: Gpu) -> Iterator[Mapping]:
     }
     for layout in _layouts(loop, facts):
         extents = [axis.extent for axis in layout.lanes]
-        for team in (Team(), *teams_for(loop, facts, layout.coordinate, extents, gpu)):
+        for team in teams or (Team(), *teams_for(loop, facts, layout.coordinate, extents, gpu)):
             for longest in (math.inf, layout.shortest_unrolled(team)):
                 state = layout.placements(team, longest)
                 yield Mapping(team, layout.lanes, layout.steps, state, longest, swept, layout.votes)

@@ -24,7 +24,8 @@ from jaxfuse.planner.rewrite.rewriter import Version
 class Search:
     """Lists the options of a loop's versions. Few teams are tried for one that is far behind."""
 
-    def __init__(self, gpu: Gpu, xla_us: float = math.inf) -> None:
+    def __init__(self, gpu: Gpu, xla_us: float = math.inf, teams: Sequence[Team] = ()) -> None:
+        self.teams = teams  # the only ones to try, if any
         self.gpu, self.xla_us, self.lowest_price = gpu, xla_us, xla_us
         self.visits = 0  # to the nodes of bodies
 
@@ -41,7 +42,7 @@ class Search:
         moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
         settled: set[Team] = set()
         prices: dict[tuple[Axis, ...], list[float]] = {}  # of the teams, for each choice of lanes
-        for mapping in candidates(loop, facts, gpu):
+        for mapping in candidates(loop, facts, gpu, self.teams):
             if mapping.team.sides and not has_teams:
                 continue
             tried = prices.setdefault(mapping.lanes, []) if mapping.team.sides else []
