@@ -79,6 +79,11 @@ class Tuning:
     branch_instructions: int = 40  # from which a step's work for one condition is behind a branch
     prefetch_iterations: int = 3  # unrolled ones, by which the L2 cache is asked ahead
 
+    # ---- Scans that are split over time ----
+    chunk_occupancy: int = 256  # that the chunks and their lanes are to reach
+    shortest_chunk: int = 32  # steps
+    pass_us: float = 4.0  # that a short kernel takes to start and to get its first loads
+
     # ---- Loops with teams ----
     team_registers: int = 32  # of a thread, for all but its state, weights and loads
     problem_registers: int = 16  # likewise, on top for each of its problems

@@ -46,6 +46,9 @@ SORTED_TERMS = 128  # likewise of a sort
 SHORT_SEQUENCE = 16  # terms, past which either is an inner loop
 CONVOLUTION_TAPS = 49  # of one in a loop's body
 
+AFFINE_STATE = 8  # values in a lane, up to which a scan may be split over time
+SPARE_CHUNK_BYTES = 1 << 18  # that its chunks may take in any case
+
 TEAM_SIZES = 5  # powers of two that are tried for a loop
 TEAM_VISITS = 2800  # over all the teams that are tried: a body of 400 nodes gets 7
 SEARCH_VISITS = 12_000  # over all versions, past which a good mapping ends the search

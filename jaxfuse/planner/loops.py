@@ -7,6 +7,7 @@ from dataclasses import replace
 from jaxfuse.ir.gpu import LOCAL_BYTES, Gpu
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.analyse.facts import analyse
+from jaxfuse.planner.chunks.split import split_over_time
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.listing import list_options, must_round_alike
@@ -65,6 +66,8 @@ def map_loop(
     listing, gpu = list_options(loop, used, notes, target), target.gpu
     if isinstance(listing, Refusal):
         return listing
+    if split := split_over_time(listing.options, listing.xla_us, notes, target):
+        return split
     best = choose(listing.options, listing.xla_us)
     if isinstance(best, Refusal):
         return best

@@ -9,7 +9,7 @@ from jaxfuse.ir.values import extent_of
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.launch.teams import weights_of
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Placement
+from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Placement, TimeSplit
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.report.text import tally
 
@@ -47,8 +47,14 @@ def team_words(loop: MappedLoop) -> str:
         f"{TEAMS[team.scope]}{threads} for {each} of {extent_of(loop.mapping.lanes):,} problems",
         f"estimated at {_time(ranking.chosen)}, {_BOUNDS[ranking.chosen.bound]}",
         *others,
+        *map(_split_words, filter(None, [ranking.split])),
         f"XLA: {ranking.xla_us:,.0f} us",
     ])  # fmt: skip
+
+
+def _split_words(split: TimeSplit) -> str:
+    chunks = f"{split.steps:,} steps that are split into chunks of {split.chunk:,}"
+    return f"one pass over {chunks}; in one piece: {split.whole_us:,.0f} us"
 
 
 def _time(estimate: Estimate) -> str:

@@ -177,12 +177,22 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class TimeSplit:
+    """The scan that a loop is one pass of."""
+
+    steps: int
+    chunk: int  # steps of each
+    whole_us: float  # the estimate for it in one piece
+
+
+@dataclass(frozen=True)
 class Ranking:
     """Why a loop got its mapping."""
 
     chosen: Estimate
     other_teams: Table[Scope, Estimate]  # the best of each kind
     xla_us: float
+    split: TimeSplit | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
