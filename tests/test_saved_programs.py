@@ -19,6 +19,7 @@ import jaxfuse
 from common import needs_nvrtc, run_python
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends
+from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import compiler, devices, requirements
 from sharding.meshes import make_mesh, place
 
@@ -87,6 +88,36 @@ class TestExportForCuda:
         saved = export("cuda", like=place(make_mesh("Auto"), X, "x"))
         assert saved.nr_devices == 4 and "stablehlo.tanh" in saved.mlir_module()
         assert "custom_call" not in saved.mlir_module()
+
+
+class TestExportedCooperativeKernels:
+    """Every kernel counts as cooperative here, so that small ones can be emulated."""
+
+    @staticmethod
+    def exported(function, x, has_room, monkeypatch):
+        """The results, and how many kernels ran."""
+        monkeypatch.setattr(DeviceCode, "is_cooperative", True)
+        allow = [jax.export.DisabledSafetyCheck.custom_call(emulator.backend.FFI_TARGET)]
+        with emulator.emulated() as backend:
+            backend.fits = lambda code: jnp.bool_(has_room)
+            saved = jax.export.export(jax.jit(function), platforms=["cpu"], disabled_checks=allow)
+            return jax.block_until_ready(jax.jit(saved(x).call)(x)), len(backend.received)
+
+    @pytest.mark.parametrize("has_room", [True, False])
+    @pytest.mark.parametrize("axes", ["none", "explicit", "manual"])
+    def test_xla_stands_in_where_they_do_not_fit(self, monkeypatch, has_room, axes):
+        function, x = jaxfuse.fuse(lambda x: (f(x), jnp.ones_like(x))), X
+        if axes != "none":
+            mesh = make_mesh("Explicit")
+            x, spec = place(mesh, X, "x"), jax.sharding.PartitionSpec("x")
+        if axes == "manual":
+            function = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
+        results, kernels = self.exported(function, x, has_room, monkeypatch)
+        np.testing.assert_allclose(results, [f(X), np.ones_like(X)], 1e-6)
+        assert bool(kernels) == has_room
+
+    def test_nothing_stands_in_if_only_kernels_are_allowed(self, monkeypatch):
+        assert self.exported(jaxfuse.fuse(f, fallback="error"), X, False, monkeypatch)[1] == 1
 
 
 def test_a_program_exported_for_the_cpu_is_plain_xla():

@@ -52,6 +52,11 @@ class DeviceBackend:
         (binary,) = runtime.compile_all([code], self.target.arch)
         return runtime.call(code, binary, operands, results, aliases)
 
+    def fits(self, code: DeviceCode) -> jax.Array:
+        """Whether the device that runs the program can hold all blocks of this kernel at once."""
+        (binary,) = runtime.compile_all([code], self.target.arch)
+        return runtime.fits(code, binary)
+
     def code(self, kernel: Kernel) -> DeviceCode:
         return _generate(_ByStructure(kernel), self.target)
 

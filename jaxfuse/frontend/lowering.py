@@ -14,6 +14,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends, jaxprs, sharding
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.custom.elementwise_primitive import with_references
+from jaxfuse.frontend.exported import run_where_it_fits
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding.devices import read
 from jaxfuse.planner.program import plan_program
@@ -42,6 +43,8 @@ def _lower(
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
     program = plan_program(call_jaxpr, name, setting, replace(devices.target(), platform=platform))
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
+    if module.lowering_parameters.for_export and fallback != "error":
+        run = partial(run_where_it_fits, run, call_jaxpr, devices)
     return mlir.lower_fun(run)(ctx, *args)
 
 

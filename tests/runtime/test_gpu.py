@@ -11,13 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxfuse
 from common import run_python
 from jaxfuse import runtime
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi, limits
-from runtime.kernels import SAVED_LOOP, SAVED_PROGRAM, axpy_code, launch
+from runtime.kernels import (
+    FIELD,
+    RELAY_THREADS,
+    SAVED_LOOP,
+    SAVED_PROGRAM,
+    axpy_code,
+    heat,
+    launch,
+    relay,
+    relayed,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -110,6 +121,68 @@ def test_a_refused_launch_names_the_kernel(monkeypatch):
     with pytest.raises(jax.errors.JaxRuntimeError, match="jaxfuse kernel axpy: cannot launch"):
         jax.jit(lambda x: launch(code, x, x))(X).block_until_ready()
     np.testing.assert_array_equal(axpy(2)(X, X), 3 * X)
+
+
+def ramp(blocks_each=1):
+    """With so many blocks of `relay` on each multiprocessor."""
+    blocks = blocks_each * runtime.target().multiprocessors
+    return np.arange(blocks * RELAY_THREADS, dtype=np.float32)
+
+
+@pytest.fixture(params=["relay", "stencil"])
+def cooperative(request):
+    """A function with a cooperative kernel, its argument, and the result of calling it n times."""
+    if request.param == "relay":
+        function, x, expected = relay, ramp(), relayed
+    else:
+        function, x = jaxfuse.fuse(heat), FIELD
+        expected = jax.jit(lambda u, n: lax.fori_loop(0, n, lambda _, u: heat(u), u))
+    assert "barrier_bytes" in jax.jit(function).lower(x).as_text()
+    return function, x, expected
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+def test_a_cooperative_kernel_can_be_called_again_and_again(cooperative, options):
+    function, x, expected = cooperative
+    twice = jax.jit(lambda x: function(function(x) + 1) - 1).lower(x).compile(options)
+    results = [twice(x + i) for i in range(20)]  # all are queued before any is read
+    for i, result in enumerate(results):
+        np.testing.assert_allclose(result, expected(x + i, 2), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "commands", ["", "FUSION,CUSTOM_CALL", "FUSION,CUSTOM_CALL,CONDITIONAL,WHILE"]
+)
+def test_a_cooperative_kernel_in_a_loop_of_xla(cooperative, commands):
+    function, x, expected = cooperative
+    loop = jax.jit(lambda x, n: lax.fori_loop(0, n, lambda _, x: function(x), x))
+    compiled = loop.lower(x, 1).compile(GRAPHS | {"xla_gpu_enable_command_buffer": commands})
+    for times in (3, 0, 7):
+        np.testing.assert_allclose(compiled(x, times), expected(x, times), rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+def test_cooperative_kernels_from_several_threads(cooperative, options):
+    function, x, expected = cooperative
+    compiled = jax.jit(function).lower(x).compile(options)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda i: np.asarray(compiled(x + i)), range(64)))
+    for i, result in enumerate(results):
+        np.testing.assert_allclose(result, expected(x + i, 1), rtol=1e-4)
+
+
+def test_cooperative_kernels_side_by_side_in_a_graph():
+    """XLA may run them at once, and the GPU has no room for all."""
+    x = ramp()
+    several = jax.jit(lambda x: [relay(x + i) for i in range(6)]).lower(x).compile(GRAPHS)
+    for _ in range(10):
+        np.testing.assert_array_equal(several(x), [relayed(x + i) for i in range(6)])
+
+
+def test_a_grid_that_is_too_large_is_an_error_and_no_hang():
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"must all run at once, but this GPU has"):
+        jax.jit(relay)(ramp(3)).block_until_ready()
+    np.testing.assert_array_equal(jax.jit(relay)(ramp()), relayed(ramp()))
 
 
 def resident_bytes():

@@ -113,7 +113,8 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
   const unsigned version = attributes.Integer("version", 0);
   if (version != kPlainFormat && version != kCooperativeFormat) {
     throw InvalidCall("the program uses call format " + std::to_string(version) +
-                      ", and this jaxfuse reads formats 1 to " + std::to_string(kCooperativeFormat) +
+                      ", and this jaxfuse reads formats 1 to " +
+                      std::to_string(kCooperativeFormat) +
                       ": upgrade jaxfuse, or build the program again");
   }
   Call call;
