@@ -9,6 +9,7 @@ from fuzz import (
     constants,
     coupled,
     expansions,
+    fields,
     indexing,
     inner_scans,
     matrices,
@@ -59,6 +60,7 @@ FAMILIES = {
     "borrowing": Family(borrowing.write, 3, layers=("vmap", "checkpoint")),
     "expansions": Family(expansions.write, 1.5, layers=()),
     "teams": Family(teams.write, 5),
+    "fields": Family(fields.write, 4),
 }
 
 
