@@ -40,6 +40,7 @@ class Gpu:
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches
     cache_miss_us: float = 0.5  # for a value from device memory
     lookup_us: float = 0.25  # likewise, where some are in the L2 cache and nothing else waits
+    streamed_word_us: float = 0.012  # that a lone thread takes for each word that it loads ahead
     atomic_us: float = 1e-3  # for an atomic addition, behind others to the same cache line
     atomic_lines: int = 64  # that the L2 cache adds to at once
 

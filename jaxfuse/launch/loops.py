@@ -74,7 +74,7 @@ def _fastest(plan: Plan, runs: tuple[Run, ...], widest: int, gpu: Gpu) -> Schedu
 def _walks_along_memory(plan: Plan, gpu: Gpu) -> bool:
     leader = traffic.heavy(plan)[0]
     step = innermost_step(leader.axes)
-    many_lanes = extent_of(plan.lanes) > gpu.tuning.few_lanes
+    many_lanes = extent_of(leader.axes.intersection(plan.lanes)) > gpu.tuning.few_lanes
     return step is not None and traffic.is_contiguous(leader, step) and many_lanes
 
 

@@ -42,12 +42,15 @@ class _Inputs(NamedTuple):
 
 
 class _Map(NamedTuple):
-    """The parts of a `Stretch` that the steps of one chunk change."""
+    """What the steps of one chunk have come to so far.
+
+    Sums over the steps bound the peaks. Each takes one instruction, where a maximum takes several.
+    """
 
     linear: list[Vector]
     offset: Vector
-    peak_linear: Array
-    peak_offset: Array
+    linear_squares: Array
+    offset_magnitudes: Array
 
 
 def in_chunks(
@@ -138,9 +141,9 @@ class _Passes:
             partial(steps.wide_step, system, coefficients), so_far.offset
         )
         linear = [linear_part(column) for column in so_far.linear]
-        size = lambda values: reduce(operator.add, stretches.magnitudes(values))
-        peak_linear = lax.max(so_far.peak_linear, size(chain(*linear)))
-        extended = _Map(linear, offset, peak_linear, lax.max(so_far.peak_offset, size(offset)))
+        squares = reduce(operator.add, map(_square, chain(*linear)), so_far.linear_squares)
+        magnitudes = reduce(operator.add, stretches.magnitudes(offset), so_far.offset_magnitudes)
+        extended = _Map(linear, offset, squares, magnitudes)
         return self._unless_padding(at, extended, so_far)
 
     # ---- The state that each chunk starts from ----
@@ -157,7 +160,12 @@ class _Passes:
             return _Map(first.linear, first.offset, first.peak_linear, first.peak_offset)
 
         maps, _ = lax.scan(jax.vmap(step), [*map(unchanged, systems)], self.inputs)
-        return [stretches.with_error(*found) for found in maps]
+        return [
+            stretches.with_error(
+                m.linear, m.offset, lax.sqrt(m.linear_squares), m.offset_magnitudes
+            )
+            for m in maps
+        ]
 
     def _starts(self, only_end: bool) -> dict[Carried, Array]:
         """Of each chunk, or else only of one that would follow the last."""
@@ -191,6 +199,10 @@ class _Passes:
         first = jnp.where(is_trusted, jnp.int32(self.chunks), jnp.int32(0))
         start = first, _select(is_trusted, found, inits)
         return lax.while_loop(lambda now: now[0] < self.chunks, step, start)[1]
+
+
+def _square(x: Array) -> Array:
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
 def _select(which: Array, chosen: T, otherwise: T) -> T:

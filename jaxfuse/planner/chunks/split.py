@@ -76,13 +76,8 @@ def _may_pay(option: Option, whole_us: float, gpu: Gpu) -> bool:
 
 def _time(option: Option, gpu: Gpu) -> float:
     """Its price, or if that is more, what one thread waits for its `xs`."""
-    waiting_us = _waiting_time(option.phased.work.streamed, gpu) + option.moved_us
+    waiting_us = option.phased.work.streamed * gpu.streamed_word_us + option.moved_us
     return gpu.tuning.pass_us + max(option.price, waiting_us)
-
-
-def _waiting_time(words: float, gpu: Gpu) -> float:
-    """Half of the registers for loads hold those that are under way."""
-    return words * gpu.cache_miss_us / (gpu.tuning.load_registers[1] / 2)
 
 
 def chunking_for(loop: LoopNode, recurrence: Recurrence, lanes: int, gpu: Gpu) -> Chunking | None:
@@ -97,7 +92,7 @@ def chunking_for(loop: LoopNode, recurrence: Recurrence, lanes: int, gpu: Gpu) -
     length = max(power_above(steps / most), tuning.shortest_chunk)
     if 2 * length > steps:
         return None
-    step_us = _waiting_time(max(map(_map_bytes, systems), default=0) / WORD, gpu)
+    step_us = max(map(_map_bytes, systems), default=0) / WORD * gpu.streamed_word_us
     fan_ins = {levels: power_above((steps / length) ** (1 / levels)) for levels in range(1, 5)}
     levels = min(fan_ins, key=lambda n: n * (tuning.pass_us + fan_ins[n] * step_us))
     return Chunking(length, fan_ins[levels])

@@ -18,7 +18,7 @@ Vector = list[Array]
 
 _HEADROOM = 2.0**32  # under the largest float, for what a step computes on the way to its state
 # How far the steps may amplify the errors of float64, by the bits of the state's own floats.
-_MOST_DRIFT = {32: 2.0**32, 64: 2.0**22}
+_MOST_DRIFT = {32: 2.0**32, 64: 2.0**24}
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
