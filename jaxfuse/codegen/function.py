@@ -11,11 +11,13 @@ from jaxfuse.codegen.printer import print_body
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import Buffer
 from jaxfuse.launch.schedule import Schedule, Spread
+from jaxfuse.launch.scratch import reserved_scratch
 
 
 class Function(NamedTuple):
-    body: str
-    shared_bytes: int
+    text: str
+    shared_bytes: int = 0
+    scratch_bytes: int = 0
 
 
 def write_function(
@@ -25,10 +27,11 @@ def write_function(
     in_place: Mapping[Buffer, Buffer] = MappingProxyType({}),
 ) -> Function:
     statements = optimize(lower(plan, schedule, resized, in_place), plan, schedule)
-    allocated = (x for x in statements if isinstance(x, s.Allocate))
-    ends = (
-        x.home.offset + x.array.size * x.array.dtype.itemsize
-        for x in allocated
-        if isinstance(x.home, s.Shared)
-    )
-    return Function(print_body(statements), max(ends, default=0))
+
+    def end_of(kind: type[s.Shared | s.Global], start: int = 0) -> int:
+        allocated = (x for x in statements if isinstance(x, s.Allocate))
+        ends = (x.home.offset + x.array.nbytes for x in allocated if isinstance(x.home, kind))
+        return max(ends, default=start)
+
+    scratch_bytes = end_of(s.Global, reserved_scratch(plan, schedule))
+    return Function(print_body(statements), end_of(s.Shared), scratch_bytes)

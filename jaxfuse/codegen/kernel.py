@@ -2,36 +2,39 @@
 
 from collections.abc import Sequence
 
-from jaxfuse.codegen.function import write_function
+from jaxfuse.codegen.function import Function, write_function
 from jaxfuse.codegen.headers import included
 from jaxfuse.codegen.shared_launch import write_shared_launch
-from jaxfuse.codegen.signature import INDEX_TYPES, SCRATCH, SHARED, parameters_of
+from jaxfuse.codegen.signature import GRID, INDEX_TYPES, SCRATCH, SHARED, parameters_of
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.gpu import WIDEST_ACCESS
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Kernel
 from jaxfuse.launch.legality import check_schedules
 from jaxfuse.launch.schedule import Schedule
-from jaxfuse.launch.scratch import block_scratch
+from jaxfuse.launch.scratch import barrier_bytes
 
 
 def generate(kernel: Kernel, schedules: Sequence[Schedule]) -> DeviceCode:
     check_schedules(kernel, schedules)
     first, head = schedules[0], _head(kernel, schedules)
     if len(kernel.plans) == 1:
-        function, shared_bytes = _single_plan(kernel, first, head)
+        function = _single_plan(kernel, first, head)
     else:
-        function, shared_bytes = write_shared_launch(kernel, schedules, head), 0
-    source = f"{_preamble(kernel, schedules)}\n\n{function}\n"
+        function = Function(write_shared_launch(kernel, schedules, head))
+    source = f"{_preamble(kernel, schedules)}\n\n{function.text}\n"
     return DeviceCode(
         kernel.name,
         source,
         (*included(source), *dict.fromkeys(own for op in kernel.ops for own in op.headers)),
         grid=(sum(schedule.blocks for schedule in schedules), 1, 1),
         block=(first.threads, 1, 1),
-        shared_bytes=shared_bytes,
+        shared_bytes=function.shared_bytes,
         cluster=first.cluster,
-        scratch_bytes=first.blocks * block_scratch(kernel.plans[0], first),
+        scratch_bytes=function.scratch_bytes,
+        team_blocks=first.row.blocks if kernel.plans[0].scope is Scope.GRID else 1,
+        barrier_bytes=barrier_bytes(kernel.plans[0], first),
         has_user_code=any(op.preamble for op in kernel.ops),
     )
 
@@ -43,17 +46,21 @@ def _head(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
     return f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}\n{kernel.name}'
 
 
-def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> tuple[str, int]:
-    """Its text, and its bytes of shared memory."""
+def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> Function:
     (plan,) = kernel.plans
     index_type = C_TYPES[INDEX_TYPES[schedule.index_bits]]
-    block = f"  [[maybe_unused]] const {index_type} block = blockIdx.x;"
-    scratch = f",\n    char* __restrict__ {SCRATCH}" if schedule.scratch else ""
-    parameters = parameters_of(kernel, plan) + scratch
-    body, shared_bytes = write_function(plan, schedule, in_place=kernel.in_place)
-    if shared_bytes:
-        block += f"\n  extern __shared__ __align__({WIDEST_ACCESS}) char {SHARED}[];"
-    return f"{head}({parameters}) {{\n{block}\n{body}\n}}", shared_bytes
+    lines = [f"[[maybe_unused]] const {index_type} block = blockIdx.x;"]
+    body = write_function(plan, schedule, in_place=kernel.in_place)
+    parameters = parameters_of(kernel, plan)
+    if body.shared_bytes:
+        lines.append(f"extern __shared__ __align__({WIDEST_ACCESS}) char {SHARED}[];")
+    if plan.scope is Scope.GRID:  # other blocks write to its scratch
+        lines.append(f"jf::GridBarrier<{schedule.row.blocks}> {GRID}({SCRATCH});")
+        parameters += f",\n    char* {SCRATCH}"
+    elif schedule.scratch:
+        parameters += f",\n    char* __restrict__ {SCRATCH}"
+    prologue = "".join(f"  {line}\n" for line in lines)
+    return body._replace(text=f"{head}({parameters}) {{\n{prologue}{body.text}\n}}")
 
 
 def _preamble(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
@@ -62,6 +69,8 @@ def _preamble(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
         headers.add("reduce_cluster.cuh" if schedules[0].cluster > 1 else "reduce.cuh")
     if any(schedule.staged for schedule in schedules):
         headers.add("records.cuh")
+    if kernel.plans[0].scope is Scope.GRID:
+        headers.add("grid.cuh")
     if schedules[0].scratch:
         headers.add("scratch.cuh")
     includes = "\n".join(f'#include "{header}"' for header in sorted(headers))

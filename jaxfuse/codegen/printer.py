@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.literals import literal
-from jaxfuse.codegen.signature import SCRATCH, SHARED
+from jaxfuse.codegen.signature import GRID, SCRATCH, SHARED
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
@@ -15,6 +15,7 @@ _BARRIERS = {
     Scope.WARP: "__syncwarp();",
     Scope.BLOCK: "__syncthreads();",
     Scope.CLUSTER: "jf::cluster_sync();",
+    Scope.GRID: f"{GRID}.sync();",
 }
 
 
@@ -74,8 +75,9 @@ class _Printer:
             case s.Scratch(block_bytes, offset):
                 start = f"jf::own_scratch<{c_type}>({SCRATCH}, {block_bytes}, {offset})"
                 return f"{c_type}* const {self.named(array, 'own')} = {start};"
-            case s.Shared(offset):
-                start = f"reinterpret_cast<{c_type}*>({SHARED} + {offset})"
+            case s.Shared(offset) | s.Global(offset):
+                memory = SHARED if array.is_in_shared_memory else SCRATCH
+                start = f"reinterpret_cast<{c_type}*>({memory} + {offset})"
                 name = self.named(array, "stash" if array.is_stash else "team")
                 return f"{c_type}* const {name} = {start};"
         return f"{c_type} {self.named(array, 'local')}[{array.size}];"
@@ -151,7 +153,7 @@ class _Printer:
             case s.Choice():
                 return "{} ? {} : {}".format(*operands)
         assert isinstance(node, s.Exchange), "an index has not been spelled out"
-        return _exchange(node, operands[0])
+        return _exchange(node, ", ".join(operands))
 
 
 def _linear(node: s.Linear, operands: list[str]) -> str:
@@ -172,6 +174,13 @@ def _mask(threads: int) -> str:
 def _exchange(node: s.Exchange, value: str) -> str:
     c_type = C_TYPES[node.dtype]
     combine = f"[]({c_type} a, {c_type} b) {{ return {node.op.cuda.format('a', 'b', T=c_type)}; }}"
+    if isinstance(node, s.PrefixExchange):
+        span, mask = (
+            node.stride * node.threads,
+            _mask(node.converged) if node.converged < WARP else "~0u",
+        )
+        function = f"jf::prefix<{node.stride}, {span}, {str(node.reverse).lower()}>"
+        return f"{function}({value}, {combine}, {mask})"
     if node.converged < WARP:
         function = f"jf::butterfly<{node.stride}, {node.stride * node.threads}>"
         return f"{function}({value}, {combine}, {_mask(node.converged)})"

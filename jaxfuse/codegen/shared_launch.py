@@ -45,7 +45,7 @@ def _parts_by_function(kernel: Kernel, schedules: Sequence[Schedule]) -> dict[st
         pointers, resized = pointers_of(plan), resizable(plan, schedule)
         key = plan_key(plan, schedule)
         if key not in bodies:
-            bodies[key] = write_function(plan, schedule, resized).body
+            bodies[key] = write_function(plan, schedule, resized).text
         numbers = f"{C_TYPES[INDEX_TYPES[schedule.index_bits]]} block, int blocks, int size"
         function = f"({numbers},{parameters_of(kernel, plan)}) {{\n{bodies[key]}\n}}"
         size = resized.extent // size_unit(resized) if resized else 0

@@ -5,7 +5,7 @@ from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.values import Buffer
 
 INDEX_TYPES = {32: I32, 64: I64}
-SCRATCH, SHARED = "scratch", "shared"
+SCRATCH, SHARED, GRID = "scratch", "shared", "grid"
 
 
 def pointers_of(plan: Plan) -> dict[Buffer, str]:

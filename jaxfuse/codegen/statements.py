@@ -70,12 +70,18 @@ class Array:
     stride: int = 1  # between its elements, where those of other threads lie in between
     is_in_shared_memory: bool = False
     is_stash: bool = False  # it stands in for registers, so each use loads from it again
+    has_own_barriers: bool = False  # so that no pass need order the threads that share it
     takes: Array | None = None  # the operand whose buffer it has, if other threads read that too
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def is_private(self) -> bool:
         """Whether it is a thread's own, so that the compiler may make registers of it."""
-        return not (self.parameter or self.is_in_shared_memory)
+        is_seen = self.parameter or self.is_in_shared_memory or self.shared_by is Scope.GRID
+        return not is_seen
 
 
 @dataclass(frozen=True)
@@ -172,6 +178,13 @@ class Exchange(Expression):
     cluster: int = 1
     site: int = 0  # tells the exchanges across a cluster apart, as each has its own memory
     converged: int = WARP  # neighbouring threads that are sure to come to it together
+
+
+@dataclass(frozen=True)
+class PrefixExchange(Exchange):
+    """Within a warp, over only the threads before this one. Its second operand is the identity."""
+
+    reverse: bool = False
 
 
 # Indices stay in the affine algebra for as long as passes reason about them ...
@@ -283,6 +296,12 @@ class Scratch(NamedTuple):
     offset: int
 
 
+class Global(NamedTuple):
+    """A place in that scratch for what the blocks of a grid share, in bytes."""
+
+    offset: int
+
+
 class Shared(NamedTuple):
     """A place in the block's shared memory, in bytes."""
 
@@ -292,7 +311,7 @@ class Shared(NamedTuple):
 @dataclass(frozen=True)
 class Allocate:
     array: Array
-    home: Constants | Scratch | Shared | None = None  # None: the thread's local memory
+    home: Constants | Scratch | Global | Shared | None = None  # None: the thread's local memory
 
 
 @dataclass(frozen=True)

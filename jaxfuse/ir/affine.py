@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import cast
 
 
 class Atom:
@@ -306,6 +307,20 @@ def reshaped(position: Position, shape: Sequence[int], new_shape: Sequence[int])
             result += unflatten(flatten(indices, extents) if real[1:] else indices[0], group)
             start, size = end, 1
     return (*result, *[ZERO] * (len(new_shape) - len(result)))
+
+
+def distance_around(start: Affine, end: Affine, period: int) -> int | None:
+    """The shorter way round a ring, with its sign, if that is the same at all points."""
+
+    def unwound(affine: Affine) -> Affine:
+        total = Affine(affine.offset)
+        for atom, c in affine.terms.items():
+            wraps = isinstance(atom, Remainder) and atom.divisor * c % period == 0
+            total += (unwound(cast(Remainder, atom).operand) if wraps else Affine.of(atom)) * c
+        return total
+
+    gap = unwound(end - start)
+    return (gap.offset + period // 2) % period - period // 2 if gap.is_constant else None
 
 
 def bounds_checks(position: Sequence[Affine], shape: Sequence[int]) -> tuple[Affine, ...]:

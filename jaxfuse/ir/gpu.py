@@ -51,6 +51,8 @@ class Gpu:
     warp_barrier_us: float = 2e-2  # and for what another has published, within a warp
     block_barrier_us: float = 3e-2
     cluster_barrier_us: float = 0.85
+    grid_exchange_us: float = 1.8  # a barrier across a grid, and then a load from the L2 cache
+    l2_bytes_per_us: float = 3e6  # that blocks write for each other, or read
     inner_access_us: float = (
         2e-2  # that an inner loop waits for a load, which it cannot issue ahead
     )

@@ -2,8 +2,6 @@
 
 from enum import Enum, IntEnum, auto
 
-from jaxfuse.ir.gpu import WARP
-
 
 class Scope(IntEnum):
     """Threads that can share a problem and wait for each other, from the fewest to the most."""
@@ -12,12 +10,7 @@ class Scope(IntEnum):
     WARP = auto()  # or an aligned part of one
     BLOCK = auto()
     CLUSTER = auto()
-
-    @staticmethod
-    def of(threads: int, blocks: int = 1) -> "Scope":
-        if blocks > 1:
-            return Scope.CLUSTER
-        return Scope.THREAD if threads == 1 else Scope.WARP if threads <= WARP else Scope.BLOCK
+    GRID = auto()  # blocks that are all on the GPU at once, and meet in global memory
 
 
 class Storage(Enum):

@@ -182,6 +182,7 @@ _row("expm1", 1, _FLOAT, _in_f64(np.expm1), 28, 2)
 _row("log", 1, _INEXACT, _in_f64(np.log), 24, 1)
 _row("log2", 1, _FLOAT, _in_f64(np.log2), 26, 1)
 _row("log1p", 1, _FLOAT, _in_f64(np.log1p), 25, 1)
+_row("logaddexp", 2, _FLOAT, _in_f64(np.logaddexp), 40, 4)
 _row("logistic", 1, _FLOAT, _in_f64(functions.logistic), 15, 4)
 _row("tanh", 1, _INEXACT, _in_f64(np.tanh), 15, 2)
 

@@ -59,11 +59,17 @@ class Order:
 
     @cached_property
     def rounds(self) -> dict[Value, tuple[int, int]]:
-        """The longest chain of published arrays that each value waits for, and then of shuffles."""
+        """The longest chain of barriers that each value waits for, and then of shuffles."""
         found: dict[Value, tuple[int, int]] = {}
         for value in self._plan.values:
-            found[value] = max((_after(x, *found[x]) for x in value.operands), default=(0, 0))
+            found[value] = max((self._after(x, *found[x]) for x in value.operands), default=(0, 0))
         return found
+
+    def _after(self, value: Value, barriers: int, shuffles: int) -> tuple[int, int]:
+        is_wide = isinstance(value, Reduce) and self._plan.spans_warps(value)
+        if is_wide or isinstance(value, Published):
+            return barriers + 1, 0
+        return barriers, shuffles + isinstance(value, Reduce | AfterLoop)
 
     def effects(self, step: Step | None) -> Effects:
         return self._effects[step]
@@ -105,12 +111,6 @@ class Order:
         while step is not None and step not in value.axes:
             self._inputs[step][value] = None
             step = step.parent
-
-
-def _after(value: Value, barriers: int, shuffles: int) -> tuple[int, int]:
-    if isinstance(value, Published):
-        return barriers + 1, 0
-    return barriers, shuffles + isinstance(value, Reduce | AfterLoop)
 
 
 def rewritten_buffers(plan: Plan) -> set[Buffer]:

@@ -10,7 +10,10 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from jaxfuse.ir.affine import Affine, Axis
+from jaxfuse.ir.gpu import WARP
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.ops import OPS, Op
+from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.values import (
     WHILE_STEPS,
     Apply,
@@ -34,11 +37,36 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Tile:
+    """A block's threads along one axis of a team. Its ghosts repeat what its neighbours own."""
+
+    owned: int
+    ghosts: int  # at either end
+
+    @property
+    def threads(self) -> int:
+        return self.owned + 2 * self.ghosts
+
+
+@dataclass(frozen=True)
 class TeamForm:
     """How a team meets the blocks of a launch, and the lanes."""
 
-    blocks: int = 1  # more than one are a cluster
+    blocks: int = 1
     problems: int = 1  # that it takes side by side, with one copy of their weights
+    is_grid: bool = False  # or else several blocks are a cluster
+    tiles: tuple[Tile, ...] = ()  # one for each axis of a grid's row, if its blocks overlap
+
+    def scope(self, threads: int) -> Scope:
+        if self.blocks > 1:
+            return Scope.GRID if self.is_grid else Scope.CLUSTER
+        return Scope.THREAD if threads == 1 else Scope.WARP if threads <= WARP else Scope.BLOCK
+
+    def threads_in_block(self, threads: int) -> int:
+        """Of a team of so many. A tile is filled up to whole warps."""
+        if self.tiles:
+            return ceil_div(math.prod(tile.threads for tile in self.tiles), WARP) * WARP
+        return threads // self.blocks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,6 +121,25 @@ class Plan:
     @cached_property
     def reductions(self) -> tuple[Reduce, ...]:
         return tuple(value for value in self.values if isinstance(value, Reduce))
+
+    def spans_warps(self, reduction: Reduce) -> bool:
+        """Whether shuffles alone cannot combine a team's totals."""
+        first = min(map(self.row.index, reduction.over))
+        return bool(self.tiles or (self.team and extent_of(self.row[first:]) > WARP))
+
+    def totals_in_warp(self, reduction: Reduce) -> int:
+        """Of one that spans warps: a total for each thread of a minor side that it keeps apart."""
+        minor = self.row[max(map(self.row.index, reduction.over)) + 1 :]
+        return 1 if reduction.axes.isdisjoint(minor) else extent_of(minor)
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return self.team.tiles if self.team else ()
+
+    @property
+    def scope(self) -> Scope:
+        """Of its team."""
+        return self.team.scope(extent_of(self.row)) if self.team else Scope.THREAD
 
     @cached_property
     def selects(self) -> tuple[Apply, ...]:

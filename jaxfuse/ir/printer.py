@@ -17,6 +17,7 @@ from jaxfuse.ir.values import (
     Load,
     NonNegative,
     Partial,
+    Prefix,
     Published,
     Reduce,
     StepStart,
@@ -74,6 +75,10 @@ class _Printer:
         lines = [f"plan {', '.join(domain)}".rstrip()]
         if team := plan.team:
             lines.append(f"  team of {team.blocks} block(s), for {team.problems} problem(s)")
+            lines += [
+                f"  tiles of {tile.owned} along {self.axes[axis]}, with {tile.ghosts} ghost(s)"
+                for axis, tile in zip(plan.row, team.tiles)
+            ]
         lines += [f"  {name}: {_declaration(buffer)}" for buffer, name in self.buffers.items()]
         for value in plan.values:
             kind = "moment" if value.dtype == NO_DATA else value.dtype.name
@@ -118,6 +123,9 @@ class _Printer:
                 return self.element(value.buffer, value.position) + after
             case Apply():
                 return " ".join([value.op.name, *(self.names[a] for a in value.arguments)])
+            case Prefix():
+                kind, over = "suffix" if value.reverse else "prefix", self.listed(value.over)
+                return f"{kind} {value.monoid.op.name} {self.names[value.operand]} over {over}"
             case Reduce():
                 over = f" over {self.listed(value.over)}" if self.plan.team else ""
                 return f"reduce {value.monoid.op.name} {self.names[value.operand]}{over}"

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jaxfuse.ir.gpu import MOST_REGISTERS, VECTOR_WORDS, WARP, WORD, Gpu
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_below
 
@@ -52,7 +53,7 @@ class Residency:
     def teams_in_block(self) -> int:
         """Few enough that every multiprocessor gets a block."""
         gpu, tuning = self.gpu, self.gpu.tuning
-        if self.threads > WARP:
+        if self.form.scope(self.threads) > Scope.WARP:
             return 1
         threads = (
             tuning.stashing_block if self.common_weights > MOST_REGISTERS else tuning.team_block
@@ -65,7 +66,7 @@ class Residency:
 
     @property
     def block(self) -> int:
-        return self.teams_in_block * self.threads // self.form.blocks
+        return self.teams_in_block * self.form.threads_in_block(self.threads)
 
     @property
     def team_bytes(self) -> int:
@@ -146,7 +147,7 @@ class Residency:
     def busiest(self) -> int:
         """The most blocks that one multiprocessor runs in all. Clusters leave some of them out."""
         size, usable = self.form.blocks, self.gpu.multiprocessors
-        if size > 1:
+        if self.form.scope(self.threads) is Scope.CLUSTER:
             usable = max(int(usable * _IN_CLUSTERS) // size, 1) * size
         return ceil_div(self.blocks, usable)
 

@@ -53,7 +53,7 @@ class LocalBuffer(Temporary):
 
 @dataclass(frozen=True, eq=False)
 class SharedBuffer(Temporary):
-    """One in shared memory, which all threads of a team see. Only lanes own it."""
+    """One that all threads of a team see, in shared memory if they have any. Lanes own it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +174,7 @@ class Monoid:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Value):
-    """`operand` combined over the row of its plan. In a team, over some axes within a warp."""
+    """`operand` combined over the row of its plan. In a team, over some axes of the row."""
 
     monoid: Monoid
     operand: Value
@@ -187,6 +187,13 @@ class Reduce(Value):
     @property
     def cost(self) -> int:
         return 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefix(Reduce):
+    """`operand` combined over a team's threads before this one, or in `reverse` those after it."""
+
+    reverse: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,7 +5,6 @@ from itertools import chain
 
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.printer import format_plan
 from jaxfuse.ir.values import (
@@ -13,9 +12,9 @@ from jaxfuse.ir.values import (
     Apply,
     Carry,
     Partial,
+    Prefix,
     Published,
     Reduce,
-    extent_of,
     innermost_step,
     needs_its_own_end,
     steps_in,
@@ -41,10 +40,10 @@ def _in_values(plan: Plan) -> Iterator[str]:
             yield "a carry belongs to no loop"
         if isinstance(value, Apply) and not _takes_its_operands(value):
             yield f"{value.op.name} does not take these operands"
-        if isinstance(value, Reduce) and not value.axes.isdisjoint(value.over):
+        if type(value) is Reduce and not value.axes.isdisjoint(value.over):
             yield "a reduction varies over what it combines"
         if isinstance(value, Reduce) and not _can_combine(plan, value):
-            yield "a reduction is neither over the row nor over threads of one warp"
+            yield "a reduction is neither over the row nor over threads that can meet"
         if isinstance(value, Published) and not (plan.team and value.axes.isdisjoint(plan.row)):
             yield "an array is published by less than a team"
         ends_an_axis = isinstance(value, Reduce | AfterLoop | Published)
@@ -55,9 +54,10 @@ def _in_values(plan: Plan) -> Iterator[str]:
 def _can_combine(plan: Plan, reduction: Reduce) -> bool:
     if not plan.team:
         return reduction.over == set(plan.row)
+    if plan.tiles:  # which hide from the plan who shares a warp
+        return reduction.axes.isdisjoint(plan.row) and not isinstance(reduction, Prefix)
     first = min(map(plan.row.index, reduction.over))
-    are_neighbours = reduction.over == set(plan.row[first : first + len(reduction.over)])
-    return are_neighbours and extent_of(plan.row[first:]) <= WARP
+    return reduction.over == set(plan.row[first : first + len(reduction.over)])
 
 
 def _takes_its_operands(value: Apply) -> bool:

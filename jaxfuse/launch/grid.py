@@ -13,7 +13,9 @@ def completed(plan: Plan, schedule: Schedule) -> Schedule:
     """Fill in what follows from the rest: the numbers of blocks, and the width of indices."""
     lanes, row = schedule.lanes, schedule.row
     lane_blocks, row_blocks = lanes.chunks, schedule.cluster if plan.row else row.chunks
-    if plan.splits_lanes:
+    if plan.team:
+        row_blocks = plan.team.blocks
+    elif plan.splits_lanes:
         lane_blocks = plan.partials
     elif plan.split:
         row_blocks = plan.partials

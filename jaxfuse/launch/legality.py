@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_CLUSTER, LARGEST_GRID, WARP
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.powers import power_above
 from jaxfuse.launch import traffic
+from jaxfuse.launch.halos import halos_of
 from jaxfuse.launch.schedule import Schedule
 
 MOST_POINTS = 256  # of a thread, whose code is unrolled over them
@@ -62,7 +64,7 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
         yield "some lanes have no block"
     if row.repeats and (plan.loops or plan.splits_lanes or not plan.row):
         yield "the row must be held whole"
-    if plan.reductions and row.blocks != schedule.cluster:
+    if plan.reductions and row.blocks != schedule.cluster and plan.scope is not Scope.GRID:
         yield "the blocks of a row are not one cluster"
     if schedule.staged and (plan.row or plan.loops):
         yield "only independent points may be staged"
@@ -83,8 +85,12 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
 def _team_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
     lanes, row = schedule.lanes, schedule.row
     is_in_order = [axis for run in row.runs for axis in run] == list(plan.row)
-    if row.threads * row.blocks != row.extent or row.points > 1 or not is_in_order:
+    is_covered = bool(plan.tiles) or row.threads * row.blocks == row.extent
+    if not is_covered or row.points > 1 or not is_in_order:
         yield "the points of a team's row are not its threads"
+    halos = halos_of(plan)
+    if schedule.steps > halos.period or any(x.step in schedule.unrolled for x in halos.stale):
+        yield "the ghosts of a tile cannot be refreshed in time"
     if schedule.paired and (row.threads >= WARP or plan.teams_part):
         yield "paired teams must share a warp, and take the same way"
     if lanes.points > 1 and any(lanes.axes & plan.values[n].axes for n in schedule.stashed):
@@ -92,7 +98,7 @@ def _team_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
     if (
         schedule.lanes_adjacent
         or schedule.threads % WARP
-        or (row.threads > WARP and lanes.threads > 1)
+        or (plan.scope > Scope.WARP and lanes.threads > 1)
     ):
         yield "a block is neither one team nor whole warps of teams"
 

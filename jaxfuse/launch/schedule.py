@@ -81,6 +81,7 @@ class Schedule:
     staged: bool = False  # a warp gathers its threads' records in shared memory before storing them
     scratch: tuple[int, ...] = ()  # the local buffers, by number, that are in global memory
     stashed: tuple[int, ...] = ()  # the weights in shared memory, by number among the values
+    mirrored: tuple[int, ...] = ()  # a grid's shared buffers, by number, that each block copies
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 

@@ -1,14 +1,27 @@
 """Schedules for loops with teams. The planner has chosen the team, and each point is one thread."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.gpu import WARP, WORD, Gpu
+from jaxfuse.ir.gpu import WARP, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.plan import Plan, TeamForm
 from jaxfuse.ir.powers import power_below
 from jaxfuse.ir.residency import Residency
-from jaxfuse.ir.values import Apply, Const, Index, Load, Value, extent_of, innermost_step, steps_in
+from jaxfuse.ir.values import (
+    Apply,
+    Const,
+    Index,
+    Load,
+    Published,
+    SharedBuffer,
+    Value,
+    extent_of,
+    innermost_step,
+    steps_in,
+)
+from jaxfuse.launch.halos import LONGEST_PERIOD, halos_of
 from jaxfuse.launch.loops import branch_size
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
@@ -16,6 +29,7 @@ from jaxfuse.launch.unrolling import unrolled_loops, unrolled_size
 
 def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -> Schedule:
     common, own = weights_of(plan)
+    halos, mirrored = halos_of(plan), _mirrored(plan, form, gpu)
     carries = (carry for loop in plan.loops if not loop.reduces for carry in loop.carries)
     fit = Residency(
         gpu,
@@ -26,16 +40,17 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
         streamed=_streamed_words(plan),
         common_weights=_words(common),
         own_weights=_words(own),
-        published_bytes=sum(buffer.nbytes for buffer in plan.shared_buffers),
+        published_bytes=_published_bytes(plan, form, mirrored),
     )
-    unrolled = unrolled_loops(plan, gpu)
+    unrolled = unrolled_loops(plan, gpu).difference(loop.step for loop in halos.stale)
     steps = _unrolled_steps(plan, fit, unrolled_size(plan, unrolled))
+    steps = max(n for n in range(1, min(steps, halos.period) + 1) if _suits(n, halos.period, steps))
     stashed = {*_first(fit.stashed.common, common), *_first(fit.stashed.own, own)}
     return Schedule(
         Spread(runs, fit.form.problems, threads=fit.teams_in_block),
         team_row(plan, form),
         paired=fit.threads < WARP and fit.stashed.common > 0 and not plan.teams_part,
-        cluster=form.blocks,
+        cluster=1 if form.is_grid else form.blocks,
         steps=steps,
         unrolled=unrolled,
         loads_ahead=fit.steps_ahead > 0,
@@ -43,13 +58,50 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
         # A thread can skip only what none of its problems needs.
         branches=branch_size(plan, steps, gpu) if fit.form.problems == 1 else 0,
         stashed=tuple(n for n, value in enumerate(plan.values) if value in stashed),
+        mirrored=tuple(map(plan.shared_buffers.index, mirrored)),
         resident_blocks=1,
     )
 
 
 def team_row(plan: Plan, form: TeamForm) -> Spread:
     runs = tuple((axis,) for axis in plan.row)
-    return Spread(runs, threads=extent_of(plan.row) // form.blocks, blocks=form.blocks)
+    return Spread(runs, threads=form.threads_in_block(extent_of(plan.row)), blocks=form.blocks)
+
+
+def _suits(steps: int, period: int, wanted: int) -> bool:
+    """Ghosts are refreshed between unrolled iterations, so those must not waste their margin."""
+    return steps == wanted if period == LONGEST_PERIOD else 4 * (period % steps) < period
+
+
+def _mirrored(plan: Plan, form: TeamForm, gpu: Gpu) -> list[SharedBuffer]:
+    """The small arrays of a grid of which a block would otherwise load more than it would copy."""
+    if not form.is_grid or form.tiles:
+        return []
+    reads: Counter[SharedBuffer] = Counter()
+    for load in plan.loads:
+        if isinstance(load.after, Published):
+            reads[load.after.buffer] += plan.repeats(load.axes - load.after.axes)
+    block, room = form.threads_in_block(extent_of(plan.row)), gpu.tuning.mirrored_bytes
+    chosen = []
+    for buffer, count in reads.most_common():
+        if buffer.size <= count * block and form.problems * buffer.nbytes <= room:
+            chosen.append(buffer)
+            room -= form.problems * buffer.nbytes
+    return chosen
+
+
+def _published_bytes(plan: Plan, form: TeamForm, mirrored: Iterable[SharedBuffer]) -> int:
+    """Of shared memory, for one problem."""
+    threads = form.threads_in_block(extent_of(plan.row))
+    near = {load.buffer for load in halos_of(plan).near}
+    whole = mirrored if form.is_grid else plan.shared_buffers
+    totals = (x for x in plan.reductions if plan.spans_warps(x))
+    warps = (threads if form.is_grid else extent_of(plan.row)) // WARP
+    return (
+        sum(buffer.nbytes for buffer in whole)
+        + sum(threads * buffer.dtype.itemsize for buffer in near)
+        + sum(warps * plan.totals_in_warp(x) * x.dtype.itemsize + WIDEST_ACCESS for x in totals)
+    )
 
 
 def weights_of(plan: Plan) -> tuple[list[Value], list[Value]]:
@@ -96,6 +148,7 @@ def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
         stepping = sum(value.cost for value in plan.values if steps_in(value.axes))
         by_instructions = tuning.team_instructions / max(stepping * problems, 1)
         wanted = min(tuning.team_unroll, by_instructions, max(fit.steps_ahead, 1))
+        wanted = max(wanted, 2 * fit.form.is_grid)  # whose second barrier would cost the most
     return power_below(
         min(wanted, fit.published_steps, tuning.code_budget / (code_size * problems))
     )

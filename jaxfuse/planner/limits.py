@@ -41,14 +41,14 @@ BANDED_MATRIX = 128  # rows of a tridiagonal one
 REGION_VALUES = 64  # of an array in each lane, for a node to join a factorization's kernel
 REGION_GROWTH = 4  # or else times those of the factorization's largest
 REGION_STEPS = 32  # of a scan, likewise
-RUNNING_TERMS = 1024  # of a cumulative sum in a loop's body
-SORTED_TERMS = 128  # likewise of a sort
-SHORT_SEQUENCE = 16  # terms, past which either is an inner loop
+SORTED_TERMS = 128  # of a sort in a loop's body
+SHORT_SEQUENCE = 16  # terms of a sort or a running result, up to which it is written out
 CONVOLUTION_TAPS = 49  # of one in a loop's body
 
 AFFINE_STATE = 8  # values in a lane, up to which a scan may be split over time
 SPARE_CHUNK_BYTES = 1 << 18  # that its chunks may take in any case
 
+FIELD_SIDE = 16  # the shortest. The 9 velocities of a lattice Boltzmann cell are no side
 TEAM_SIZES = 5  # powers of two that are tried for a loop
 TEAM_VISITS = 2800  # over all the teams that are tried: a body of 400 nodes gets 7
 SEARCH_VISITS = 12_000  # over all versions, past which a good mapping ends the search

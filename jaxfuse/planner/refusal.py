@@ -71,6 +71,7 @@ class Bound(Enum):
     LOCAL_MEMORY = auto()
     SHARED_MEMORY = auto()
     CODE_SIZE = auto()
+    RESIDENCY = auto()  # the blocks of all teams would not be on the GPU at once
     CROSSES_LANES = auto()
     LATENCY = auto()  # of one thread that does what XLA spreads over many
     THROUGHPUT = auto()  # of all threads, which repeat work or do that of tensor cores

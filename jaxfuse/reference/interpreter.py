@@ -26,6 +26,7 @@ from jaxfuse.ir.values import (
     Monoid,
     NonNegative,
     Partial,
+    Prefix,
     Published,
     Reduce,
     StepStart,
@@ -85,6 +86,16 @@ def _combine(monoid: Monoid, values: np.ndarray, dimension: int) -> np.ndarray:
     # Starting from the identity, as kernels and XLA do, makes a sum of negative zeros positive.
     total = monoid.op.evaluate(values.dtype, monoid.identity.scalar, values)
     return np.moveaxis(total, 0, dimension)
+
+
+def _prefixes(prefix: Prefix, values: np.ndarray) -> np.ndarray:
+    """Along the last dimension but one, by doubling, as shuffles do it."""
+    order, op = -1 if prefix.reverse else 1, prefix.monoid.op
+    values = np.roll(np.moveaxis(values, -2, 0)[::order], 1, 0)
+    values[0] = prefix.monoid.identity.scalar
+    for distance in (1 << n for n in range((len(values) - 1).bit_length())):
+        values[distance:] = op.evaluate(values.dtype, values[:-distance], values[distance:])
+    return np.moveaxis(values[::order], 0, -2)
 
 
 def _steps(loop: Loop) -> Iterator[np.ndarray]:
@@ -201,9 +212,11 @@ class _Block:
         operand, row = self.arrays[reduction.operand], self.plan.row
         leading, count = operand.shape[:-1], extent_of(reduction.over)
         whole_rows = np.broadcast_to(operand, (*leading, self.shape[1]))
-        if count == self.shape[1]:
+        if count == self.shape[1] and not isinstance(reduction, Prefix):
             return _combine(reduction.monoid, whole_rows, -1)
         grouped = whole_rows.reshape(*leading, -1, count, stride_in(row, reduction.over))
+        if isinstance(reduction, Prefix):
+            return _prefixes(reduction, grouped).reshape(whole_rows.shape)
         totals = _combine(reduction.monoid, grouped, -2)
         return np.broadcast_to(totals, grouped.shape).reshape(whole_rows.shape)
 

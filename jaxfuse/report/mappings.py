@@ -18,6 +18,7 @@ TEAMS = {
     Scope.WARP: "a warp or a part of one",
     Scope.BLOCK: "a block",
     Scope.CLUSTER: "a cluster",
+    Scope.GRID: "a grid",
 }
 _BOUNDS = {
     Bound.LATENCY: "bound by latency",
@@ -26,6 +27,7 @@ _BOUNDS = {
     Bound.CODE_SIZE: "too much code",
     Bound.LOCAL_MEMORY: "too much memory",
     Bound.SHARED_MEMORY: "too much shared memory",
+    Bound.RESIDENCY: "too many blocks",
     Bound.CROSSES_LANES: "not possible",
 }
 _PLACES = {
@@ -41,6 +43,14 @@ def team_words(loop: MappedLoop) -> str:
     team, ranking = loop.mapping.team, loop.ranking
     grid = " x ".join(str(side.threads) for side in team.sides)
     threads = f" ({grid} threads)" if team.sides else ""
+    if team.form.tiles:
+        tile = " x ".join(str(each.owned) for each in team.form.tiles)
+        ghosts = " x ".join(str(each.ghosts) for each in team.form.tiles)
+        threads = (
+            f" ({grid} threads, in {team.form.blocks} tiles of {tile} with ghosts {ghosts} deep)"
+        )
+    elif team.form.is_grid:
+        threads = f" ({grid} threads, in {team.form.blocks} blocks)"
     each = "each" if team.form.problems == 1 else f"every {team.form.problems}"
     others = [f"{TEAMS[scope]}: {_time(found)}" for scope, found in ranking.other_teams.items()]
     return "; ".join([

@@ -65,6 +65,7 @@ _BOUNDS = {
     Bound.CODE_SIZE: "its code would take too long to compile",
     Bound.LOCAL_MEMORY: "its arrays would take more memory than they do in XLA",
     Bound.SHARED_MEMORY: "its arrays would not fit in shared memory",
+    Bound.RESIDENCY: "the blocks of all teams would not fit on the GPU at once",
     Bound.CROSSES_LANES: "a thread would need the state of another",
     Bound.LATENCY: "few threads would do work that XLA spreads over many",
     Bound.THROUGHPUT: "its lanes would repeat work that XLA does once or on tensor cores",

@@ -25,7 +25,7 @@ from jaxfuse.launch.unrolling import unrolled_size
 from jaxfuse.planner import limits, loops, program
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import verifier
-from jaxfuse.planner.mapping import candidates, rank, search, team_sizes, teams
+from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams
 from jaxfuse.planner.partition import materialize
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.rewrite import products, versions
@@ -83,7 +83,7 @@ def forced_planning(seed):
     if rng.random() < (
         0.85 if wants_teams else 0.5
     ):  # teams for the short dimensions of small programs
-        patches += [(team_sizes, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
+        patches += [(problem, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
         patches += [(limits, "TEAM_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
         patches.append((search, "may_gain_by_inner_loops", lambda *_: True))
         patches.append((versions, "LARGE_PRODUCT", rng.choice([8, versions.LARGE_PRODUCT])))
@@ -134,7 +134,7 @@ def _clusters_for(loop, facts, lanes, extents, gpu):
 
 
 def _odd_shapes(seed, grids):
-    def shapes(problem, threads, blocks):
+    def shapes(_, threads, blocks):
         return [Random(f"{seed} {threads}").choice(grids)] if blocks == 1 else []
 
     return shapes
@@ -231,7 +231,9 @@ def _team(rng, plan, runs):
     if schedule.lanes.width > 1:
         stashed = {x for x in stashed if x.axes.isdisjoint(plan.lanes)}
     numbers = tuple(n for n, value in enumerate(plan.values) if value in stashed)
-    return replace(schedule, row=row, cluster=row.blocks, stashed=numbers)
+    return replace(
+        schedule, row=row, cluster=1 if plan.team.is_grid else row.blocks, stashed=numbers
+    )
 
 
 def _loop(rng, plan, lanes, must_divide):

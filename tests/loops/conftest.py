@@ -12,7 +12,7 @@ def with_team(monkeypatch):
 
     def install(major, minor, blocks, is_wanted=lambda option: True):
         def teams_for(loop, facts, lanes, extents, gpu):
-            problem = team_sizes._problem(loop, facts, lanes, extents)
+            problem = team_sizes.problem_of(loop, facts, lanes, extents)
             return [team_sizes._team(problem, major, minor, blocks)]
 
         def choose(options, _):

@@ -56,6 +56,7 @@ NAMES = {
     "round_away": "`round`, ties away from zero",
     "round_even": "`round`, ties to even",
     "select": "`select_n` on a boolean",
+    "logaddexp": "`logaddexp`, for `cumlogsumexp`",
     "threefry": "Threefry-2x32, for `jax.random`",
     "bitcast_convert_type": "`bitcast_convert_type`, to the same width",
 }

@@ -34,6 +34,7 @@ JAX_FORMS = {
     "select": lax.select_n,
     "threefry": threefry,
     "log2": jnp.log2,
+    "logaddexp": lambda a, b: jnp.logaddexp(a.astype(F64), b.astype(F64)).astype(a.dtype),
     "exp2": lambda x: jnp.exp2(x.astype(F64)).astype(x.dtype),  # before 0.12, exp(x * ln 2)
     "one_minus_square": lambda x: (1 + x) * (1 - x),
 }

@@ -37,6 +37,12 @@ JF_INLINE float log1p(float x) {
   return copysign(ptx::choose(regular, y, ptx::lg2_ftz(sum)), x);
 }
 
+// Equal infinities have no difference to go by.
+template <class T>
+JF_INLINE T logaddexp(T a, T b) {
+  return max(a, b) + log1p(exp(a == b ? T(0) : -abs(a - b)));
+}
+
 // The exponential of -|x| cannot overflow, so tiny results keep their digits.
 JF_INLINE float logistic(float x) {
   const float small = exp(-abs(x));
@@ -95,6 +101,7 @@ JF_INLINE Narrow<F> log(Narrow<F> x) {
 JF_NARROW_UNARY(log2, coarse::log2<F>)
 JF_NARROW_UNARY(expm1, coarse::expm1)
 JF_NARROW_UNARY(log1p, coarse::log1p)
+JF_NARROW_BINARY(logaddexp, logaddexp)
 JF_NARROW_UNARY(logistic, coarse::logistic)
 
 // The instruction's relative error of 2^-11 is too much for f16 alone.

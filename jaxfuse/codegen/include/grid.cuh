@@ -13,27 +13,41 @@ struct GridBarrier {
 
   // After it, each thread of the team sees what any of them wrote before it.
   JF_INLINE void sync() {
-    expected += Blocks;
+    arrive(arrivals, expected);
+    wait(arrivals, expected);
+  }
+
+  // The two halves of another barrier, between the reads of an array and the next writes to it.
+  // There is work between them, so the wait is seldom long.
+  JF_INLINE void done_reading() { arrive(arrivals + kReaders, readers); }
+  JF_INLINE void wait_for_readers() { wait(arrivals + kReaders, readers); }
+
+ private:
+  static constexpr int kReaders = 16;  // their counter is in another sector
+
+  static JF_INLINE void arrive(u32* counter, u32& target) {
+    target += Blocks;
     __syncthreads();
     if (threadIdx.x == 0) {
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address()) : "memory");
-      // The counter only grows, and may wrap. A faster block may have added to it again.
-      while (static_cast<i32>(arrived() - expected) < 0) {}
+      const u64 address = __cvta_generic_to_global(counter);
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+    }
+  }
+
+  // A counter only grows, and may wrap. A faster block may have added to it again.
+  static JF_INLINE void wait(const u32* counter, u32 target) {
+    if (threadIdx.x == 0) {
+      const u64 address = __cvta_generic_to_global(counter);
+      u32 count;
+      do {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+      } while (static_cast<i32>(count - target) < 0);
     }
     __syncthreads();
   }
 
- private:
-  JF_INLINE u64 address() const { return __cvta_generic_to_global(arrivals); }
-
-  JF_INLINE u32 arrived() const {
-    u32 count;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address()) : "memory");
-    return count;
-  }
-
   u32* arrivals;
-  u32 expected = 0;
+  u32 expected = 0, readers = 0;
 };
 
 }  // namespace jf

@@ -36,6 +36,19 @@ JF_INLINE T butterfly(T value, Combine combine, u32 mask = ~0u) {
   return value;
 }
 
+// The butterfly again, where each thread also keeps what comes from the lanes before its own. The
+// compiler shares its shuffles with those of a plain one over the same value.
+template <int From, int To, bool Reverse, class T, class Combine>
+JF_INLINE T prefix(T value, T before, Combine combine, u32 mask) {
+#pragma unroll
+  for (int distance = From; distance < To; distance *= 2) {
+    const T other = from_lane(value, distance, mask);
+    if (bool(threadIdx.x & distance) != Reverse) before = combine(other, before);
+    value = combine(value, other);
+  }
+  return before;
+}
+
 template <int Count, int Stride, class T, class Combine>
 JF_INLINE T in_order(const T* values, Combine combine) {
   T total = values[0];

@@ -5,17 +5,20 @@ from contextlib import contextmanager
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import Guards
+from jaxfuse.codegen.lowering.across_warps import in_pairs
 from jaxfuse.codegen.lowering.branches import LazyOperands
 from jaxfuse.codegen.lowering.builder import Builder, holds, negated
 from jaxfuse.codegen.lowering.loops import Loops
 from jaxfuse.codegen.lowering.points import Point, Share, shares_of
 from jaxfuse.codegen.lowering.records import emit_staged
+from jaxfuse.codegen.lowering.shared_memory import SharedMemory
 from jaxfuse.codegen.lowering.thread import LOADS_AHEAD, Thread
+from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.codegen.signature import INDEX_TYPES, pointers_of
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import rewritten_buffers
-from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.plan import Plan, TeamForm
 from jaxfuse.ir.sweeps import sweep_numbers
 from jaxfuse.ir.values import (
     AfterLoop,
@@ -23,6 +26,7 @@ from jaxfuse.ir.values import (
     Load,
     Monoid,
     Partial,
+    Prefix,
     Reduce,
     Value,
     extent_of,
@@ -50,7 +54,10 @@ class _Body:
         self.plan, self.schedule = plan, schedule
         self.builder = Builder(INDEX_TYPES[schedule.index_bits])
         self.lanes, self.row = shares_of(schedule, self.builder, resized)
-        self.thread = Thread(plan, self.builder, self.lanes, self.row, self._finish)
+        if plan.tiles:
+            self.row = TileShare(self.row, plan, self.builder)
+        shared = SharedMemory(plan, schedule, self.builder, self.lanes, self.row)
+        self.thread = Thread(plan, shared, self._finish)
         self.thread.lazy = LazyOperands(plan) if schedule.branches else None
         self.loops = Loops(plan, self.thread, schedule)
         self.sweep_of = sweep_numbers(plan)
@@ -85,8 +92,11 @@ class _Body:
     def _name_parameters(self, in_place: Mapping[Buffer, Buffer]) -> None:
         """Where threads have the same element of a result, one writes it and all may read it."""
         plan, arrays, row = self.plan, self.thread.arrays, self.row.spread
-        rewritten, team = rewritten_buffers(plan), Scope.of(row.threads, row.blocks)
-        replicated = {store.buffer for store in plan.stores if not store.axes >= row.axes}
+        rewritten, team = (
+            rewritten_buffers(plan),
+            (plan.team or TeamForm(row.blocks)).scope(row.threads),
+        )
+        replicated = {x.buffer for x in plan.stores if plan.tiles or not x.axes >= row.axes}
         taken = {in_place[b]: b for b in plan.inputs if in_place.get(b) in replicated}
         read_back = {load.buffer for load in plan.loads if load.after}
         shared = {*taken, *taken.values(), *read_back.intersection(replicated)}
@@ -308,24 +318,21 @@ class _Body:
             if (guards := self.builder.guards(share.inside(slot))) is not None:
                 by_guards.setdefault(guards, []).append(self.thread.operand(term, at))
         for guards, terms in by_guards.items():
-            added = s.Assign(total, _combined(monoid, total, self._in_pairs(monoid, terms)))
+            added = s.Assign(total, _combined(monoid, total, in_pairs(self.builder, monoid, terms)))
             self.builder.add(s.If(holds(guards), [added]) if guards else added)
-
-    def _in_pairs(self, monoid: Monoid, terms: list[s.Operand]) -> s.Operand:
-        """Combine terms as a tree, whose branches overlap and which rounds less than a chain."""
-        dtype = monoid.identity.dtype
-        while len(terms) > 1:
-            pairs = zip(terms[::2], terms[1::2], strict=False)
-            combined = [self.builder.let(dtype, _combined(monoid, *pair)) for pair in pairs]
-            terms = [*combined, *terms[2 * len(combined) :]]
-        return terms[0]
 
     def _within_warp(self, total: s.Variable, reduction: Reduce) -> s.Operand:
         over, op, dtype = reduction.over, reduction.monoid.op, reduction.dtype
         stride = stride_in(self.plan.row, over) * (2 if self.schedule.paired else 1)
         shape = extent_of(over), stride, self.schedule.threads
         converged = converged_threads(self.plan, self.schedule)
-        return self.builder.let(dtype, s.Exchange((total,), op, dtype, *shape, converged=converged))
+        exchange = s.Exchange((total,), op, dtype, *shape, converged=converged)
+        if isinstance(reduction, Prefix):
+            operands = total, s.Literal.of(reduction.monoid.identity.scalar)
+            exchange = s.PrefixExchange(
+                operands, op, dtype, *shape, converged=converged, reverse=reduction.reverse
+            )
+        return self.builder.let(dtype, exchange)
 
     def _across(self, total: s.Variable, monoid: Monoid, share: Share) -> s.Operand:
         """Combine the totals of all the threads that have a share of the same thing."""

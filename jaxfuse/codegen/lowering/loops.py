@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.lowering.builder import holds, negated
+from jaxfuse.codegen.lowering.ghosts import Ghosts
 from jaxfuse.codegen.lowering.points import Point
 from jaxfuse.codegen.lowering.thread import BATCH, Thread
+from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.ir.affine import ZERO, Affine, Step
 from jaxfuse.ir.dtypes import BOOL
 from jaxfuse.ir.order import temporaries_of
@@ -43,6 +45,7 @@ class Loops:
                 self._ends[value.loop].append(value)
             elif isinstance(value, Load) and not (value.operands or value.buffer in plan.tables):
                 self._streams.setdefault(innermost_step(value.axes), []).append(value)
+        self._ghosts: dict[Loop, Ghosts] = {}
         self._temporaries = temporaries_of(plan)
         self._varying = {innermost_step(value.axes) for value in plan.values if plan.loops}
         self._parents = {loop.step.parent for loop in plan.loops}
@@ -91,11 +94,23 @@ class Loops:
         steps = 1 if loop.step in self._parents else self.schedule.steps
         if loop.is_phase and loop.step not in self._varying:  # it fills, so its stores can be wide
             steps = max(steps, BATCH)
+        ghosts = self._ghosts_of(loop, carries)
         if loop.condition:
             self._while(loop, loop.condition, carries, steps)
         else:
             self._scan(loop, carries, min(steps, loop.step.extent))
+        if ghosts:
+            ghosts.refresh()
         return carries
+
+    def _ghosts_of(self, loop: Loop, carries: CarryVariables) -> Ghosts | None:
+        thread, halos = self.thread, self.thread.halos
+        if loop not in halos.stale or not isinstance(thread.row, TileShare):
+            return None
+        state = [variable for (carry, _), variable in carries.items() if carry in halos.stale[loop]]
+        period = halos.period if loop in halos.innermost else 1
+        self._ghosts[loop] = Ghosts(thread.row, thread.shared, state, period)
+        return self._ghosts[loop]
 
     def _while(self, loop: Loop, condition: Value, carries: CarryVariables, steps: int) -> None:
         thread, builder = self.thread, self.builder
@@ -149,11 +164,13 @@ class Loops:
             thread.steps[loop.step] = [iteration * steps + first + t for t in range(steps)]
             if pipelined or prefetch:
                 thread.load(self._streams.get(loop.step, ()), thread.points(range(steps)))
-            self._begin(loop, carries)
+            self._begin(loop, carries, steps)
             self._assign(carries, self._steps(loop, carries, steps))
         del thread.steps[loop.step]
 
-    def _begin(self, loop: Loop, state: State) -> None:
+    def _begin(self, loop: Loop, state: State, steps: int = 1) -> None:
+        if loop in self._ghosts:
+            self._ghosts[loop].before(steps)
         self._discard_temporaries(loop)
         for (carry, point), held in state.items():
             self.thread.bind(carry, point, self._read(carry, held, "c"))

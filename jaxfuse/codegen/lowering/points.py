@@ -1,5 +1,6 @@
 """The points that one thread owns, and their coordinates in terms of its own number."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from jaxfuse.ir.values import extent_of
 from jaxfuse.launch.schedule import Schedule, Spread
 
 LARGEST_INDEX = (1 << 31) - 1
+
+Home = Mapping[Axis, int]
+"""Where tiles overlap: the coordinates of the thread that does a store which others could do."""
 
 
 class Point(NamedTuple):
@@ -62,7 +66,7 @@ class Share:
         """What is at least zero for a point that exists: one past the start, one before the end."""
         return [self.flat[slot], self.extent - 1 - self.flat[slot]]
 
-    def writes(self, slot: int, axes: frozenset[Axis]) -> list[Affine]:
+    def writes(self, slot: int, axes: frozenset[Axis], home: Home | None = None) -> list[Affine]:
         """What is at least zero for the one point that stores a value varying over `axes`."""
         if not axes & self.axes:
             return [-self.thread, -self.block]

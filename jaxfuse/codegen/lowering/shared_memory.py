@@ -1,6 +1,10 @@
-"""A block's shared memory: the arrays that its teams publish, and the weights that they stash."""
+"""The arrays that teams publish, and the weights that they stash.
+
+They are in a block's shared memory, but for what the blocks of a grid read of each other's.
+"""
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +18,9 @@ from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div
-from jaxfuse.ir.values import Load, SharedBuffer, Value
+from jaxfuse.ir.values import Buffer, Load, SharedBuffer, Value
+from jaxfuse.launch.schedule import Schedule
+from jaxfuse.launch.scratch import reserved_scratch
 
 
 class _Vector(NamedTuple):
@@ -25,12 +31,19 @@ class _Vector(NamedTuple):
     start: Affine
 
 
+Place = tuple[s.Array, Affine]
+"""An array, and the start of this team's part."""
+
+
 class SharedMemory:
-    def __init__(self, plan: Plan, builder: Builder, lanes: Share, row: Share) -> None:
-        self.builder, self.lanes, self.row = builder, lanes, row
+    def __init__(
+        self, plan: Plan, schedule: Schedule, builder: Builder, lanes: Share, row: Share
+    ) -> None:
+        self.builder, self.lanes, self.row, self.scope = builder, lanes, row, plan.scope
+        self.mirrored = {plan.shared_buffers[number] for number in schedule.mirrored}
         self.allocations: list[s.Allocate] = []
-        self._bytes = 0
-        self._copies: dict[tuple[SharedBuffer, Point], s.Array] = {}
+        self._bytes, self._scratch_bytes = 0, reserved_scratch(plan, schedule)
+        self._copies: dict[tuple[Hashable, Point, Scope], Place] = {}
         self._vectors: dict[Hashable, list[Load]] = {}
         self._places: dict[Value, _Vector] = {}
         self.stashed: set[Value] = set()  # so far
@@ -40,22 +53,57 @@ class SharedMemory:
     def _allocate(self, dtype: np.dtype, size: int, scope: Scope, is_stash: bool) -> s.Array:
         array = s.Array(dtype, size, None, True, scope, is_in_shared_memory=True, is_stash=is_stash)
         self.allocations.append(s.Allocate(array, s.Shared(self._bytes)))
-        self._bytes += size * dtype.itemsize
+        self._bytes += _aligned(size * dtype.itemsize)
         return array
+
+    def in_scratch(self, dtype: np.dtype, size: int, has_own_barriers: bool = False) -> Place:
+        """An array for each team of a grid."""
+        stride = _aligned(size * dtype.itemsize) // dtype.itemsize
+        size = stride * self.lanes.spread.blocks
+        array = s.Array(dtype, size, None, True, Scope.GRID, has_own_barriers=has_own_barriers)
+        self.allocations.append(s.Allocate(array, s.Global(self._scratch_bytes)))
+        self._scratch_bytes += size * dtype.itemsize
+        return array, self.lanes.block * stride
+
+    def _once(self, key: Hashable, point: Point, dtype: np.dtype, size: int, scope: Scope) -> Place:
+        """Each step of an unrolled iteration has its own, so that it need not wait for readers."""
+        if (key, point, scope) not in self._copies:
+            if scope is Scope.GRID:
+                place = self.in_scratch(dtype, size)
+            else:
+                array = self._allocate(dtype, size * self.lanes.spread.threads, scope, False)
+                place = array, self.lanes.thread * size
+            self._copies[key, point, scope] = place
+        return self._copies[key, point, scope]
 
     # ---- Published arrays ----
 
-    def array(self, buffer: SharedBuffer, point: Point) -> s.Array:
-        """Each step of an unrolled iteration has its own, so that it need not wait for readers."""
-        if (buffer, point) not in self._copies:
-            size = self._stride(buffer) * self.lanes.spread.threads
-            scope = Scope.of(self.row.spread.threads, self.row.spread.blocks)
-            self._copies[buffer, point] = self._allocate(buffer.dtype, size, scope, is_stash=False)
-        return self._copies[buffer, point]
+    def written(self, buffer: SharedBuffer, point: Point) -> Place:
+        return self._once(buffer, point, buffer.dtype, self._stride(buffer), self.scope)
 
-    def start(self, buffer: SharedBuffer) -> Affine:
-        """Of this team's part."""
-        return self.lanes.thread * self._stride(buffer)
+    def read(self, buffer: SharedBuffer, point: Point) -> Place:
+        scope = Scope.BLOCK if buffer in self.mirrored else self.scope
+        return self._once(buffer, point, buffer.dtype, self._stride(buffer), scope)
+
+    def in_tile(self, buffer: Buffer, point: Point) -> s.Array:
+        """An element for each thread of the block."""
+        return self._once(buffer, point, buffer.dtype, self.row.spread.threads, Scope.BLOCK)[0]
+
+    def for_totals(self, reduction: Value, point: Point, count: int, scope: Scope) -> Place:
+        return self._once(reduction, point, reduction.dtype, count, scope)
+
+    def mirror(self, published: Iterable[tuple[SharedBuffer, Point]]) -> None:
+        """The block's threads copy what a grid has published. One wait then brings in all of it."""
+        builder, threads, stores = self.builder, self.row.spread.threads, []
+        for buffer, point in (each for each in published if each[0] in self.mirrored):
+            (source, start), (copy, _) = self.written(buffer, point), self.read(buffer, point)
+            width = WIDEST_ACCESS // buffer.dtype.itemsize
+            for first, k in product(range(0, buffer.size, threads * width), range(width)):
+                at, value = self.row.thread * width + first + k, s.Register(buffer.dtype, "m")
+                guards = (builder.guards([buffer.size - 1 - at]),)
+                builder.add(s.Load(value, s.Access(source, start + at, guards)))
+                stores.append(s.Store(s.Access(copy, at, guards), (value,)))
+        builder.body += stores
 
     def _stride(self, buffer: SharedBuffer) -> int:
         """An odd number of wide accesses puts the teams of a warp into different banks."""
@@ -99,6 +147,10 @@ class SharedMemory:
                 bound[array, each, when] = target = s.Register(each.dtype, "w")
                 self.builder.add(s.Load(target, s.Access(array, start + number, (ALWAYS,))))
         return bound[array, weight, when]
+
+
+def _aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, WIDEST_ACCESS) * WIDEST_ACCESS
 
 
 def _vector_of(load: Load) -> Hashable:

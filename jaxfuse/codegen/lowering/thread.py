@@ -10,15 +10,19 @@ from itertools import chain, groupby, islice
 import numpy as np
 
 from jaxfuse.codegen import statements as s
+from jaxfuse.codegen.guards import ALWAYS
+from jaxfuse.codegen.lowering.across_warps import AcrossWarps, Total
 from jaxfuse.codegen.lowering.branches import Column, LazyOperands
-from jaxfuse.codegen.lowering.builder import Builder, holds
+from jaxfuse.codegen.lowering.builder import holds
 from jaxfuse.codegen.lowering.folding import folded
 from jaxfuse.codegen.lowering.ordering import with_fast_paths_together, with_shared_loads_used_up
-from jaxfuse.codegen.lowering.points import Point, Share
+from jaxfuse.codegen.lowering.points import Point
 from jaxfuse.codegen.lowering.shared_memory import SharedMemory
 from jaxfuse.codegen.lowering.stand_ins import StandIns
+from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import (
@@ -41,6 +45,7 @@ from jaxfuse.ir.values import (
     Value,
     postorder,
 )
+from jaxfuse.launch.halos import halos_of
 
 BATCH = 8  # points computed side by side: enough to fill the pipelines, and few registers
 LOADS_AHEAD = 96  # elements asked for before the first is used
@@ -51,12 +56,16 @@ Finish = Callable[[Value, Sequence[Point]], None]
 
 
 class Thread:
-    def __init__(
-        self, plan: Plan, builder: Builder, lanes: Share, row: Share, finish: Finish
-    ) -> None:
+    def __init__(self, plan: Plan, shared: SharedMemory, finish: Finish) -> None:
+        builder, lanes, row = shared.builder, shared.lanes, shared.row
         self.builder, self.order, self.lanes, self.row = builder, Order(plan), lanes, row
         self.finish, self.is_in_team = finish, plan.team is not None
-        self.shared = SharedMemory(plan, builder, lanes, row)
+        self.plan, self.shared, self.halos = plan, shared, halos_of(plan)
+        self._near = {load.buffer for load in self.halos.near}
+        self._far: dict[Buffer, list[Load]] = {}  # the other loads of what is published
+        for load in plan.loads:
+            if isinstance(load.after, Published) and load not in self.halos.near:
+                self._far.setdefault(load.buffer, []).append(load)
         self.stand_ins = StandIns(builder, lanes.thread + row.thread, lanes.block + row.block)
         self.arrays: dict[tuple[Buffer, Point], s.Array] = {}  # a local one for each of its owners
         self.lazy: LazyOperands | None = None  # if the schedule has branches
@@ -114,11 +123,7 @@ class Thread:
         for collectives in self._rounds(pending, points):
             if self.is_in_team:
                 self._prepare(collectives, points)
-            for value in (value for value in collectives if self._is_due(value, points)):
-                if isinstance(value, Published):
-                    self._publish(value, points)
-                else:
-                    self.finish(value, points)
+            self._exchange(collectives, points)
         if self.is_in_team:
             due = [value for value in pending if self._is_due(value, points)]
             pending = with_shared_loads_used_up(with_fast_paths_together(due))
@@ -158,10 +163,36 @@ class Thread:
         exchanged = (value for value in collectives if not isinstance(value, AfterLoop))
         self.evaluate([operand for value in exchanged for operand in value.operands], points)
 
+    def _exchange(self, collectives: Sequence[Value], points: Sequence[Point]) -> None:
+        """Whatever needs a barrier is written before any of it is read."""
+        published, totals = list[tuple[SharedBuffer, Point]](), list[Total]()
+        for value in (value for value in collectives if self._is_due(value, points)):
+            todo = self.missing(value, points)
+            if isinstance(value, Published):
+                published += ((value.buffer, point) for point in todo)
+                self._publish(value, todo)
+            elif isinstance(value, Reduce) and self.plan.spans_warps(value):
+                totals += (Total(value, p, self.operand(value.operand, p)) for p in todo)
+            else:
+                self.finish(value, points)
+        if totals:
+            AcrossWarps(self.plan, self.shared).combine(totals)
+        for total in totals:
+            self.bind(total.reduction, total.point, total.result)
+        self.shared.mirror(published)
+
     def _publish(self, published: Published, points: Sequence[Point]) -> None:
-        for point in self.missing(published, points):
-            self.bind(published, point, self.shared.array(published.buffer, point))
-        self.store(published.stores, points, published)
+        self.evaluate(published.operands, points)
+        for point in points:
+            self.bind(published, point, s.TRUE)
+            if published.buffer in self._near:
+                own = s.Access(
+                    self.shared.in_tile(published.buffer, point), self.row.thread, (ALWAYS,)
+                )
+                value = self.operand(published.stores[0].value, point)
+                self.builder.add(s.Store(own, (value,)))
+        if published.buffer in self._far:
+            self.store(published.stores, points, published)
 
     def _is_due(self, value: Value, points: Sequence[Point]) -> bool:
         return bool(self.missing(value, points))
@@ -239,12 +270,12 @@ class Thread:
     # ---- Memory ----
 
     def array(self, buffer: Buffer, point: Point) -> s.Array:
-        (owner,) = self.distinct(
-            buffer.owners if isinstance(buffer, Temporary) else frozenset(), [point]
-        )
-        if isinstance(buffer, SharedBuffer):
-            return self.shared.array(buffer, owner)
-        return self.arrays[buffer, owner]
+        return self.arrays[buffer, self._owner(buffer, point)]
+
+    def _owner(self, buffer: Buffer, point: Point, moment: Value | None = None) -> Point:
+        """The point that stands for all with the same copy of a buffer."""
+        owners = buffer.owners if isinstance(buffer, Temporary) else frozenset()
+        return self.distinct(moment.axes if isinstance(moment, Published) else owners, [point])[0]
 
     def _access(
         self, node: Load | Store, checks: Iterable[Affine], point: Point, moment: Value | None
@@ -256,15 +287,11 @@ class Thread:
             offset, checks = self.stand_ins.redirected(offset, checks)
         if (guards := self.builder.guards(checks)) is None:
             return None
-        if isinstance(buffer, SharedBuffer):
-            offset += self.shared.start(buffer)
-        array = (
-            self.operand(moment, point)
-            if isinstance(moment, Published)
-            else self.array(buffer, point)
-        )
-        assert isinstance(array, s.Array)
-        return s.Access(array, offset, (guards,))
+        if not isinstance(buffer, SharedBuffer):
+            return s.Access(self.array(buffer, point), offset, (guards,))
+        place = self.shared.read if isinstance(node, Load) else self.shared.written
+        array, start = place(buffer, self._owner(buffer, point, moment))
+        return s.Access(array, offset + start, (guards,))
 
     def load(self, loads: Iterable[Load], points: Sequence[Point]) -> None:
         """All addresses come first, so that the loads stand in one run."""
@@ -280,6 +307,9 @@ class Thread:
 
     def access(self, load: Load, point: Point) -> s.Access | None:
         """What a load reads at a point, or None if that is sure to be outside its buffer."""
+        if isinstance(self.row, TileShare) and (shift := self.halos.near.get(load)):
+            array = self.shared.in_tile(load.buffer, self._owner(load.buffer, point, load.after))
+            return s.Access(array, self.row.neighbour(shift), (ALWAYS,))
         axes = load.offset.axes if isinstance(load.buffer, Temporary) else load.axes
         return self._access(load, self._inside(axes, point), point, load.after)
 
@@ -302,17 +332,25 @@ class Thread:
         self.evaluate([value for store in stores for value in store.operands], points)
         statements = []
         for store in stores:
+            home = self.halos.homes.get(store)
             for point in self.distinct(store.axes, points):
                 if isinstance(store.buffer, LocalBuffer):
                     checks = self._inside(store.offset.axes, point)
                 elif isinstance(store.buffer, SharedBuffer):
-                    checks = self.row.writes(point.row, store.axes)
+                    checks = self.row.writes(point.row, store.axes, home)
+                    checks += (self.resolve(check, point) for check in self._is_read(store))
                 else:
                     checks = [*self.lanes.writes(point.lane, store.axes)]
-                    checks += self.row.writes(point.row, store.axes)
+                    checks += self.row.writes(point.row, store.axes, home)
                 if access := self._access(store, checks, point, of):
                     statements.append(s.Store(access, (self.operand(store.value, point),)))
         return statements
+
+    def _is_read(self, store: Store) -> Iterator[Affine]:
+        """What holds if some load may read an element. A grid writes no others: `u[0]` is few."""
+        loads = self._far.get(store.buffer, ()) if self.plan.scope is Scope.GRID else ()
+        for at, read in zip(store.position, zip(*(load.position for load in loads))):
+            yield from (at - min(c.lo for c in read), max(c.hi for c in read) - at)
 
 
 def _is_fixed(access: s.Access) -> bool:

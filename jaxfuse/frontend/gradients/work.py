@@ -35,7 +35,7 @@ def work_of(eqn: JaxprEqn, *, in_loop: bool = False) -> Work:
         return _of_bodies(eqn, name, in_loop or name in kinds.LOOPS)
     if (name in kinds.MARKERS or name == "broadcast_in_dim") and len(eqn.invars) == 1:
         return Work.VIEW
-    if (family := _family(eqn)) is None:
+    if (family := _family(eqn)) is None or family is Family.RUNNING:
         return Work.BARRIER
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]

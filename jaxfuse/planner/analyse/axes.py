@@ -19,6 +19,7 @@ from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.probe import Unknown, probe
 from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.rules.table import Element
 from jaxfuse.planner.rules.values import Values
 
@@ -109,6 +110,8 @@ class _Flow:
                 continue  # the rule of a refused scatter would visit every lane
             elif family_of(node) is Family.REDUCTION:
                 self.reduce(Reduction(node))
+            elif family_of(node) is Family.RUNNING:
+                self.run(Running(node))
             else:
                 self.follow(node)
         predicate = loop.control.predicate
@@ -139,6 +142,12 @@ class _Flow:
                 else:
                     found.root.reduced_by.append(node)
                     swept.setdefault(reduced.index(d), found).unite(found)
+
+    def run(self, running: Running) -> None:
+        for d, found in self.classes[running.operand].items():
+            self.flow(found, running.node.output, d)
+        own = self.classes[running.node.output].setdefault(running.axis, _Class(running.length))
+        own.exchange(running.node)
 
     def follow(self, node: Node) -> None:
         for out in node.outputs:

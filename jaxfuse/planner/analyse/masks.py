@@ -17,7 +17,7 @@ from jaxfuse.planner.analyse.axes import Dimensions
 from jaxfuse.planner.analyse.predicates import Poll
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Var, unspread
-from jaxfuse.planner.rules import family_of
+from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.evaluator import Evaluator, Misfit
 from jaxfuse.planner.rules.probe import Unknown
 from jaxfuse.planner.rules.reductions import terms_of
@@ -143,7 +143,9 @@ class _DoneLane:
 
 def _is_opaque(var: Var) -> bool:
     node = var.node
-    return node is None or family_of(node) is None or terms_of(node) > limits.INLINED_TERMS
+    if node is None or family_of(node) in (None, Family.RUNNING):
+        return True
+    return terms_of(node) > limits.INLINED_TERMS
 
 
 def _anything(var: Var, _: Position) -> Value:

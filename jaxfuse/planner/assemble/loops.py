@@ -92,7 +92,7 @@ class LoopBuilder:
             if family_of(node) is Family.REDUCTION:
                 evaluator.rules[node] = partial(self.phases.reduce, around)
             for var in filter(self.mapping.phases.__contains__, node.outputs):
-                self.phases.compute(var, around)
+                self.phases.compute(node, var, around)
         stacked = {y.whole: memory for y in loop.ys if (memory := self._stack(loop, y, around))}
         if isinstance(step, Step):
             built = self._note_traps(self._close(loop, step, places, outside), flag, trapped_before)

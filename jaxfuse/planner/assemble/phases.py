@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jaxfuse.ir.affine import Axis, Position, Step, all_positions, along, bounds_checks, unflatten
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.values import Carry, Final, Loop, Monoid, Store, Value, axes_of, innermost_step
 from jaxfuse.planner.assemble.places import InMemory, InRegisters
+from jaxfuse.planner.assemble.running import running_results
 from jaxfuse.planner.assemble.sharing import combined
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.mapping import Mapping, Placement
 from jaxfuse.planner.mapping.teams import partial_sums
+from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.evaluator import Evaluator
 from jaxfuse.planner.rules.reductions import Accumulate, Reduction, Sweep
+from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.rules.table import Asking, ask_all
 from jaxfuse.planner.rules.values import Values
 
@@ -50,11 +54,14 @@ class Phases:
         points, loop = self.domain(placement.extents, around | placement.axes)
         return Domain(list(map(placement.at, points)), loop)
 
-    def compute(self, var: Var, around: Axes) -> None:
+    def compute(self, node: Node, var: Var, around: Axes) -> None:
         """Build the phase of an array, and let all that follows read its result."""
         placement = self.mapping.phases[var]
-        positions, loop = self.over(placement, around)
-        elements = {at: self.evaluator.compute(var, at) for at in positions}
+        if family_of(node) is Family.RUNNING:
+            elements, loop = self._running(Running(node), placement, around)
+        else:
+            positions, loop = self.over(placement, around)
+            elements = {at: self.evaluator.compute(var, at) for at in positions}
         if loop is None:
             self.evaluator.held[var] = InRegisters(
                 self.values, placement, elements, self.mapping.team
@@ -64,6 +71,28 @@ class Phases:
             memory = make(self.values, placement, var.dtype, around)
             self.stores += memory.stores(elements, around)
             self.evaluator.held[var] = memory.after_loop(loop, around)
+
+    def _running(
+        self, running: Running, placement: Placement, around: Axes
+    ) -> tuple[dict[Position, Value], Loop | None]:
+        """An inner loop takes a thread's sequences one after the other, and carries the total."""
+        values, term = self.values, partial(self.evaluator.value, running.operand)
+        if self.mapping.is_unrolled(placement.extents):
+            terms = {at: term(at) for at in self.over(placement, around).points}
+            dealt = placement.dealt.get(running.axis)
+            return running_results(values, self.mapping.team, running, dealt, terms), None
+        step, monoid = Step(placement.held, innermost_step(around)), running.monoid(values)
+        sequence, k = divmod(along(step), running.length)
+        others = placement.own(d == running.axis for d in range(len(placement.shape)))
+        extents = [1 if is_axis else n for is_axis, n in zip(others, placement.extents)]
+        first = placement.at(unflatten(sequence, extents))
+        at = running.moved(first, running.length - 1 - k if running.reverse else k)
+        element = values.cast(term(at), monoid.identity.dtype)
+        total = Carry(element.dtype, around | placement.axes | step.axes | element.axes)
+        so_far = values.select(values.holds([k - 1]), total, monoid.identity)
+        following = values.apply(monoid.op, so_far, element)
+        self.loops.append(Loop(step, (total,), (monoid.identity,), (following,), reduces=monoid.op))
+        return {at: values.cast(following, running.node.output.dtype)}, self.loops[-1]
 
     def reduce(
         self, around: Axes, values: Values, node: Node, out: Var, at: Position

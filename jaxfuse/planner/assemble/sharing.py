@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxfuse.ir.affine import Affine, Position, along
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.values import (
     NO_DATA,
     Monoid,
@@ -67,6 +68,8 @@ def combined(
     values: Values, team: Team, monoid: Monoid, own: Value, sides: Sequence[Side]
 ) -> Value:
     """The totals of the threads along some sides, as one. Each of those threads gets it."""
+    if team.scope is Scope.GRID:  # whose totals meet in each block first
+        return values.reduce(monoid, own, frozenset(axis for side in sides for axis in side.axes))
     if within := frozenset(side.within for side in sides if side.within.extent > 1):
         own = values.reduce(monoid, own, within)
     major, *others = team.sides

@@ -138,6 +138,8 @@ class Mapping:
             Storage.REGISTERS, extents, self.votes.get(result, (None,) * len(extents))
         )
         taken = self.team.sides_in(varying.union(self.wanted_along.get(result, ())))
+        if taken and self.team.form.tiles:  # whose threads can only meet all together
+            return whole
         return whole.dealt_out(self.team, self.swept.get(result, {}), taken)
 
     def is_unrolled(self, extents: Sequence[int]) -> bool:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter
 
+import numpy as np
+
 from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.hierarchy import Storage
@@ -25,17 +27,20 @@ from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.mapping.mapping import Coordinate, Mapping, Placement
 from jaxfuse.planner.mapping.teams import Side, partial_sums
-from jaxfuse.planner.mapping.work import Path, Tally, ThreadWork
+from jaxfuse.planner.mapping.work import Path, Tally, ThreadWork, is_literal
+from jaxfuse.planner.read.folding import value_of
 from jaxfuse.planner.refusal import Bound
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, windows
 from jaxfuse.planner.rules.probe import Unknown, probe
 from jaxfuse.planner.rules.reductions import Accumulate, Reduction, depends_on_order, terms_of
+from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.rules.table import Asking, ask_all
 from jaxfuse.planner.rules.values import Values
 
 _COMBINING = 4  # instructions for each round in which threads combine their totals
 _REPEATED = 1.5  # times its part of an array, from which a thread had better read the others
+_CORNER = 8  # coordinates
 _PUBLISHABLE = (Storage.REGISTERS, Storage.SHARED)
 
 
@@ -81,6 +86,8 @@ class _Walk:
             return self.values.const(known, var.dtype)
         if var in self.mapping.steps:
             return self.values.index(along(self.mapping.steps[var]), I32)
+        if (known := self.index_in(var, position)) is not None:
+            return self.values.const(known, var.dtype)
         self.lengthen(var, self.path)
         asked = self.asked.setdefault(var, {})
         if position not in asked:
@@ -88,6 +95,12 @@ class _Walk:
                 var.dtype, axes_of(position) | self.around.get(var, frozenset())
             )
         return asked[position]
+
+    def index_in(self, var: Var, position: Position) -> np.generic | None:
+        """As of the corner in `u.at[1:-1, 1:-1]`, which a kernel will fold as well."""
+        is_corner = var.dtype.kind == "i" and var.size <= _CORNER and var not in self.around
+        is_fixed = all(coordinate.is_constant for coordinate in position)
+        return value_of(var, position) if is_corner and is_fixed and is_literal(var) else None
 
     def lengthen(self, var: Var, path: Path) -> None:
         self.after[var] = max(self.after.get(var, path), path, key=attrgetter("length"))
@@ -197,12 +210,11 @@ class _Walk:
         positions = list(self.asked.get(var, ()))
         if not positions:
             return
-        around = self.around[var]
+        if family_of(node) is Family.RUNNING:
+            self.running(Running(node), var)
+            return
         if placement := self.phase_for(node, var, positions):
-            self.phases[var], positions = placement, [self.sweep(placement, around)]
-            self.tally.holds(placement, var)
-            self.tally.accesses(placement, positions[0], around)
-            self.read(var, placement)
+            positions = [self.phase(var, placement)]
         if depends_on_order(node):
             self.wanted_along[var] = axes_of(chain(*positions))
         # A visit to a scatter looks at all the places that it writes.
@@ -220,6 +232,29 @@ class _Walk:
             self.path = path
             self.tally.computes(probe(self.rule(node, var, position), self.ask))
 
+    def phase(self, var: Var, placement: Placement) -> Position:
+        """Makes one of an array, and gives any element that a thread computes of it."""
+        self.phases[var], position = placement, self.sweep(placement, self.around[var])
+        self.tally.holds(placement, var)
+        self.tally.accesses(placement, position, self.around[var])
+        self.read(var, placement)
+        return position
+
+    def running(self, running: Running, var: Var) -> None:
+        """It is always a phase. If its axis is dealt out, threads hand on their totals."""
+        team, alone = self.mapping.team, self.placed(var, Storage.REGISTERS, whole=[running.axis])
+        placement = alone.dealt_out(team, self.facts.dimensions.get(var, {}))
+        is_unrolled, dealt = self.mapping.is_unrolled(placement.extents), placement.dealt
+        if dealt or not is_unrolled:
+            placement = replace(placement, storage=Storage.SHARED if dealt else Storage.LOCAL)
+        if running.axis in dealt and (team.form.tiles or not is_unrolled):
+            self.obstacle = Bound.CROSSES_LANES if team.form.tiles else Bound.CODE_SIZE
+        position = self.phase(var, placement)
+        axes = self.around[var] | axes_of(position)
+        self.path = self.after[var].then(self.tally.runs(running, placement, axes))
+        self.lengthen(var, self.path)
+        self.ask(running.operand, position)
+
     def phase_for(self, node: Node, var: Var, positions: Sequence[Position]) -> Placement | None:
         """The place of an array, unless it is to be inlined."""
         # A view of one array is never worth a place: reading its source costs no more.
@@ -233,6 +268,9 @@ class _Walk:
         demand = sum(self.tally.points(axes_of(position) - around) for position in positions)
         for_terms = self.sides_for_terms(node, alone)
         together = alone.dealt_out(team, self.facts.dimensions.get(var, {}), for_terms)
+        is_padded = any(dealt.slots > dealt.width for dealt in together.dealt.values())
+        if team.form.tiles and not terms_of(node) and (is_padded or family_of(node) is Family.VIEW):
+            return None  # a thread computes its own border, which is less than to wait for it
         is_in_the_way = any(set(for_terms) & {*team.sides_in(axes_of(at))} for at in positions)
         is_repeated = min(demand, alone.held) >= _REPEATED * together.held
         # An array of all pairs had better be computed once for its rows and once for its columns.
@@ -256,7 +294,7 @@ class _Walk:
     def sides_for_terms(self, node: Node, result: Placement) -> list[Side]:
         """Those that a reduction had better deal its terms along than its results."""
         team = self.mapping.team
-        if not team.sides or family_of(node) is not Family.REDUCTION:
+        if not team.sides or team.form.tiles or family_of(node) is not Family.REDUCTION:
             return []
         swept = self.mapping.swept[node.output].values()
         if pinned := [team.pinned[found] for found in swept if found in team.pinned]:
@@ -294,8 +332,8 @@ class _Walk:
                 self.obstacle = Bound.CROSSES_LANES
         if foreign:
             self.published.add(var)
-            self.tally.publishes(placement, var, self.sweep(placement, around), foreign)
-            self.after[var] = self.after[var].then(Path(barriers=1))
+            wait = self.tally.publishes(placement, var, self.sweep(placement, around), foreign)
+            self.after[var] = self.after[var].then(wait)
 
     def is_filled_in_a_loop(self, placement: Placement) -> bool:
         is_shared = placement.storage is Storage.SHARED

@@ -1,11 +1,12 @@
 """Works out the candidates of each version of a loop, and estimates their times."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.plan import TeamForm
+from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
@@ -18,6 +19,7 @@ from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
 from jaxfuse.planner.mapping.rank import Option
 from jaxfuse.planner.mapping.team_cost import may_gain_by_inner_loops
 from jaxfuse.planner.mapping.teams import Team
+from jaxfuse.planner.mapping.tiles import tilings
 from jaxfuse.planner.rewrite.rewriter import Version
 
 
@@ -41,11 +43,17 @@ class Search:
         loop, gpu = version.loop, self.gpu
         moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
         settled: set[Team] = set()
-        prices: dict[tuple[Axis, ...], list[float]] = {}  # of the teams, for each choice of lanes
+        prices: dict[
+            Hashable, list[float]
+        ] = {}  # for each choice of lanes: of grids, and of others
         for mapping in candidates(loop, facts, gpu, self.teams):
             if mapping.team.sides and not has_teams:
                 continue
-            tried = prices.setdefault(mapping.lanes, []) if mapping.team.sides else []
+            tried = (
+                prices.setdefault((mapping.lanes, mapping.team.form.is_grid), [])
+                if mapping.team.sides
+                else []
+            )
             if mapping.team in settled or self._is_far_behind(tried):
                 continue
             self.visits += sum(1 for _ in loop.operations())
@@ -54,7 +62,7 @@ class Search:
             if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
                 settled.add(mapping.team)
             found = []
-            for each in _with_more_problems(loop, phased, gpu):
+            for each in _in_all_forms(loop, phased, gpu):
                 estimate = kernel_time(loop, each, gpu)
                 estimate = replace(estimate, us=estimate.us + moved)
                 found.append(Option(version, facts, each, estimate, added_memory, moved, streaming))
@@ -67,15 +75,24 @@ class Search:
         return is_tried and min(prices) > limits.FAR_BEHIND * self.lowest_price
 
 
-def _with_more_problems(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:
+def _in_all_forms(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:
+    """A thread's work does not depend on how its team meets the blocks and the lanes."""
+    mapping = phased.mapping
+    for form in _forms(loop, phased, gpu) or [mapping.team.form]:
+        yield replace(phased, mapping=replace(mapping, team=replace(mapping.team, form=form)))
+
+
+def _forms(loop: LoopNode, phased: Phased, gpu: Gpu) -> list[TeamForm]:
     """A team can use each weight for several problems, if they all take the same steps."""
-    yield phased
-    mapping, team = phased.mapping, phased.mapping.team
+    work, team, lanes = phased.work, phased.mapping.team, extent_of(phased.mapping.lanes)
+    if team.form.tiles:
+        return list(tilings(team, work.path.reach / work.steps))
     has_while = any(each.control.predicate for each in loop.nest())
-    if not team.sides or not phased.work.common_words or has_while:
-        return
-    for problems in gpu.tuning.team_problems:
-        threads = extent_of(mapping.lanes) // problems * team.threads
-        if threads >= gpu.filling_blocks * gpu.small_block:
-            form = replace(team.form, problems=problems)
-            yield replace(phased, mapping=replace(mapping, team=replace(team, form=form)))
+    if not team.sides or not work.common_words or has_while:
+        return []
+    if team.form.is_grid:
+        fewest = ceil_div(lanes, gpu.multiprocessors // team.form.blocks)
+        return [replace(team.form, problems=min(fewest, gpu.tuning.grid_problems))]
+    filling = gpu.filling_blocks * gpu.small_block
+    more = (n for n in gpu.tuning.team_problems if lanes // n * team.threads >= filling)
+    return [replace(team.form, problems=n) for n in (1, *more)]

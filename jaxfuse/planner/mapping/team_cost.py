@@ -8,12 +8,13 @@ and the L1 cache are busy all the time.
 import math
 
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WORD, Gpu
-from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.residency import Residency
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.mapping.mapping import Estimate
 from jaxfuse.planner.mapping.phases import Phased
+from jaxfuse.planner.mapping.teams import Team
+from jaxfuse.planner.mapping.tiles import period_of
 from jaxfuse.planner.mapping.work import ThreadWork
 from jaxfuse.planner.refusal import Bound
 
@@ -29,19 +30,24 @@ def residency_of(phased: Phased, gpu: Gpu) -> Residency:
         streamed=math.ceil(work.streamed / work.steps),
         common_weights=work.common_words,
         own_weights=work.invariant_words - work.common_words,
-        published_bytes=work.published_bytes,
+        published_bytes=work.published_bytes + WORD * work.near_words * _block(team),
     )
 
 
 def may_gain_by_inner_loops(unrolled: Phased, gpu: Gpu) -> bool:
     """They load their operands on every step, so they only help where something does not fit."""
+    if unrolled.mapping.team.form.tiles:  # whose threads find their neighbours slot by slot
+        return unrolled.work.code_size > gpu.tuning.loop_code_budget
     is_long = unrolled.work.code_size > gpu.tuning.loop_code_budget / 2
     return is_long or unrolled.obstacle is not None or residency_of(unrolled, gpu).spilled > 0
 
 
 def team_time(phased: Phased, gpu: Gpu) -> Estimate:
     work, fit = phased.work, residency_of(phased, gpu)
-    if fit.fewest_teams * fit.form.problems * work.most_published_bytes > gpu.shared_bytes:
+    if fit.form.is_grid and (fit.blocks > gpu.multiprocessors or not _is_cut(phased.mapping.team)):
+        return Estimate(math.inf, Bound.RESIDENCY)
+    published = work.most_published_bytes + WORD * work.most_near_words * fit.block
+    if fit.fewest_teams * fit.form.problems * published > gpu.shared_bytes:
         return Estimate(math.inf, Bound.SHARED_MEMORY)
     waves, warps = ceil_div(fit.busiest, fit.resident_blocks), fit.busiest * fit.block // WARP
     issue = _issue_us(work, fit) * ceil_div(warps, gpu.warp_schedulers)
@@ -52,7 +58,31 @@ def team_time(phased: Phased, gpu: Gpu) -> Estimate:
     }
     us = _overlapped(times[Bound.LATENCY], times[Bound.THROUGHPUT], gpu) + times[Bound.SPILLS]
     wasted = work.wasted_words * WORD * fit.problems * fit.threads / WARP
-    return Estimate(us + gpu.memory_us(wasted), max(times, key=times.__getitem__))
+    us += gpu.memory_us(wasted) + _between_blocks(phased, fit)
+    return Estimate(us, max(times, key=times.__getitem__))
+
+
+def _is_cut(team: Team) -> bool:
+    """Whether it has been given tiles that a block can hold, if it needs any."""
+    return not team.form.tiles or any(tile.ghosts for tile in team.form.tiles)
+
+
+def _block(team: Team) -> int:
+    return team.form.threads_in_block(team.threads)
+
+
+def _between_blocks(phased: Phased, fit: Residency) -> float:
+    """What the blocks of a grid send each other, and the refreshes of their ghosts."""
+    work, team, gpu = phased.work, phased.mapping.team, fit.gpu
+    if not team.form.is_grid:
+        return 0
+    us = gpu.launch_us + fit.problems * work.crossing_bytes / gpu.l2_bytes_per_us
+    if team.form.tiles and work.path.reach:
+        ghosts = fit.block - math.prod(tile.owned for tile in team.form.tiles)
+        moved = 2 * WORD * fit.state * ghosts * fit.blocks / gpu.l2_bytes_per_us
+        refreshes = work.steps / period_of(team, work.path.reach / work.steps)
+        us += refreshes * (gpu.grid_exchange_us + moved)
+    return us
 
 
 def _overlapped(a: float, b: float, gpu: Gpu) -> float:
@@ -62,7 +92,7 @@ def _overlapped(a: float, b: float, gpu: Gpu) -> float:
 def _latency(work: ThreadWork, fit: Residency) -> float:
     """Of one wave."""
     gpu, instructions = fit.gpu, _instructions(work, fit)
-    us = work.path.us(gpu, Scope.of(fit.threads, fit.form.blocks))
+    us = work.path.us(gpu, fit.form.scope(fit.threads))
     us += work.accesses * gpu.inner_access_us
     if instructions / work.steps > gpu.cached_instructions:
         us += instructions * gpu.team_fetch_us

@@ -1,51 +1,38 @@
 """Proposes the teams that are worth working out for a loop: a few sizes around a first guess."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import islice
 
 from jaxfuse.ir.gpu import LARGEST_BLOCK, MOST_REGISTERS, VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
-from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
-from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.mapping import problem as sizing
+from jaxfuse.planner.mapping.problem import Problem, is_stencil, problem_of
 from jaxfuse.planner.mapping.teams import Side, Team, grid, stretch
-from jaxfuse.planner.rules import MOVES, Family, family_of
-from jaxfuse.planner.rules.indexing import UPDATES
-from jaxfuse.planner.rules.reductions import terms_of
+from jaxfuse.planner.mapping.tiles import tiled_teams
 
-LONG = 8  # elements of a dimension, from which a team may pay
 _FEWEST_POINTS = 2  # of the largest domain, for each thread
 _HELD_WORDS = 128  # of weights and state that a thread is first guessed to hold
+_STASHED_WORDS = 320  # and that it can, with its part of the shared memory
 _LEANING = 2 / 3  # of the guess, around which sizes are tried: smaller teams repeat less work
 _CLUSTER_POINTS = 8  # for each thread, below which a cluster would mostly wait at its barriers
+_GRID_POINTS = 4096  # of the largest domain, from which a grid may pay
 _FEWEST_BLOCKS = 4  # of a cluster that one block could stand in for: two only pay for the barriers
 _ROOMY_BLOCK = 256  # threads, the most that can have all the registers that a thread may
-
-
-@dataclass(frozen=True)
-class _Problem:
-    """What one lane of a loop is made of."""
-
-    state: Sequence[Dimension]  # the long dimensions of its largest carry, in order
-    longest: int  # dimension of any array
-    points: int  # of the largest domain, with the terms of a reduction
-    carried: int  # words
-    weights: int  # words, of its products
-    has_products: bool  # or other reductions with many results
 
 
 def teams_for(
     loop: LoopNode, facts: Facts, lanes: Collection[Dimension], extents: Sequence[int], gpu: Gpu
 ) -> list[Team]:
     """`lanes` are the classes that belong to no one problem, and `extents` those of its axes."""
-    problem = _problem(loop, facts, lanes, extents)
-    if problem.longest < LONG:
+    problem = problem_of(loop, facts, lanes, extents)
+    if problem.longest < sizing.LONG:
         return []
     words = problem.carried + problem.weights
     filling = min(gpu.multiprocessors * gpu.busy_threads / math.prod(extents), _ROOMY_BLOCK)
@@ -64,64 +51,39 @@ def teams_for(
     ]
     shapes = {(*shape, b): None for n, b in forms for shape in _shapes(problem, n, b)}
     affordable = max(limits.TEAM_VISITS // max(sum(1 for _ in loop.operations()), 1), 2)
-    return [_team(problem, *shape) for shape in list(shapes)[:affordable]]
+    usual = [_team(problem, *shape) for shape in list(shapes)[:affordable]]
+    return [*islice(_grids(problem, math.prod(extents), gpu), affordable), *usual]
 
 
-def _idle_cluster(problem: _Problem, problems: int, gpu: Gpu) -> int:
+def _grids(problem: Problem, problems: int, gpu: Gpu) -> Iterator[Team]:
+    """Teams of many blocks. Those of all problems must be on the GPU at once."""
+    if problem.points >= _GRID_POINTS:
+        yield from tiled_teams(problem, gpu.multiprocessors // problems)
+    if problem.weights * WORD > gpu.shared_bytes:  # each block keeps a part, for several problems
+        fewest = power_above(problem.weights / (_ROOMY_BLOCK * _STASHED_WORDS))
+        sizes = [(blocks, _ROOMY_BLOCK) for blocks in (2 * fewest, fewest, 4 * fewest, 8 * fewest)]
+    else:
+        most = power_below(min(gpu.multiprocessors / problems, problem.points / _GRID_POINTS * 8))
+        sizes = [(most, _ROOMY_BLOCK), (most, 2 * _ROOMY_BLOCK), (most // 4, _ROOMY_BLOCK)]
+    for blocks, threads in sizes:
+        if 1 < blocks <= gpu.multiprocessors and problem.points >= _GRID_POINTS:
+            for major, minor in islice(_shapes(problem, blocks * threads, blocks), 1):
+                yield replace(
+                    _team(problem, major, minor, blocks), form=TeamForm(blocks, is_grid=True)
+                )
+
+
+def _idle_cluster(problem: Problem, problems: int, gpu: Gpu) -> int:
     """The most blocks that each problem could have, of multiprocessors with nothing else to do."""
     worth = problem.points // (_ROOMY_BLOCK * _CLUSTER_POINTS)
     return power_below(min(gpu.multiprocessors // problems, gpu.largest_cluster, worth))
 
 
-def _problem(
-    loop: LoopNode, facts: Facts, lanes: Collection[Dimension], extents: Sequence[int]
-) -> _Problem:
-    def own(var: Var) -> list[Dimension]:
-        """A dimension that no state flows along is taken for a lane if it is as long as one."""
-        classes = facts.dimensions.get(var, {})
-        missing = Counter(extents) - Counter(d.extent for d in classes.values() if d in lanes)
-        found = []
-        for d, extent in enumerate(var.shape):
-            if d not in classes and missing[extent]:
-                missing[extent] -= 1
-            elif classes.get(d) not in lanes:
-                found.append(classes.get(d) or Dimension(extent))
-        return found
-
-    def size(var: Var) -> int:
-        return math.prod(found.extent for found in own(var))
-
-    def words(var: Var) -> int:
-        return size(var) * ceil_div(var.dtype.itemsize, WORD)
-
-    nodes = list(loop.operations())
-    rewritten = [c.current for each in loop.nest() for c in each.carries if c not in facts.slices]
-    computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
-    products = [node for node in nodes if terms_of(node) >= LONG and size(node.output) > 1]
-    weights = {var for node in products for var in node.inputs if var in loop.inputs}
-    # A vector that is only added to, such as the gradient of a bias, follows the other state.
-    totals = {total.current for total in totals_in(loop)}
-    following = {var for var in totals if sum(d.extent >= LONG for d in own(var)) < 2}
-    widest = max(
-        rewritten,
-        key=lambda var: (var not in following and size(var) >= LONG, size(var)),
-        default=None,
-    )
-    return _Problem(
-        state=[found for found in own(widest) if found.extent >= LONG] if widest else [],
-        longest=max((d.extent for var in (*rewritten, *computed) for d in own(var)), default=1),
-        points=max((size(n.output) * max(terms_of(n), 1) for n in nodes), default=1),
-        carried=sum(map(words, rewritten)),
-        weights=sum(map(words, weights)),
-        has_products=bool(products),
-    )
-
-
-def _shapes(problem: _Problem, threads: int, blocks: int) -> Iterator[tuple[int, int]]:
+def _shapes(problem: Problem, threads: int, blocks: int) -> Iterator[tuple[int, int]]:
     """Grids of about so many threads, as (major, minor)."""
     if len(problem.state) > 1:
         height, width = (found.extent for found in _matrix(problem))
-        square = power_above(math.sqrt(threads * width / height / 2))
+        square = min(power_above(math.sqrt(threads * width / height / 2)), WARP)
         minors = [(height, minor) for minor in (square, square // 2, 2 * square) if minor <= width]
     else:
         # The minor side takes the threads for which the major one has no elements.
@@ -139,17 +101,17 @@ def _trimmed(major: int, minor: int, extent: int) -> int:
     return ceil_div(ceil_div(extent, ceil_div(extent, major)), within) * within
 
 
-def _matrix(problem: _Problem) -> list[Dimension]:
+def _matrix(problem: Problem) -> list[Dimension]:
     longest = sorted(range(len(problem.state)), key=lambda d: -problem.state[d].extent)[:2]
     return [problem.state[d] for d in sorted(longest)]
 
 
-def _team(problem: _Problem, major: int, minor: int, blocks: int) -> Team:
+def _team(problem: Problem, major: int, minor: int, blocks: int) -> Team:
     leading = _matrix(problem)[-2 if minor > 1 and len(problem.state) > 1 else -1 :]
     sides, pinned = [], {}
     for n, (warps, within) in enumerate(grid(major, minor)[: 1 + (minor > 1)]):
         threads, found = warps.extent * within.extent, leading[n] if n < len(leading) else None
-        if found and _is_stencil(found):
+        if found and is_stencil(found):
             sides.append(Side(warps, within, ceil_div(found.extent, threads), is_blocked=True))
         else:
             # With one width for all, a concatenation's pieces are dealt out as the whole is.
@@ -158,9 +120,3 @@ def _team(problem: _Problem, major: int, minor: int, blocks: int) -> Team:
         if found and len(set(problem.state)) > 1:
             pinned[found] = sides[-1]
     return Team(tuple(sides), pinned, TeamForm(blocks))
-
-
-def _is_stencil(found: Dimension) -> bool:
-    cause = found.exchanged_by
-    moves = cause is not None and (family_of(cause) is Family.VIEW or cause.kind in UPDATES)
-    return moves and not any(node.kind == "dot_general" for node in found.reduced_by)

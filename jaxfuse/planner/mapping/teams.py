@@ -9,10 +9,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import combinations
 
 import numpy as np
 
-from jaxfuse.ir.affine import ZERO, Affine, Axis, along, flatten
+from jaxfuse.ir.affine import ZERO, Affine, Axis, along, distance_around, flatten
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import TeamForm
@@ -22,6 +23,7 @@ from jaxfuse.planner.analyse.axes import Dimension
 
 SHORTEST_DEALT = 5  # a dimension such as the 3 coordinates of a point stays whole in each thread
 _PARTIAL_SUMS, _PARTIAL_TERMS = 4, 12  # the most, and the fewest in each
+_MISFIT = 3  # doublings by which a dimension may differ from a side of a tile
 _PADDING = 1.2  # times its slots that a thread may take, for wider accesses
 
 
@@ -92,6 +94,17 @@ class Cyclic:
         )
         return thread, (cycle * self.width + within).recombined()
 
+    def steps_to(self, element: Affine) -> int | None:
+        """How far an element is from a thread's own, if that is the same for all of a stencil."""
+        wraps = 1 if self.extent % self.width == 0 else self.width
+        if element.is_constant:  # of a boundary, which only the threads beside it need
+            return wraps
+        own = self.side.index * self.width
+        slots = (along(axis) for axis in element.axes - self.axes if axis.extent == self.width)
+        gaps = (distance_around(own + slot, element, self.extent) for slot in (*slots, ZERO))
+        found = next((abs(gap) for gap in gaps if gap is not None), None)
+        return max(found, wraps) if found and abs(element.offset) > found else found
+
     def own_slot(self, element: Affine) -> Affine | None:
         return _own_slot(self, element) if self.side.axes[-1] in element.terms else None
 
@@ -106,7 +119,8 @@ def _own_slot(dealt: Cyclic, element: Affine) -> Affine | None:
 class Team:
     """The threads of one problem. With no sides it is one thread."""
 
-    sides: tuple[Side, ...] = ()  # the major one, and a minor one that lies within a warp
+    # The major one, and a minor one that lies within a warp. Tiles have up to three of any length.
+    sides: tuple[Side, ...] = ()
     # The dimensions of a matrix in the state. They keep their sides wherever they occur, since to
     # deal a matrix out anew costs far more than to deal out the vectors around it.
     pinned: Mapping[Dimension, Side] = field(default_factory=dict)
@@ -122,7 +136,7 @@ class Team:
 
     @property
     def scope(self) -> Scope:
-        return Scope.of(self.threads, self.form.blocks)
+        return self.form.scope(self.threads)
 
     @property
     def is_blocked(self) -> bool:
@@ -140,11 +154,32 @@ class Team:
             if (side := self.pinned.get(found)) in free:
                 chosen[d] = side
                 free.remove(side)
+        if self.form.tiles:
+            left = {d: x.extent for d, x in dims.items() if d not in chosen}
+            chosen |= _in_order(left, free)
+            return {d: chosen[d].dealt(dims[d].extent) for d in sorted(chosen)}
         # Of two that are as long, the later goes to the last side, whose threads are neighbours.
         rest = [d for d in dims if d not in chosen and dims[d].extent >= SHORTEST_DEALT]
         rest.sort(key=lambda d: (-dims[d].extent, d if len(free) > 1 else -d))
         chosen.update(zip(rest, free, strict=False))
         return {d: side.dealt(dims[d].extent) for d, side in chosen.items()}
+
+
+def _in_order(extents: Mapping[int, int], sides: Sequence[Side]) -> dict[int, Side]:
+    """In tiles, a slice of a field goes as the field does: to the sides that are about as long."""
+
+    def misfit(pair: tuple[int, Side]) -> float:
+        d, side = pair
+        return abs(math.log2(extents[d] / (side.threads * side.widest)))
+
+    long = [d for d, extent in extents.items() if extent >= SHORTEST_DEALT]
+    ways = (
+        list(zip(dims, some, strict=True))
+        for count in range(len(sides) + 1)
+        for dims in combinations(long, count)
+        for some in reversed(list(combinations(sides, count)))
+    )
+    return dict(min(ways, key=lambda way: sum(misfit(pair) - _MISFIT for pair in way)))
 
 
 def partial_sums(terms: int) -> int:

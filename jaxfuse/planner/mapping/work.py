@@ -16,7 +16,7 @@ from jaxfuse.ir.dtypes import F64
 from jaxfuse.ir.gpu import H100, VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.hierarchy import Scope, Storage
 from jaxfuse.ir.ops import OPS
-from jaxfuse.ir.powers import power_below
+from jaxfuse.ir.powers import ceil_div, power_below
 from jaxfuse.ir.values import (
     WHILE_STEPS,
     Apply,
@@ -33,10 +33,12 @@ from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement
 from jaxfuse.planner.mapping.teams import padded
 from jaxfuse.planner.rules import RULES, family_of
+from jaxfuse.planner.rules.running import RUNNING, Running
 
 INNER_WHILE_STEPS = 4
 _PICK = 2  # instructions for each register that a computed index could mean
 _LITERAL_NODES = 8
+_GRID_ROUNDS = 13  # of shuffles, over the three levels
 _SECTOR_WORDS, _LINE_WORDS = 8, 32
 
 
@@ -47,6 +49,8 @@ class Path(NamedTuple):
     shuffles: float = 0
     barriers: float = 0
     misses: float = 0  # loads from device memory, at places that the step itself has computed
+    crossings: float = 0  # exchanges between the blocks of a grid
+    reach: float = 0  # cells across which a tile's threads have read each other
 
     def then(self, other: "Path", times: float = 1) -> "Path":
         return Path(*(a + times * b for a, b in zip(self, other, strict=True)))
@@ -60,6 +64,7 @@ class Path(NamedTuple):
         wider = gpu.cluster_barrier_us if team is Scope.CLUSTER else gpu.block_barrier_us
         barrier = gpu.warp_barrier_us if team is Scope.WARP else wider
         waits = self.shuffles * gpu.shuffle_us + self.barriers * barrier
+        waits += self.crossings * gpu.grid_exchange_us
         return self.instructions * gpu.dependent_us + waits + self.misses * gpu.lookup_us
 
 
@@ -76,6 +81,9 @@ class ThreadWork:
     local_traffic: float = 0  # bytes
     shuffles: float = 0
     shared_words: float = 0  # that are written to shared memory or read from it
+    crossing_bytes: float = 0  # that its team writes to the L2 cache, or reads there
+    near_words: int = 0  # of its patch, that it publishes in a tile
+    most_near_words: int = 0
     cache_cycles: float = 0  # for which the accesses of its whole warp keep the L1 cache busy
     strided_lines: float = (
         0  # that the warp's `xs` and `ys` touch on top, for not lying side by side
@@ -141,6 +149,8 @@ class Tally:
         sides = [dealt.side for dealt in terms.dealt.values()]
         rounds = sum(int(math.log2(side.within.extent)) for side in sides)
         warps = math.prod(side.warps.extent for side in sides)
+        if warps > 1 and self._team.scope is Scope.GRID:
+            return self._across_grid(around)
         self._add(around, 2 * rounds, 2 * rounds)
         self._work.shuffles += rounds * self.points(around)
         if warps == 1:
@@ -152,6 +162,42 @@ class Tally:
         each = _padded_bytes((results // self._copies(around), warps), dtype) + WIDEST_ACCESS
         self._work.most_published_bytes += self._copies(around) * each
         return Path(rounds + math.log2(warps), rounds, barriers=1)
+
+    def _across_grid(self, around: frozenset[Axis]) -> Path:
+        """Totals meet in a warp, then in a block, and then in global memory."""
+        kept, blocks = extent_of(around.intersection(self._team.axes)), self._team.form.blocks
+        loads = ceil_div(blocks * kept, WARP)
+        self._add(around, 2 * _GRID_ROUNDS + 4 * loads, 2 * _GRID_ROUNDS + 3 * loads)
+        self._work.shuffles += (_GRID_ROUNDS + loads) * self.points(around)
+        totals = self._copies(around) * kept * WARP * F64.itemsize
+        self._work.published_bytes += totals // 4
+        self._work.most_published_bytes += totals
+        return Path(_GRID_ROUNDS, _GRID_ROUNDS, barriers=1, crossings=1)
+
+    def runs(self, running: Running, placement: Placement, axes: frozenset[Axis]) -> Path:
+        """A thread combines its own terms. In each cycle it gets the total of those before it."""
+        cost, dealt = OPS[RUNNING[running.node.kind]].cost, placement.dealt.get(running.axis)
+        if dealt is None:
+            self._add(axes, cost, cost)
+            return Path(cost * running.length)
+        warps, stretches = dealt.side.warps.extent, self._copies(axes) / dealt.width
+        rounds = math.log2(dealt.side.threads)
+        each = 2 * cost + ((3 + 2 * cost) * rounds + 8 * (warps > 1)) / dealt.width
+        self._add(axes, each, each)
+        if warps > 1 and self._team.scope is Scope.GRID:
+            cycles = Axis(math.ceil(stretches))
+            return self._across_grid(axes.intersection(self._steps) | {cycles}).then(
+                Path(cost * dealt.slots)
+            )
+        self._work.shuffles += 2 * rounds * self.points(axes) / dealt.width
+        if warps > 1:
+            totals = 2 * _padded_bytes(
+                (WARP // dealt.side.within.extent, warps), running.accumulator
+            )
+            self._work.published_bytes += math.ceil(stretches) * totals
+            self._work.most_published_bytes += math.ceil(stretches) * totals
+        serial = dealt.width + rounds + dealt.slots / dealt.width
+        return Path(cost * serial, rounds, barriers=warps > 1)
 
     def holds(self, placement: Placement, var: Var, across: frozenset[Axis] | None = None) -> None:
         """A carry is held `across` the steps of its loop."""
@@ -165,20 +211,68 @@ class Tally:
             work.phase_words = max(work.phase_words, count * _words(var))
 
     def publishes(
-        self, placement: Placement, var: Var, own: Position, foreign: Iterable[Position]
-    ) -> None:
+        self, placement: Placement, var: Var, own: Position, foreign: Sequence[Position]
+    ) -> Path:
         """The threads write their `own` elements, and read those of others."""
-        around, work = self._around.get(var, frozenset()), self._work
+        work = self._work
+        if self._team.form.tiles:
+            return self._in_tiles(placement, var, foreign)
+        self._shares(placement, var, (own, *foreign))
+        if self._team.scope is Scope.GRID:
+            return self._crosses(placement, var, foreign)
         work.published_bytes += (whole := _padded_bytes(placement.own(var.shape), var.dtype))
         work.most_published_bytes += whole + WIDEST_ACCESS
         if self._team.is_blocked:
             threads = [dealt.side.threads for dealt in placement.dealt.values()]
             by_slot = _padded_bytes(threads, var.dtype) + WIDEST_ACCESS
             work.most_published_bytes += placement.held * by_slot
+        return Path(barriers=1)
+
+    def _crosses(self, placement: Placement, var: Var, foreign: Sequence[Position]) -> Path:
+        """An array goes through the L2 cache. No block need read more than all of it."""
+        around, team = self._around.get(var, frozenset()), self._team
+        nbytes = math.prod(placement.own(var.shape)) * var.dtype.itemsize
+        each = (_SECTOR_WORDS * WORD if computed_in(at) else var.dtype.itemsize for at in foreign)
+        read = team.threads * sum(
+            self.points(axes_of(at) - around) * n for at, n in zip(foreign, each)
+        )
+        self._work.crossing_bytes += self.points(around) * (
+            nbytes + min(read, team.form.blocks * nbytes)
+        )
+        if nbytes > H100.tuning.mirrored_bytes:
+            self._work.cache_cycles += sum(self.points(axes_of(at) | around) for at in foreign)
+        return Path(barriers=1, crossings=1)
+
+    def _in_tiles(self, placement: Placement, var: Var, foreign: Sequence[Position]) -> Path:
+        """A thread reads the border of its patch from its neighbours, and all else from afar."""
+        around, work, far = self._around.get(var, frozenset()), self._work, list[Position]()
+        reads, reach = 0.0, 0
+        for position in foreign:
+            steps = [dealt.steps_to(position[d]) for d, dealt in placement.dealt.items()]
+            if None in steps:
+                far.append(position)
+                continue
+            pairs = zip(steps, placement.dealt.values(), strict=True)
+            inside = math.prod(max(1 - (n or 0) / dealt.width, 0) for n, dealt in pairs)
+            reads += (1 - inside) * self._copies(axes_of(position))
+            reach = max(reach, *filter(None, steps), 0)
+        written = min(math.ceil(reads), placement.held)
+        self._add(around, ACCESS_SIZE * (reads + written), reads + written)
+        work.cache_cycles += (reads + written) * _words(var) * self.points(around) / 2
+        work.near_words += written * _words(var)
+        work.most_near_words += placement.held * _words(var)
+        if not far:
+            return Path(barriers=1, reach=reach)
+        for position in far:
+            self._add(axes_of(position) | around, ACCESS_SIZE, 1)
+        return self._crosses(placement, var, far).then(Path(reach=reach))
+
+    def _shares(self, placement: Placement, var: Var, positions: Iterable[Position]) -> None:
+        around = self._around.get(var, frozenset())
         # Of a stretch of neighbouring elements, only those at its ends are read by others.
         stretches = (x.width for x in placement.dealt.values() if x.side.is_blocked)
         ends = 1 / max(stretches, default=1)
-        for position in (own, *foreign):
+        for position in positions:
             share = 1 if computed_in(position) else ends
             axes, (*_, last) = axes_of(position) | around, placement.own(position)
             slots = (atom for atom, c in last.terms.items() if c == 1)
@@ -227,7 +321,7 @@ class Tally:
                 )
                 is_common &= axes.isdisjoint(self._lanes)
         fixed, kept = min(fixed, held), min(kept, held)
-        if _is_literal(var):
+        if is_literal(var):
             self._work.code_size += fixed
             return
         self._add(frozenset(), ACCESS_SIZE * fixed, fixed)
@@ -329,7 +423,7 @@ def _words(var: Var) -> int:
     return max(var.dtype.itemsize // WORD, 1)
 
 
-def _is_literal(var: Var) -> bool:
+def is_literal(var: Var) -> bool:
     """Whether it is cheaply made from nothing, like a mask, so the compiler knows its values."""
     nodes = list(
         islice(producers([var], lambda node: node.inputs, lambda _: False), _LITERAL_NODES + 1)

@@ -5,6 +5,7 @@ XLA would copy the predicate of such a branch to the host on every call, and wai
 
 import numpy as np
 
+from jaxfuse.ir.affine import Position
 from jaxfuse.ir.values import Apply, Const, Value, postorder
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Var, producers
@@ -13,9 +14,9 @@ from jaxfuse.planner.rules.evaluator import Evaluator, Misfit
 from jaxfuse.planner.rules.reductions import terms_of
 
 
-def value_of(scalar: Var) -> np.generic | None:
+def value_of(array: Var, position: Position = ()) -> np.generic | None:
     """None if it needs an input, or too much work."""
-    for node in producers([scalar], lambda node: node.inputs, _is_unknown):
+    for node in producers([array], lambda node: node.inputs, _is_unknown):
         is_users_op = "op" in node.params
         if (
             is_users_op
@@ -25,7 +26,7 @@ def value_of(scalar: Var) -> np.generic | None:
             return None
     evaluator = Evaluator(_is_unknown, limits.FOLDED_VALUES)
     try:
-        return _computed(evaluator.value(scalar, ()))
+        return _computed(evaluator.value(array, position))
     except Misfit:
         return None
 

@@ -63,6 +63,8 @@ def objection_outside_loops(node: Node) -> Refusal | None:
     """Why XLA does it better, unless that would cost a loop its kernel."""
     if node.kind in MATRIX_PRODUCTS:
         return refusal(Cause.LIBRARY_CALL)
+    if family_of(node) is Family.RUNNING:
+        return refusal(Cause.NO_KERNEL_FORM)
     if node.refusal is None and node.kind in UPDATES and not _fills_a_constant(node):
         return refusal(Cause.UPDATED_IN_PLACE)
     return None

@@ -1,6 +1,14 @@
 """What each element of each kind of operation is made of. Importing a module adds its rules."""
 
-from jaxfuse.planner.rules import arithmetic, indexing, random, reductions, total_order, views
+from jaxfuse.planner.rules import (
+    arithmetic,
+    indexing,
+    random,
+    reductions,
+    running,
+    total_order,
+    views,
+)
 from jaxfuse.planner.rules.table import MOVES, RULES, Family, family_of
 
 __all__ = [
@@ -12,6 +20,7 @@ __all__ = [
     "indexing",
     "random",
     "reductions",
+    "running",
     "total_order",
     "views",
 ]

@@ -52,7 +52,8 @@ _PARAMETERS = {
     "round": understands(rounding_method=lambda method: method in range(len(_ROUNDING))),
     "jaxfuse_elementwise": understands("op reference"),
 }
-_HELPERS = {"select", "threefry", "reduce_precision", *_ROUNDING}  # which other rules expand into
+# The ops that only other rules expand into.
+_HELPERS = {"select", "threefry", "reduce_precision", "logaddexp", *_ROUNDING}
 for _kind in {*OPS, "add_any", *_PARAMETERS} - _HELPERS:
     _params = _PARAMETERS.get(_kind, understands(accuracy=is_none))
     rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_tabled)

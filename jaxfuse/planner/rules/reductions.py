@@ -117,7 +117,7 @@ class Reduction:
 
     def monoid(self, values: Values) -> Monoid:
         name = "max" if self.finds_index else _OPS[self.node.kind]
-        return _monoid(values, name, self.accumulator)
+        return monoid_of(values, name, self.accumulator)
 
     def term(self, values: Values, elements: Sequence[Value], term: Position) -> Value:
         if not self.finds_index:
@@ -153,9 +153,9 @@ class Reduction:
         if self.has_one_pass:
             total = yield from combined(self.monoid(values), partial(self.term, values))
             return self.finish(values, total)
-        extreme = _monoid(values, _OPS[self.node.kind], self.operand.dtype)
+        extreme = monoid_of(values, _OPS[self.node.kind], self.operand.dtype)
         best = yield from combined(extreme, lambda elements, _: elements[0])
-        earliest = _monoid(values, "min", I64)
+        earliest = monoid_of(values, "min", I64)
 
         def index_if_best(elements: Sequence[Value], term: Position) -> Value:
             (x,) = elements
@@ -198,16 +198,16 @@ def terms_of(node: Node) -> int:
     return Reduction(node).length if family_of(node) is Family.REDUCTION else 0
 
 
-def _monoid(values: Values, name: str, dtype: np.dtype) -> Monoid:
+def monoid_of(values: Values, name: str, dtype: np.dtype) -> Monoid:
     identity: object
-    if name in ("max", "min"):
+    if name in ("max", "min", "logaddexp"):
         if dtypes.kind(dtype) == "float":
             lowest, highest = -np.inf, np.inf
         elif dtype == BOOL:
             lowest, highest = False, True
         else:
             lowest, highest = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
-        identity = np.array(lowest if name == "max" else highest, dtype)
+        identity = np.array(highest if name == "min" else lowest, dtype)
     else:
         identity = {"mul": 1, "and": -1}.get(name, 0)
     return Monoid(OPS[name], values.const(identity, dtype))

@@ -30,6 +30,7 @@ class Family(Enum):
     VIEW = auto()  # moves elements
     INDEXING = auto()  # moves elements to or from places that only the kernel knows
     REDUCTION = auto()
+    RUNNING = auto()  # combines each element with all before it, as `cumsum` does
 
 
 MOVES = (Family.RESHAPE, Family.VIEW, Family.INDEXING)  # the families that compute nothing

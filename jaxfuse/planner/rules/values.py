@@ -22,6 +22,7 @@ from jaxfuse.ir.values import (
     Moment,
     Monoid,
     NonNegative,
+    Prefix,
     Reduce,
     Value,
     axes_of,
@@ -91,6 +92,10 @@ class Values:
         axes = operand.axes - over
         made = (monoid, operand, over)
         return self._once(made, lambda: Reduce(operand.dtype, axes, monoid, operand, over))
+
+    def prefix(self, monoid: Monoid, operand: Value, over: frozenset[Axis], reverse: bool) -> Value:
+        made = (monoid, operand, over, reverse)
+        return self._once(made, lambda: Prefix(operand.dtype, operand.axes | over, *made))
 
     def in_pairs(self, monoid: Monoid, terms: Sequence[Value]) -> Value:
         """Some terms combined as a tree, whose branches overlap."""

@@ -7,6 +7,7 @@ when it is ours to take and every other reader has finished.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import Buffer, Partial, steps_in
 from jaxfuse.planner.graph import kinds
@@ -102,6 +103,8 @@ def _is_safe(plan: Plan, source: Buffer, target: Buffer) -> bool:
         return False
     if any(load.buffer is target for load in plan.loads):
         return False
+    if plan.scope is Scope.GRID and any(steps_in(store.axes) for store in stores):
+        return False  # that barrier would cost more than the memory is worth
     in_one_loop = len({steps_in(x.axes) for x in stores} | {steps_in(x.axes) for x in loads}) == 1
     written = {(store.offset, store.guards) for store in stores}
     return in_one_loop and all((load.offset, load.guards) in written for load in loads)

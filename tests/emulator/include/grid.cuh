@@ -13,6 +13,9 @@ struct GridBarrier {
     emulator::grid_barrier(Blocks, arrivals, expected += Blocks);
   }
 
+  void done_reading() {}
+  __attribute__((always_inline)) void wait_for_readers() { sync(); }
+
  private:
   unsigned* arrivals;
   unsigned expected = 0;

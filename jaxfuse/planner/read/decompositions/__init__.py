@@ -11,7 +11,7 @@ from functools import partial
 from typing import cast
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import BOOL, F32, F64
@@ -28,6 +28,7 @@ from jaxfuse.planner.read.decompositions import (
 )
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import Understood, is_none, understands
+from jaxfuse.planner.rules.running import RUNNING, Running
 
 Decomposition = Callable[..., Sequence[Array]]
 
@@ -83,10 +84,9 @@ FACTORIZATIONS = {
         is_iterative=True,
     ),
 }
-_RUNNING = {"cumsum": lax.add, "cumprod": lax.mul, "cummax": lax.max, "cummin": lax.min}
 _PARAMETERS = {
     **{kind: factorization.params for kind, factorization in FACTORIZATIONS.items()},
-    **dict.fromkeys(_RUNNING, understands("axis reverse")),
+    **dict.fromkeys(RUNNING, understands("axis reverse")),
     "sort": understands("dimension is_stable num_keys"),
     "top_k": understands("k axis is_stable"),
     CONVOLUTION: understands(
@@ -111,9 +111,9 @@ def decomposition_of(node: Node) -> Decomposition | Refusal | None:
         is_small = convolution.pieces_of(node) <= limits.CONVOLUTION_TAPS
         is_plain = node.output.dtype != BOOL and not node.is_sharded
         return partial(convolution.convolve, node) if is_small and is_plain else None
-    if node.kind in _RUNNING:
-        running = partial(sequences.running, _RUNNING[node.kind], params["axis"], params["reverse"])
-        return _too_long(shape[params["axis"]], limits.RUNNING_TERMS) or running
+    if node.kind in RUNNING:  # a long one has a rule
+        is_short = Running(node).length <= limits.SHORT_SEQUENCE
+        return partial(sequences.running, Running(node)) if is_short else None
     if node.kind == "sort":
         if any(key.dtype.kind == "c" for key in node.inputs[: params["num_keys"]]):
             return None

@@ -1,33 +1,23 @@
-"""Sorts and running results: short ones an element at a time, and longer ones as loops."""
+"""Sorts, and running results that are short enough to take an element at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfuse.ir.dtypes import is_narrow
 from jaxfuse.planner import limits
+from jaxfuse.planner.rules.running import RUNNING, Running
 
 
-def running(combine: Callable[..., Array], axis: int, reverse: bool, x: Array) -> list[Array]:
-    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4:
-        # XLA's tree rounds a few times. Term by term, a bfloat16 sum of ones would stop at 256.
-        return [y.astype(x.dtype) for y in running(combine, axis, reverse, x.astype(jnp.float32))]
-    if x.shape[axis] > limits.SHORT_SEQUENCE:
-        return [_scanned(combine, axis, reverse, x)]
-    order = -1 if reverse else 1
-    return [jnp.stack(list(accumulate(jnp.unstack(x, axis=axis)[::order], combine))[::order], axis)]
-
-
-def _scanned(combine: Callable[..., Array], axis: int, reverse: bool, x: Array) -> Array:
-    def step(total: Array, term: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = lax.select(term[0], term[1], combine(total, term[1]))
-        return total, total
-
-    terms = jnp.moveaxis(x, axis, 0)
-    is_first = lax.iota(jnp.int32, len(terms)) == (len(terms) - 1) * reverse
-    return jnp.moveaxis(lax.scan(step, terms[0], (is_first, terms), reverse=reverse)[1], 0, axis)
+def running(found: Running, x: Array) -> list[Array]:
+    name, order = RUNNING[found.node.kind], -1 if found.reverse else 1
+    combine = jnp.logaddexp if name == "logaddexp" else getattr(lax, name)
+    terms = jnp.unstack(x.astype(found.accumulator) if is_narrow(x.dtype) else x, axis=found.axis)
+    results = jnp.stack(list(accumulate(terms[::order], combine))[::order], found.axis)
+    return [results.astype(x.dtype) if is_narrow(x.dtype) else results]
 
 
 def sort(axis: int, keys: int, *operands: Array) -> list[Array]:

@@ -1,0 +1,217 @@
+"""Finds what the threads of a tile can read within their own block, and for how many steps.
+
+To the plan a team is one array of threads. Each block runs a tile of it, and with its *ghosts* the
+borders of the tiles around. A thread that reads a neighbour then stays in shared memory. The ghosts
+at the rim have no neighbour, so wrong values creep inwards. Before those reach a thread that the
+block owns, the ghosts' state is *refreshed* from the blocks that own it.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from jaxfuse.ir.affine import Affine, Axis, along, distance_around
+from jaxfuse.ir.ops import OPS
+from jaxfuse.ir.plan import Plan, once_per_plan
+from jaxfuse.ir.values import (
+    AfterLoop,
+    Apply,
+    Carry,
+    Load,
+    LocalBuffer,
+    Loop,
+    NonNegative,
+    Published,
+    Reduce,
+    Store,
+    Value,
+    postorder,
+)
+
+LONGEST_PERIOD = 64  # steps, past which a refresh costs next to nothing
+
+Shift = tuple[int, ...]  # from a thread to the one that it reads, along each axis of the row
+Box = tuple[range, ...]  # of threads
+Depths = tuple[int, ...]  # threads with wrong values, from the low and the high end of each axis
+
+
+@dataclass(frozen=True)
+class Halos:
+    near: Mapping[Load, Shift] = field(default_factory=dict)  # all others go through global memory
+    # Of the threads that could do a store alike, the one that is nearest to what it stores.
+    homes: Mapping[Store, Mapping[Axis, int]] = field(default_factory=dict)
+    stale: Mapping[Loop, tuple[Carry, ...]] = field(default_factory=dict)  # what needs refreshing
+    innermost: frozenset[Loop] = frozenset()  # the others refresh on every step
+    period: int = LONGEST_PERIOD  # the most steps that these can take without
+
+
+@once_per_plan
+def halos_of(plan: Plan) -> Halos:
+    if not plan.tiles:
+        return Halos()
+    homes = {store: _home(plan, store) for store in plan.stores}
+    demands = _demands(plan, homes)
+    shifts = ((load, _shift(plan, load, demands.get(load))) for load in plan.loads)
+    near = {load: shift for load, shift in shifts if shift is not None}
+    creep, halos = _Creep(plan, near), Halos()
+    for period in range(1, LONGEST_PERIOD + 1):
+        if not creep.step():
+            break
+        halos = Halos(near, homes, creep.stale_carries(), creep.innermost, period)
+    return halos
+
+
+def _read_along(load: Load) -> dict[Axis, Affine] | None:
+    """Which thread a load reads, if it is of an array to which each gives one value."""
+    if not isinstance(load.after, Published) or len(load.after.stores) > 1:
+        return None
+    writers = [coordinate.atom for coordinate in load.after.stores[0].position]
+    axes = [axis for axis in writers if type(axis) is Axis]
+    return dict(zip(axes, load.position, strict=True)) if axes == writers else None
+
+
+def _home(plan: Plan, store: Store) -> dict[Axis, int]:
+    """For `ys[t] = u[100]` it is the row of threads that has `u[100]`."""
+    absent = [axis for axis in plan.row if axis not in store.axes]
+    cone = postorder(store.operands if absent else (), lambda value: isinstance(value, Apply))
+    read = (_read_along(value) or {} for value in cone if isinstance(value, Load))
+    fixed = {axis: at.offset for each in read for axis, at in each.items() if at.is_constant}
+    return {axis: min(max(fixed.get(axis, 0), 0), axis.hi) for axis in absent}
+
+
+def _demands(plan: Plan, homes: Mapping[Store, Mapping[Axis, int]]) -> dict[Value, Box]:
+    """The threads in which each value matters. In `u.at[0].set(u[1])`, `u[1]` does in one row."""
+    everywhere, demands = tuple(range(axis.extent) for axis in plan.row), dict[Value, Box]()
+
+    def need(value: Value, box: Box) -> None:
+        if all(box):
+            pairs = zip(box, demands.get(value, box), strict=True)
+            demands[value] = tuple(range(min(a[0], b[0]), max(a.stop, b.stop)) for a, b in pairs)
+
+    for loop in plan.loops:
+        for value in (*loop.inits, *loop.body):
+            need(value, everywhere)
+    for store, home in homes.items():
+        box = tuple(range(home[a], home[a] + 1) if a in home else range(a.extent) for a in plan.row)
+        for value in store.operands:
+            need(value, everywhere if isinstance(store.buffer, LocalBuffer) else box)
+    for value in filter(demands.__contains__, reversed(plan.values)):
+        own = everywhere if isinstance(value, Published | Reduce | AfterLoop) else demands[value]
+        boxes = [own] * len(value.operands)
+        if isinstance(value, Apply) and value.op is OPS["select"]:
+            boxes[1:] = (_where(plan, own, value.arguments[0], case) for case in (False, True))
+        for operand, where in zip(value.operands, boxes, strict=True):
+            need(operand, where)
+    return demands
+
+
+def _where(plan: Plan, box: Box, condition: Value, outcome: bool) -> Box:
+    """A box around the threads in which a condition can have that outcome."""
+    if isinstance(condition, Apply) and condition.op is OPS["and"] and outcome:
+        first, second = condition.arguments
+        return _where(plan, _where(plan, box, first, True), second, True)
+    if not isinstance(condition, NonNegative) or len(condition.affine.terms) != 1:
+        return box
+    check = condition.affine if outcome else -1 - condition.affine
+    ((tested, factor),) = check.terms.items()
+
+    def narrowed(threads: range) -> range:
+        if factor > 0:
+            return range(max(threads.start, -(check.offset // factor)), threads.stop)
+        return range(threads.start, min(threads.stop, check.offset // -factor + 1))
+
+    return tuple(
+        narrowed(r) if axis is tested else r for axis, r in zip(plan.row, box, strict=True)
+    )
+
+
+def _shift(plan: Plan, load: Load, demand: Box | None) -> Shift | None:
+    """None unless all threads that need a load find it at one distance, within their ghosts."""
+    if (read := _read_along(load)) is None:
+        return None
+    if demand is None:
+        return (0,) * len(plan.row)
+    shift = []
+    for axis, tile, threads in zip(plan.row, plan.tiles, demand, strict=True):
+        at = read.get(axis, along(axis))
+        reader = Affine(threads[0]) if at.is_constant and len(threads) == 1 else along(axis)
+        distance = distance_around(reader, at, axis.extent)
+        if distance is None or abs(distance) > (tile.ghosts or axis.extent):
+            return None
+        shift.append(distance)
+    return tuple(shift)
+
+
+class _Creep:
+    """Follows wrong values inwards, a step of the innermost loops at a time."""
+
+    def __init__(self, plan: Plan, near: Mapping[Load, Shift]) -> None:
+        self.plan, self.near = plan, near
+        self.margins: Depths = tuple(tile.ghosts for tile in plan.tiles for _ in "lh")
+        self.fresh: Depths = (0,) * len(self.margins)
+        moving = frozenset[Axis]().union(*(load.axes for load in near))
+        self.drifting = [loop for loop in plan.loops if loop.step in moving]
+        outer = {loop.step.parent for loop in self.drifting}
+        self.innermost = frozenset(loop for loop in self.drifting if loop.step not in outer)
+        self.depths: dict[Value, Depths] = {}
+        # A carry is as wrong as these. Any other loop only hands on what comes into it.
+        self.sources: dict[Value, tuple[Value, ...]] = {
+            carry: (init, following) if loop in self.innermost else (init,)
+            for loop in self.drifting
+            for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True)
+        }
+        self.order = list(
+            postorder(plan.values, operands=lambda x: self.sources.get(x, ())[:1] or x.operands)
+        )
+
+    def step(self) -> bool:
+        """Whether all that the owners hand on is still right after one more."""
+        before = dict(self.depths)
+        for value in self.order:
+            if value in self.sources:
+                init, *following = self.sources[value]
+                found = [self._of(init), *(before.get(x, self.fresh) for x in following)]
+                self.depths[value] = _deepest(found)
+            else:
+                self.depths[value] = self._computed(value)
+        is_right = (self._is_within(value, self.margins) for value in self._handed_on())
+        kept = (
+            x for s in self.plan.stores if isinstance(s.buffer, LocalBuffer) for x in s.operands
+        )
+        return all(is_right) and all(self._is_within(value, self.fresh) for value in kept)
+
+    def stale_carries(self) -> dict[Loop, tuple[Carry, ...]]:
+        def of(loop: Loop) -> Iterator[Carry]:
+            for carry, *sources in zip(loop.carries, loop.inits, loop.nexts, strict=True):
+                if any(any(self._of(source)) for source in sources):
+                    yield carry
+
+        return {loop: stale for loop in self.drifting if (stale := tuple(of(loop)))}
+
+    def _of(self, value: Value) -> Depths:
+        return self.depths.get(value, self.fresh)
+
+    def _is_within(self, value: Value, margins: Depths) -> bool:
+        return all(depth <= most for depth, most in zip(self._of(value), margins, strict=True))
+
+    def _computed(self, value: Value) -> Depths:
+        if isinstance(value, Load) and value.after and value in self.near:
+            moves = (move for distance in self.near[value] for move in (-distance, distance))
+            ends = zip(self._of(value.after), moves, self.margins, strict=True)
+            return tuple(max(depth + move, 0) if margin else 0 for depth, move, margin in ends)
+        is_refreshed = isinstance(value, AfterLoop) and value.loop in self.drifting
+        if is_refreshed or isinstance(value, Reduce):
+            return self.fresh
+        of_owners = value.after if isinstance(value, Load) else None
+        return _deepest([self.fresh, *(self._of(x) for x in value.operands if x is not of_owners)])
+
+    def _handed_on(self) -> Iterator[Value]:
+        plan = self.plan
+        yield from (value for loop in plan.loops for value in (*loop.inits, *loop.body))
+        yield from (value for store in plan.stores for value in store.operands)
+        yield from (reduction.operand for reduction in plan.reductions)
+        far = (load.after for load in plan.loads if load not in self.near)
+        yield from (moment for moment in far if isinstance(moment, Published))
+
+
+def _deepest(found: list[Depths]) -> Depths:
+    return tuple(map(max, zip(*found, strict=True)))

@@ -1,0 +1,97 @@
+"""Sizes up one problem of a loop, for the first guess at its team."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from jaxfuse.ir.gpu import WORD
+from jaxfuse.ir.powers import ceil_div
+from jaxfuse.planner.analyse.axes import Dimension
+from jaxfuse.planner.analyse.carries import totals_in
+from jaxfuse.planner.analyse.facts import Facts
+from jaxfuse.planner.analyse.slices import Slices
+from jaxfuse.planner.graph.loops import Carried, LoopNode
+from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.rules import MOVES, Family, family_of
+from jaxfuse.planner.rules.indexing import UPDATES, window_sizes
+from jaxfuse.planner.rules.reductions import terms_of
+
+LONG = 8  # elements of a dimension, from which a team may pay
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What one lane of a loop is made of."""
+
+    state: Sequence[Dimension]  # the long dimensions of its largest carry, in order
+    shapes: Sequence[Sequence[int]]  # of all the carries that a step rewrites
+    longest: int  # dimension of any array
+    points: int  # of the largest domain, with the terms of a reduction
+    carried: int  # words
+    weights: int  # words, of its products
+    has_products: bool  # or other reductions with many results
+
+
+def problem_of(
+    loop: LoopNode, facts: Facts, lanes: Collection[Dimension], extents: Sequence[int]
+) -> Problem:
+    def own(var: Var) -> list[Dimension]:
+        """A dimension that no state flows along is taken for a lane if it is as long as one."""
+        classes = facts.dimensions.get(var, {})
+        missing = Counter(extents) - Counter(d.extent for d in classes.values() if d in lanes)
+        found = []
+        for d, extent in enumerate(var.shape):
+            if d not in classes and missing[extent]:
+                missing[extent] -= 1
+            elif classes.get(d) not in lanes:
+                found.append(classes.get(d) or Dimension(extent))
+        return found
+
+    def size(var: Var) -> int:
+        return math.prod(found.extent for found in own(var))
+
+    def words(var: Var) -> int:
+        return size(var) * ceil_div(var.dtype.itemsize, WORD)
+
+    nodes = list(loop.operations())
+    carries = (carry for each in loop.nest() for carry in each.carries)
+    rewritten = [c.current for c in carries if _is_mostly_rewritten(c, facts.slices.get(c))]
+    computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
+    products = [node for node in nodes if terms_of(node) >= LONG and size(node.output) > 1]
+    weights = {var for node in products for var in node.inputs if var in loop.inputs}
+    # A vector that is only added to, such as the gradient of a bias, follows the other state.
+    totals = {total.current for total in totals_in(loop)}
+    following = {var for var in totals if sum(d.extent >= LONG for d in own(var)) < 2}
+    widest = max(
+        rewritten,
+        key=lambda var: (var not in following and size(var) >= LONG, size(var)),
+        default=None,
+    )
+    return Problem(
+        state=[found for found in own(widest) if found.extent >= LONG] if widest else [],
+        shapes=[[found.extent for found in own(var)] for var in rewritten],
+        longest=max((d.extent for var in (*rewritten, *computed) for d in own(var)), default=1),
+        points=max((size(n.output) * max(terms_of(n), 1) for n in nodes), default=1),
+        carried=sum(map(words, rewritten)),
+        weights=sum(map(words, weights)),
+        has_products=bool(products),
+    )
+
+
+def _is_mostly_rewritten(carry: Carried, slices: Slices | None) -> bool:
+    """As the interior of a field is, by `u.at[1:-1, 1:-1].add(...)`."""
+    if slices is None:
+        return True
+    return 2 * sum(math.prod(window_sizes(u)) for u in slices.all_updates) > carry.current.size
+
+
+def is_stencil(found: Dimension) -> bool:
+    """Whether its elements are shifted, and meet in no product but an inner one."""
+    cause = found.exchanged_by
+    moves = cause is not None and (family_of(cause) is Family.VIEW or cause.kind in UPDATES)
+    products = (node for node in found.reduced_by if node.kind == "dot_general")
+    return moves and all(
+        node.output.size * terms_of(node) == node.inputs[0].size == node.inputs[1].size
+        for node in products
+    )
