@@ -49,6 +49,12 @@ AFFINE_STATE = 8  # values in a lane, up to which a scan may be split over time
 SPARE_CHUNK_BYTES = 1 << 18  # that its chunks may take in any case
 
 FIELD_SIDE = 16  # the shortest. The 9 velocities of a lattice Boltzmann cell are no side
+
+ROW_VALUES = 16_384  # of a running result outside a loop, that one team holds
+TREE_VALUES = 4096  # likewise of a level of an `associative_scan`
+COLUMN_TERMS = 16_384  # that a thread combines one by one, each with a rounding
+CHUNK_VALUES = 2048  # of a piece of a longer one
+
 TEAM_SIZES = 5  # powers of two that are tried for a loop
 TEAM_VISITS = 2800  # over all the teams that are tried: a body of 400 nodes gets 7
 SEARCH_VISITS = 12_000  # over all versions, past which a good mapping ends the search

@@ -11,7 +11,8 @@ from jaxfuse.planner.partition.profit import left_to_xla
 from jaxfuse.planner.partition.ties import tied_to_loops, with_tied_groups
 from jaxfuse.planner.read.function import read_function
 from jaxfuse.planner.refusal import Refusal
-from jaxfuse.planner.regions.maps import map_regions
+from jaxfuse.planner.regions.factorizations import map_factorizations
+from jaxfuse.planner.regions.running import map_running
 from jaxfuse.planner.rewrite.contract import finished
 from jaxfuse.planner.sequence.in_place import choose_aliases
 from jaxfuse.planner.sequence.sequencer import sequence
@@ -22,7 +23,8 @@ from jaxfuse.planner.setting import Setting, Target
 def plan_program(jaxpr: Any, name: str, setting: Setting, target: Target) -> Program:
     graph = _checked("read_function", read_function(jaxpr, target.platform))
     graph = _checked("map_loops", map_loops(graph, target))
-    graph = _checked("map_regions", map_regions(graph, target))
+    graph = _checked("map_factorizations", map_factorizations(graph, target))
+    graph = _checked("map_running", map_running(graph, target))
     graph = _checked("finished", finished(graph))
     partition, refusals = _divide(graph, setting, target)
     steps = sequence(graph, partition, refusals, name, target)

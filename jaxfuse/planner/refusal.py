@@ -49,6 +49,7 @@ class Cause(Enum):
     EPILOGUE = auto()
     SHARES_A_TIE = auto()
     LIBRARY_IS_FASTER = auto()
+    MAY_CROSS_DEVICES = auto()
 
     # What stands in the way of a loop.
     TRIP_COUNT = auto()

@@ -48,6 +48,7 @@ _WORDS = {
     Cause.EPILOGUE: "XLA merges it into the matrix product beside it",
     Cause.SHARES_A_TIE: "XLA also computes one of its values, and a comparison needs the same bits",
     Cause.LIBRARY_IS_FASTER: "a kernel would be no faster than XLA's libraries",
+    Cause.MAY_CROSS_DEVICES: "on several devices, a kernel takes only sequences that a team holds",
     Cause.TRIP_COUNT: "its length is {length}",
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
     Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",

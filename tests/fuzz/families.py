@@ -17,6 +17,7 @@ from fuzz import (
     polls,
     products,
     regions,
+    running,
     tables,
     teams,
     totals,
@@ -61,6 +62,7 @@ FAMILIES = {
     "expansions": Family(expansions.write, 1.5, layers=()),
     "teams": Family(teams.write, 5),
     "fields": Family(fields.write, 4),
+    "running": Family(running.write, 4),
 }
 
 

@@ -97,6 +97,10 @@ def forced_planning(seed):
         patches.append((materialize, "partials_for", partials_for))
     if rng.random() < 0.6 or wants_teams:
         patches.append((loops, "choose", any_mapping))
+    if family_of(seed) == "running" and rng.random() < 0.7:  # columns, chunks and parts of trees
+        patches += [(limits, "ROW_VALUES", rng.choice([16, 64])), (limits, "TREE_VALUES", 40)]
+        patches += [(limits, "CHUNK_VALUES", rng.choice([8, 32, 128]))]
+        patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]
     patches.append((verifier, "is_on", True))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
     with contextlib.ExitStack() as stack:

@@ -166,6 +166,10 @@ def test_a_costly_value_under_a_broadcast_is_computed_once():
     assert "sin" in first.ops and "sin" not in second.ops
 
 
+def _pooled(x):
+    return lax.reduce_window(x * 2 + 1, -np.inf, lax.max, (1, 3), (1, 1), "SAME")
+
+
 def _convolved(x):
     return lax.conv(jnp.tanh(x), jnp.ones((8, 8, 3, 3)), (1, 1), "SAME")
 
@@ -182,7 +186,7 @@ def _scattered(x):
         (lambda x: jnp.maximum(x @ x.T, 0), X, "max", "into the matrix product"),
         (lambda x: jnp.sort(x.T), X, "transpose", "only moves"),
         (lambda x: jnp.sort(x[0, :2] * 3 + 1), array(1, 2), "mul", "a few scalars"),
-        (lambda x: lax.cumlogsumexp(x * 2 + 1), X, "mul", "into the cumlogsumexp after it"),
+        (_pooled, X, "mul", "into the reduce_window_max after it"),
         (_convolved, array(4, 8, 32, 32), "tanh", "around a convolution"),
         (_scattered, X, "scatter-add", f"more than {limits.SCATTERED} places"),
         (lambda x: x.at[3].set(1.0), X, "scatter", "in place"),

@@ -82,9 +82,15 @@ def test_an_inlined_sum_is_no_epilogue_of_a_product(backend, launches):
     assert launches
 
 
+def windowed(x, identity=0.0, op=lax.add):
+    """A running result along the rows, in a form that XLA keeps."""
+    width = x.shape[1]
+    return lax.reduce_window(x, identity, op, (1, width), (1, 1), [(0, 0), (width - 1, 0)])
+
+
 def walk(steps):
     """XLA merges the `tanh` with the sum before it, and so rounds it in its own way."""
-    return jnp.tanh(jnp.cumsum(steps, 1) / 50)
+    return jnp.tanh(windowed(steps) / 50)
 
 
 def peak(y):
@@ -140,6 +146,7 @@ def test_a_loop_finds_each_maximum_on_every_step(count, backend, launches):
 
 RUNNING_MAXIMA = {
     "cummax": lax.cummax,
+    "by a window": lambda y: windowed(y.T, -np.inf, lax.max).T,
     "of a view": lambda y: lax.cummax(y.T, 1).T,
     "of the negative": lambda y: -lax.cummin(-y),
     "by segments": lambda y: jax.ops.segment_max(y, np.arange(40) // 4, 10).repeat(4, 0),
@@ -176,7 +183,7 @@ def test_a_maximum_that_leaves_its_scan_is_of_the_scans_own_values(term, backend
             y = term(product + b)
             return 0.9 * h + y + product, (0 * h + y, y.max())
 
-        ys, highest = lax.scan(step, b, jnp.cumsum(xs, 1) / 50)[1]
+        ys, highest = lax.scan(step, b, windowed(xs) / 50)[1]
         return (ys == highest[:, None]).sum(1)
 
     xs, w, b = ARGS[0].reshape(32, 256), ARGS[1][0], ARGS[2] / 8

@@ -21,7 +21,8 @@ class Work(enum.IntEnum):
 
 
 _SHORT_AXIS = 16
-_WORK = {Family.RESHAPE: Work.VIEW, Family.INDEXING: Work.SMALL}  # and the rest are cheap
+# The rest are cheap. Computed again by another team, a running result would round otherwise.
+_WORK = {Family.RESHAPE: Work.VIEW, Family.INDEXING: Work.SMALL, Family.RUNNING: Work.FUSED}
 _LEAST_WITH_BODY = dict.fromkeys(kinds.PLAIN_CALLS | kinds.CUSTOM_CALLS, Work.CHEAP)
 _LEAST_WITH_BODY |= {"cond": Work.SMALL} | dict.fromkeys(kinds.LOOPS, Work.FUSED)
 
@@ -35,7 +36,7 @@ def work_of(eqn: JaxprEqn, *, in_loop: bool = False) -> Work:
         return _of_bodies(eqn, name, in_loop or name in kinds.LOOPS)
     if (name in kinds.MARKERS or name == "broadcast_in_dim") and len(eqn.invars) == 1:
         return Work.VIEW
-    if (family := _family(eqn)) is None or family is Family.RUNNING:
+    if (family := _family(eqn)) is None:
         return Work.BARRIER
     if name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]

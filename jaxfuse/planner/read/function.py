@@ -18,6 +18,7 @@ from jaxfuse.planner.read.rolls import as_roll
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.parameters import understands
+from jaxfuse.planner.rules.running import RUNNING
 
 _CONTROL_FLOW = {"cond": Cause.BRANCH, kinds.CHECKPOINT: Cause.CHECKPOINT}
 
@@ -53,9 +54,12 @@ class _TopLevel(Inliner):
             node = replace(node, refusal=refusal(_CONTROL_FLOW[node.kind]))
         else:
             node = as_roll(support.outside_loops(with_batching_dims(judged(node))))
-        if family_of(node) is Family.REDUCTION:
+        if family_of(node) is Family.REDUCTION or (
+            node.kind in RUNNING and not support.objection(node)
+        ):
             # A variance finds the mean again. Each would be split, and have a launch of its own.
-            key = node.kind, node.inputs, tuple(node.params["axes"]), node.output.aval
+            along = tuple(node.params.get("axes", node.params.items()))
+            key = node.kind, node.inputs, along, node.output.aval
             if (first := self._reductions.setdefault(key, node)) is not node:
                 return first.outputs
         self.nodes.append(node)

@@ -112,7 +112,15 @@ class Inliner:
                 eqn.replace(invars=[eqn.invars[n] for n in pieces]),
                 [args[n] for n in pieces],
             )
+        if kind == "split" and args[0].size and not all(var.size for var in outputs):
+            return self._split_without_empty_pieces(eqn, args[0], outputs)
         return self.add(Node(kind, tuple(args), outputs, eqn.params, eqn))
+
+    def _split_without_empty_pieces(self, eqn: Any, x: Var, pieces: Sequence[Var]) -> list[Var]:
+        """The transpose of an `associative_scan` splits one off at its shortest level."""
+        sizes = [size for size in eqn.params["sizes"] if size]
+        full = iter(self.call(eqn, lambda x: lax.split(x, sizes, eqn.params["axis"]), [x]))
+        return [next(full) if piece.size else piece for piece in pieces]
 
     def _marked(self, eqn: Any, args: list[Var]) -> list[Var]:
         if eqn.params.get("name") == kinds.DONATED:

@@ -1,1 +1,1 @@
-"""Small factorizations outside any loop, with what works on their matrices lane by lane."""
+"""Factorizations and running results outside any loop, which become loops with their neighbours."""

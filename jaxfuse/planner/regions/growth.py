@@ -1,21 +1,13 @@
-"""Grows a region from a factorization, over its neighbours that keep to their own lanes."""
+"""Grows a region from a seed, over its neighbours that keep to their own lanes."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
-from jaxfuse.planner import limits
-from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
-from jaxfuse.planner.graph.votes import is_vote
-from jaxfuse.planner.read import support
-from jaxfuse.planner.read.decompositions import (
-    DECOMPOSED,
-    batch_dims,
-    decomposition_of,
-)
+from jaxfuse.planner.read.decompositions import DECOMPOSED, batch_dims
 from jaxfuse.planner.regions.lanes import Lanes, lanes_through
 from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
@@ -30,34 +22,46 @@ class Region:
     members: Sequence[Node]  # each after its inputs
     batch: Sequence[int]
     lanes: Lanes
+    # Reductions of members' results, of which the region does each lane's part.
+    totals: Sequence[Node] = ()
 
 
-def alone(seed: Node) -> Region:
+@dataclass(frozen=True)
+class Room:
+    """What a region may grow over."""
+
+    admits: Callable[[Node], bool]
+    values: float = math.inf  # of any one array, in each lane
+    code: float = math.inf  # instructions of each lane
+    # What follows from such a node stays, if either that or something beside it must go.
+    is_anchor: Callable[[Node], bool] = lambda _: False
+
+
+def alone(seed: Node, dims: Sequence[int]) -> Region:
+    """`dims` are the same in all its arrays, and become the lanes."""
     shape = seed.output.shape
-    dims = [d for d in batch_dims(seed) if shape[d] > 1]
-    places = {d: place for place, d in enumerate(dims)}
-    lanes = dict.fromkeys(_arrays(seed), places)
-    return Region([seed], [shape[d] for d in dims], lanes)
+    places = {d: place for place, d in enumerate(d for d in dims if shape[d] > 1)}
+    lanes = {var: places for var in _arrays(seed) if var.shape}
+    return Region([seed], [shape[d] for d in places], lanes)
 
 
-def grown(seed: Node, nodes: Sequence[Node], code_budget: int) -> Region:
+def grown(start: Region, nodes: Sequence[Node], room: Room) -> Region:
     """The nearest nodes first, for as long as their code is likely to fit a kernel."""
-    start, neighbours = alone(seed), _neighbours(nodes)
+    (seed,), neighbours = start.members, _neighbours(nodes)
     lanes, count = dict(start.lanes), math.prod(start.batch)
-    most_values = max(limits.REGION_VALUES, limits.REGION_GROWTH * _largest(seed) // count)
 
     def is_batched(var: Var, found: Lanes) -> bool:
         return len(found.get(var, ())) == len(start.batch)
 
     def is_small(var: Var, found: Lanes) -> bool:
         """Large weights that all lanes share are for the tensor cores."""
-        return var.size <= most_values * (count if is_batched(var, found) else 1)
+        return var.size <= room.values * (count if is_batched(var, found) else 1)
 
     members, waiting = {seed}, deque(_arrays(seed))
-    seen, room = set(waiting), code_budget * count - _work(seed)
+    seen, left = set(waiting), room.code * count - _work(seed)
     while waiting:
         for node in neighbours[waiting.popleft()]:
-            if node in members or not _has_kernel_form(node) or _work(node) > room:
+            if node in members or not room.admits(node) or _work(node) > left:
                 continue
             found = lanes_through(node, lanes)
             if found is None or not all(is_small(var, found) for var in _arrays(node)):
@@ -65,10 +69,15 @@ def grown(seed: Node, nodes: Sequence[Node], code_budget: int) -> Region:
             if all(is_batched(var, found) for var in node.outputs):
                 members.add(node)
                 lanes |= found
-                room -= _work(node)
+                left -= _work(node)
                 waiting += (v for v in _arrays(node) if v not in seen and is_batched(v, found))
                 seen.update(_arrays(node))
-    return Region(_trimmed(_convex(members, seed, nodes)), start.batch, lanes)
+    convex = _convex(members, seed, nodes, room.is_anchor)
+    return replace(start, members=_trimmed(convex), lanes=lanes)
+
+
+def largest_array(node: Node) -> int:
+    return max(var.size for var in _arrays(node))
 
 
 def dependents(members: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
@@ -97,36 +106,33 @@ def _neighbours(nodes: Sequence[Node]) -> dict[Var, list[Node]]:
     return found
 
 
-def _has_kernel_form(node: Node) -> bool:
-    if isinstance(node, LoopNode):
-        # A long loop gains more from its own rewrites and teams than from a launch saved.
-        is_short = 1 < (node.control.length or 0) <= limits.REGION_STEPS
-        is_plain = not any(is_vote(op) or op.kind == kinds.TRAP for op in node.operations())
-        return is_short and is_plain and node.is_as_written and not node.is_map
-    if node.kind in DECOMPOSED:
-        return bool(node.inputs) and callable(decomposition_of(node))
-    return node.eqn is not None and (node.refusal is None or support.objection(node) is None)
-
-
-def _largest(node: Node) -> int:
-    return max(var.size for var in _arrays(node))
-
-
 def _work(node: Node) -> int:
     """Roughly the instructions of all lanes. A loop's are those of one step."""
     if isinstance(node, LoopNode):
         return sum(map(_work, node.body))
-    if node.kind in DECOMPOSED:
+    if node.kind in DECOMPOSED and node.kind not in RULES:
         own = [n for d, n in enumerate(node.inputs[0].shape) if d not in batch_dims(node)]
-        return (3 * min(own) // 2 + _DIVISION) * _largest(node)
+        return (3 * min(own) // 2 + _DIVISION) * largest_array(node)
     rule = RULES[node.kind]
     terms = Reduction(node).length if rule.family is Family.REDUCTION else 1
     return 0 if rule.family is Family.VIEW else terms * rule.cost(node) * node.output.size
 
 
-def _convex(members: set[Node], seed: Node, nodes: Sequence[Node]) -> list[Node]:
+def _convex(
+    members: set[Node], seed: Node, nodes: Sequence[Node], is_anchor: Callable[[Node], bool]
+) -> list[Node]:
     """Of two members with an outsider on a path between them, one must go, and never the seed."""
-    needed, early = {seed}, set[Node]()  # by the seed, and by an outsider that the seed needs
+    members = members - _too_early({seed}, members, nodes)
+    if anchors := set(filter(is_anchor, members)):
+        after = following({seed, *anchors}, members, nodes)
+        members -= _too_early(after - dependents(after, nodes), members, nodes)
+    members -= dependents(members, nodes)
+    return [node for node in nodes if node in members]
+
+
+def _too_early(kept: set[Node], members: set[Node], nodes: Sequence[Node]) -> set[Node]:
+    """What the `kept` members need by way of an outsider."""
+    needed, early = set(kept), set[Node]()
     has_early_effect = False
     for node in reversed(nodes):
         is_early = node in early or (has_early_effect and node.has_effects)
@@ -134,9 +140,16 @@ def _convex(members: set[Node], seed: Node, nodes: Sequence[Node]) -> list[Node]
             is_early = is_early or node not in members
             has_early_effect |= node.has_effects
             (early if is_early else needed).update(v.node for v in node.sources if v.node)
-    members = members - early
-    members -= dependents(members, nodes)
-    return [node for node in nodes if node in members]
+    return early
+
+
+def following(first: set[Node], members: set[Node], nodes: Sequence[Node]) -> set[Node]:
+    """Those and the members that are computed from them, with no outsider between."""
+    found = set(first)
+    for node in nodes:
+        if node in members and any(var.node in found for var in node.sources):
+            found.add(node)
+    return found
 
 
 def _trimmed(members: list[Node]) -> list[Node]:

@@ -16,7 +16,10 @@ def running(found: Running, x: Array) -> list[Array]:
     name, order = RUNNING[found.node.kind], -1 if found.reverse else 1
     combine = jnp.logaddexp if name == "logaddexp" else getattr(lax, name)
     terms = jnp.unstack(x.astype(found.accumulator) if is_narrow(x.dtype) else x, axis=found.axis)
-    results = jnp.stack(list(accumulate(terms[::order], combine))[::order], found.axis)
+    first, *rest = terms[::order]
+    if name in ("add", "logaddexp"):
+        first += 0  # XLA starts from the identity, which makes -0.0 positive
+    results = jnp.stack(list(accumulate(rest, combine, initial=first))[::order], found.axis)
     return [results.astype(x.dtype) if is_narrow(x.dtype) else results]
 
 

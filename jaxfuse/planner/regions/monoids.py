@@ -1,0 +1,53 @@
+"""The ops of running results and of reductions, as JAX functions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfuse.ir.dtypes import is_narrow
+from jaxfuse.planner.graph.nodes import Node
+from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.running import RUNNING, Running
+from jaxfuse.planner.rules.values import Values
+
+
+def _reduce_logaddexp(x: Array, axes: Sequence[int]) -> Array:
+    highest = lax.reduce_max(x, axes)
+    shift = jnp.where(jnp.isfinite(highest), highest, 0)
+    return jnp.log(lax.reduce_sum(jnp.exp(x - lax.expand_dims(shift, axes)), axes)) + shift
+
+
+_FUNCTIONS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
+    "add": (lax.add, lax.reduce_sum),
+    "mul": (lax.mul, lax.reduce_prod),
+    "max": (lax.max, lax.reduce_max),
+    "min": (lax.min, lax.reduce_min),
+    "and": (lax.bitwise_and, lax.reduce_and),
+    "or": (lax.bitwise_or, lax.reduce_or),
+    "xor": (lax.bitwise_xor, lax.reduce_xor),
+    "logaddexp": (jnp.logaddexp, _reduce_logaddexp),
+}
+
+
+@dataclass(frozen=True)
+class ArrayMonoid:
+    combine: Callable[[Array, Array], Array]
+    reduce: Callable[[Array, Sequence[int]], Array]
+    identity: np.ndarray  # of the dtype that it accumulates in
+
+
+def monoid_in(node: Node) -> ArrayMonoid:
+    """That of a running result, or of a reduction that can be done in parts."""
+    monoid = (Running(node) if node.kind in RUNNING else Reduction(node)).monoid(Values())
+    return ArrayMonoid(*_FUNCTIONS[monoid.op.name], np.asarray(monoid.identity.scalar))
+
+
+def has_parts(node: Node) -> bool:
+    """Whether it is a reduction that gives the same for the totals of parts of its terms."""
+    is_plain = family_of(node) is Family.REDUCTION and node.kind.startswith("reduce_")
+    is_as_written = node.eqn is not None and node.inputs == node.operands and not node.is_sharded
+    return is_plain and is_as_written and not is_narrow(node.output.dtype)

@@ -1,0 +1,64 @@
+"""Gives a kernel to each running result outside a loop, and to the trees of their gradients."""
+
+from collections.abc import Sequence
+
+from jaxfuse.planner import limits
+from jaxfuse.planner.graph.nodes import Graph, Node
+from jaxfuse.planner.refusal import Cause, Refusal, refusal
+from jaxfuse.planner.regions.chunks import in_chunks
+from jaxfuse.planner.regions.columns import with_columns
+from jaxfuse.planner.regions.cutout import Cutout, refused
+from jaxfuse.planner.regions.layouts import Sequences, Way
+from jaxfuse.planner.regions.rows import row_regions, with_rows
+from jaxfuse.planner.regions.strands import is_running, strand_from
+from jaxfuse.planner.regions.trees import trees_in
+from jaxfuse.planner.rules.running import Running
+from jaxfuse.planner.setting import Target
+
+
+def map_running(graph: Graph, target: Target) -> Graph:
+    left: set[Node] = set()
+    while seed := next((n for n in graph.nodes if is_running(n) and n not in left), None):
+        found = target.refusal or _with_kernel(seed, graph, target)
+        if isinstance(found, Refusal):
+            found = refused(graph, seed, found)
+            left.add(found.nodes[graph.nodes.index(seed)])
+        graph = found
+    for axis, pads in () if target.refusal else trees_in(graph.nodes):
+        graph = _with_tree(axis, pads, graph, target)
+    return graph
+
+
+def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
+    """Chunks leave shorter running results, which have their turn later."""
+    running, gpu = Running(seed), target.gpu
+    sequences = Sequences(seed.output.shape, running.axis)
+    way = sequences.way(gpu)
+    if way is Way.ROWS:
+        regions = row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH)
+        mapped = (with_rows(region, sequences, graph, target) for region in regions)
+        return next(filter(None, mapped), None) or refusal(Cause.NO_FASTER)
+    if target.may_fall_back or seed.is_sharded:
+        return refusal(Cause.MAY_CROSS_DEVICES)
+    strand = Cutout(strand_from(seed, graph.nodes), graph, target.platform)
+    if not strand.results:
+        return refusal(Cause.NO_FASTER)
+    if way is Way.CHUNKS:
+        return in_chunks(strand, running, sequences.chunk(gpu))
+    return with_columns(strand, running, target) or refusal(Cause.NO_FASTER)
+
+
+def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) -> Graph:
+    """A team takes all levels from the longest that it can hold. Longer ones stay plain chains."""
+    tried: set[Node] = set()
+    growth = limits.REGION_GROWTH
+    for seed in (pad for pad in pads if pad not in tried):
+        rows = Sequences(seed.output.shape, axis)
+        if not rows.fit_rows(target.gpu, limits.TREE_VALUES):
+            growth = 1
+            continue
+        region = next(row_regions(seed, rows, graph.nodes, target.gpu, growth))
+        tried.update(region.members)
+        if trees_in(region.members):
+            graph = with_rows(region, rows, graph, target) or graph
+    return graph
