@@ -11,6 +11,7 @@ from jaxfuse.codegen.headers import included
 from jaxfuse.ir.device_code import DeviceCode
 
 X = np.arange(128, dtype=np.float32)
+REWRITE = "wall[i] = x[i]; team.sync(); %s team.wait_for_readers(); wall[i] = 0;"
 
 
 def kernel(body, *, before="", parameters="const float* x, float* y", **launch):
@@ -99,10 +100,11 @@ def run_teams(body, runner=emulate, blocks=4, teams=2, **changes):
 def test_blocks_of_a_team_wait_for_each_other(blocks, teams):
     body = """float v = x[i];
       for (int step = 0; step < 3; ++step) {
+        team.wait_for_readers();
         wall[i] = v;
         team.sync();
         v = wall[mirror] + 1;
-        team.sync();
+        team.done_reading();
       }
       y[i] = wall[128] = v;"""  # the scratch may depend on the order
     expected = X.reshape(teams, -1)[:, ::-1].ravel() + 3
@@ -113,6 +115,8 @@ def test_blocks_of_a_team_wait_for_each_other(blocks, teams):
     ("body", "changes", "message"),
     [
         ("wall[i] = x[i]; y[i] = wall[mirror];", {}, "a race"),
+        (REWRITE % "y[i] = wall[mirror];", {}, "a race"),
+        (REWRITE % "team.done_reading(); y[i] = wall[mirror];", {}, "a race"),
         ("if (blockIdx.x != 6) team.sync();", {}, "not all blocks"),
         ("if (t) team.sync(); else team.sync();", {}, "not all threads"),
         ("team.sync(); scratch[0] = 0; team.sync();", {}, "overwritten"),

@@ -33,6 +33,7 @@ namespace emulator {
 
 extern char* dynamic_shared;
 
+bool runs_backwards();
 void block_barrier();
 void cluster_barrier();
 void grid_barrier(unsigned blocks, unsigned* arrivals, unsigned expected);

@@ -249,6 +249,8 @@ void run_grid(const Launch& to_run, bool run_backwards) {
   thread = nullptr;
 }
 
+bool runs_backwards() { return backwards; }
+
 void block_barrier() {
   thread->barrier = __builtin_return_address(0);
   wait(kAtBlockBarrier);
