@@ -21,6 +21,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import compiler, devices, requirements
+from runtime.kernels import FIELD, heat
 from sharding.meshes import make_mesh, place
 
 pytestmark = pytest.mark.jax_facing
@@ -63,6 +64,15 @@ class TestExportForCuda:
         text = export("cuda").mlir_module()
         assert text.count("@jaxfuse_launch") == 1 and "stablehlo.tanh" not in text
         assert "ELF" in text and "arch = 90" in text
+        assert "version = 1 " in text and "stablehlo.case" not in text
+
+    def test_only_an_exported_program_asks_whether_a_cooperative_kernel_fits(self):
+        fused = jax.jit(jaxfuse.fuse(heat))
+        saved = jax.export.export(fused, platforms=["cuda"], disabled_checks=ALLOW)(FIELD)
+        lowered = fused.trace(FIELD).lower(lowering_platforms=("cuda",))
+        for text, probes in ((saved.mlir_module(), ["1", "0"]), (lowered.as_text(), ["0"])):
+            assert re.findall(r"probe = (\d)", text) == probes
+            assert ("stablehlo.while" in text) == ("1" in probes)
 
     def test_the_call_must_be_allowed(self):
         with pytest.raises(ValueError, match="jaxfuse_launch"):

@@ -15,6 +15,8 @@ from jaxfuse.ir.device_code import DeviceCode
 SAVED_PROGRAM = Path(__file__).with_name("axpy_format_1.jaxexport")
 # Likewise a fused scan over float32[50, 300] with sums after it, exported by commit 53fd592.
 SAVED_LOOP = Path(__file__).with_name("loop_format_1.jaxexport")
+# Likewise `heat` of FIELD in call format 2, for sm_90: 128 blocks of 384 threads and 48 KiB.
+SAVED_GRID = Path(__file__).with_name("grid_format_2.jaxexport")
 FIELD = np.random.default_rng(0).random((256, 256), np.float32)
 
 AXPY = """

@@ -21,6 +21,7 @@ from jaxfuse.runtime import ffi, limits
 from runtime.kernels import (
     FIELD,
     RELAY_THREADS,
+    SAVED_GRID,
     SAVED_LOOP,
     SAVED_PROGRAM,
     axpy_code,
@@ -243,6 +244,23 @@ def test_a_loop_that_the_first_release_saved():
     expected = 2 - 0.5 ** np.arange(50)
     np.testing.assert_allclose(ys, np.tile(expected[:, None], 300), rtol=1e-6)
     np.testing.assert_allclose(sums, 300 * expected**2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+def test_a_saved_program_of_format_2(options):
+    saved = jax.export.deserialize(bytearray(SAVED_GRID.read_bytes()))
+    compiled = jax.jit(saved.call).lower(FIELD).compile(options)
+    for i in range(3):
+        np.testing.assert_allclose(compiled(FIELD + i), heat(FIELD + i), rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+@pytest.mark.parametrize(("blocks", "expected"), [(1, True), (64, False)])
+def test_a_probe_tells_what_fits(options, blocks, expected):
+    grid = (blocks * runtime.target().multiprocessors, 1, 1)
+    code = dataclasses.replace(axpy_code(), grid=grid, barrier_bytes=128)
+    (binary,) = runtime.compile_all([code], runtime.target().arch)
+    assert jax.jit(lambda: runtime.fits(code, binary)).lower().compile(options)() == expected
 
 
 def test_the_persistent_cache_serves_a_new_process(tmp_path):

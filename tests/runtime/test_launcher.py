@@ -15,7 +15,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi
 from runtime import fake_driver
-from runtime.kernels import SAVED_PROGRAM
+from runtime.kernels import FIELD, SAVED_GRID, SAVED_PROGRAM, heat
 
 pytestmark = [
     pytest.mark.jax_facing,
@@ -275,3 +275,26 @@ def test_saved_program_of_format_1_still_launches(driver):
     assert saved.call(x, 2 * x)[0] == 15
     assert list(driver.launch) == [2, 1, 1, 128, 1, 1, 0]
     assert driver.loaded_ptx
+
+
+@pytest.fixture(scope="module")
+def saved_grid(installed):
+    return jax.jit(jax.export.deserialize(bytearray(SAVED_GRID.read_bytes())).call)
+
+
+def test_saved_program_of_format_2_still_launches(driver, saved_grid):
+    assert np.asarray(saved_grid(FIELD))[0, 0] == FIELD[0, 0]
+    assert (list(driver.launch), driver.zeroed_bytes) == ([128, 1, 1, 384, 1, 1, 49152], 128)
+
+
+@pytest.mark.parametrize(
+    ("device", "limit", "value"),
+    [(1, "multiprocessors", 16), (2, "shared_kib", 32), (3, "is_cooperative", 0)],
+)
+def test_saved_program_of_format_2_runs_in_xla_on_a_small_gpu(
+    driver, saved_grid, device, limit, value
+):
+    driver.device = device  # the launcher remembers what fits on each
+    setattr(driver, limit, value)
+    np.testing.assert_allclose(saved_grid(FIELD), heat(FIELD), rtol=1e-5)
+    assert not any(driver.launch)
