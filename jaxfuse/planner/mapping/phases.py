@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
 from jaxfuse.ir.dtypes import I32
+from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.values import Monoid, Value, axes_of, computed_in, innermost_step
@@ -80,6 +81,12 @@ class _Walk:
         self.path = Path()  # from the array that is being visited
         self.obstacle: Bound | None = None
         self.visits = 0
+        # Global memory has room for anything like the state.
+        carried = (mapping.state[c.current] for each in loop.nest() for c in each.carries)
+        state = max((math.prod(x.own(x.shape)) for x in carried), default=0)
+        self.largest_shared = max(
+            limits.SHARED_PHASE, WIDEST_ACCESS * state * mapping.team.form.is_grid
+        )
 
     def ask(self, var: Var, position: Position) -> Value:
         if (known := constant_in(var)) is not None:
@@ -268,13 +275,13 @@ class _Walk:
         demand = sum(self.tally.points(axes_of(position) - around) for position in positions)
         for_terms = self.sides_for_terms(node, alone)
         together = alone.dealt_out(team, self.facts.dimensions.get(var, {}), for_terms)
-        is_padded = any(dealt.slots > dealt.width for dealt in together.dealt.values())
-        if team.form.tiles and not terms_of(node) and (is_padded or family_of(node) is Family.VIEW):
-            return None  # a thread computes its own border, which is less than to wait for it
+        if team.form.tiles and together.dealt and terms_of(node) <= limits.INLINED_TERMS:
+            is_shared = family_of(node) not in MOVES and _is_read_around(together, positions)
+            return replace(together, storage=Storage.SHARED) if is_shared else None
         is_in_the_way = any(set(for_terms) & {*team.sides_in(axes_of(at))} for at in positions)
         is_repeated = min(demand, alone.held) >= _REPEATED * together.held
         # An array of all pairs had better be computed once for its rows and once for its columns.
-        is_large = math.prod(together.own(var.shape)) * var.dtype.itemsize > limits.SHARED_PHASE
+        is_large = math.prod(together.own(var.shape)) * var.dtype.itemsize > self.largest_shared
         is_worth_sharing = is_repeated and (terms_of(node) > limits.SHORT_DOMAIN or not is_large)
         is_worth_sharing |= _is_looked_up(node, positions) or self.has_two_orders(node, positions)
         if together.dealt and (is_in_the_way or is_worth_sharing):
@@ -356,6 +363,17 @@ class _Walk:
             return Unknown(dtype, around)
 
         return reduction.result(self.values, sweep)
+
+
+def _is_read_around(field: Placement, positions: Iterable[Position]) -> bool:
+    """Whether threads want it at several distances, and would each compute it that often.
+
+    One with a halo of its own is not, as the last threads would have two stretches of it.
+    """
+    places = {tuple(position[d] for d in field.dealt) for position in positions}
+    moving = [place for place in places if not any(c.is_constant for c in place)]
+    fits = all(dealt.slots <= dealt.width for dealt in field.dealt.values())
+    return fits and (len(moving) > 1 or any(map(computed_in, places)))
 
 
 def _is_looked_up(node: Node, positions: Iterable[Position]) -> bool:

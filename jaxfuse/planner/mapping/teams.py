@@ -19,11 +19,11 @@ from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.values import extent_of
+from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
 
 SHORTEST_DEALT = 5  # a dimension such as the 3 coordinates of a point stays whole in each thread
 _PARTIAL_SUMS, _PARTIAL_TERMS = 4, 12  # the most, and the fewest in each
-_MISFIT = 3  # doublings by which a dimension may differ from a side of a tile
 _PADDING = 1.2  # times its slots that a thread may take, for wider accesses
 
 
@@ -47,6 +47,11 @@ class Side:
     @cached_property
     def index(self) -> Affine:
         return flatten([*map(along, self.axes)], [axis.extent for axis in self.axes])
+
+    @property
+    def span(self) -> int:
+        """The elements of one cycle."""
+        return self.threads * self.widest
 
     def dealt(self, extent: int) -> "Cyclic":
         width = self.widest if self.is_blocked else min(self.widest, stretch(extent, self.threads))
@@ -168,18 +173,18 @@ class Team:
 def _in_order(extents: Mapping[int, int], sides: Sequence[Side]) -> dict[int, Side]:
     """In tiles, a slice of a field goes as the field does: to the sides that are about as long."""
 
-    def misfit(pair: tuple[int, Side]) -> float:
-        d, side = pair
-        return abs(math.log2(extents[d] / (side.threads * side.widest)))
+    def misfit(way: list[tuple[int, Side]]) -> tuple[int, float]:
+        return -len(way), sum(abs(math.log(extents[d] / side.span)) for d, side in way)
 
-    long = [d for d, extent in extents.items() if extent >= SHORTEST_DEALT]
+    shortest = min([limits.FIELD_SIDE, *(side.span // 2 for side in sides)])
+    long = [d for d, extent in extents.items() if extent >= max(shortest, 2)]
     ways = (
         list(zip(dims, some, strict=True))
         for count in range(len(sides) + 1)
         for dims in combinations(long, count)
         for some in reversed(list(combinations(sides, count)))
     )
-    return dict(min(ways, key=lambda way: sum(misfit(pair) - _MISFIT for pair in way)))
+    return dict(min(ways, key=misfit))
 
 
 def partial_sums(terms: int) -> int:

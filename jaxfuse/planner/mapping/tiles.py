@@ -26,10 +26,13 @@ def tiled_teams(problem: Problem, blocks: int) -> Iterator[Team]:
     """One for each of a few patches. How its threads fall into tiles is settled later."""
     long = [found for found in problem.state if found.extent >= limits.FIELD_SIDE]
     long = [x for x in long if sum(y.extent > x.extent for y in long) < _MOST_SIDES][:_MOST_SIDES]
-    if blocks < 2 or not any(map(is_stencil, long)):
+    is_field = len(long) > 1 and not problem.has_products  # which a gather does not hide
+    if blocks < 2 or not (is_field or any(map(is_stencil, long))):
         return
-    sizes = [n for shape in problem.shapes for n in shape]
-    extents = [max(n for n in sizes if abs(n - x.extent) <= _STAGGER) for x in long]
+    extents = [found.extent for found in long]
+    for shape in ([n for n in each if n >= limits.FIELD_SIDE] for each in problem.shapes):
+        if len(shape) == len(long) and all(abs(a - b) <= _STAGGER for a, b in zip(shape, extents)):
+            extents = [*map(max, shape, extents)]
     cells = (power_above(math.prod(extents) / (blocks * threads)) for threads in _THREADS)
     for patch in dict.fromkeys(_patch(extents, n) for n in cells if n <= _LARGEST_PATCH):
         threads = [*map(ceil_div, extents, patch)]

@@ -232,9 +232,11 @@ class Tally:
         """An array goes through the L2 cache. No block need read more than all of it."""
         around, team = self._around.get(var, frozenset()), self._team
         nbytes = math.prod(placement.own(var.shape)) * var.dtype.itemsize
-        each = (_SECTOR_WORDS * WORD if computed_in(at) else var.dtype.itemsize for at in foreign)
-        read = team.threads * sum(
-            self.points(axes_of(at) - around) * n for at, n in zip(foreign, each)
+        read = sum(
+            extent_of(axes_of(at) & {*team.axes})
+            * self.points(axes_of(at) - around)
+            * (_SECTOR_WORDS * WORD if computed_in(at) else var.dtype.itemsize)
+            for at in foreign
         )
         self._work.crossing_bytes += self.points(around) * (
             nbytes + min(read, team.form.blocks * nbytes)
