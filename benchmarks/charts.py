@@ -7,7 +7,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from benchmarks import results
 
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
-AXIS_LABELS = {"lanes": "lanes", "steps": "steps", "length": "row length", "rows": "rows"}
+AXIS_LABELS = {
+    "lanes": "lanes",
+    "steps": "steps",
+    "width": "width of a square field",
+    "length": "row length",
+    "rows": "rows",
+}
 
 
 def speedups(run, families, path):
@@ -45,19 +51,27 @@ def sweeps(run, names, path):
     valid = [row for row in run["rows"].values() if results.is_valid(row)]
     for axes, sweep in zip(figure.subplots(1, len(names)), names, strict=True):
         rows = sorted((row for row in valid if row["sweep"] == sweep), key=lambda row: row["x"])
+        has_jit = all("jit" in row["times"] for row in rows)
         for color, curve in zip(COLORS, dict.fromkeys(r["curve"] for r in rows), strict=False):
-            on_curve = [row for row in rows if row["curve"] == curve]
-            for variant, style in (("jaxfuse", "o-"), ("associative_scan", "s--")):
-                timed = [row for row in on_curve if row["checks"].get(variant, {}).get("ok")]
-                if timed:
-                    xy = [row["x"] for row in timed], [results.speedup(r, variant) for r in timed]
-                    axes.plot(*xy, style, color=color, markersize=4, label=f"{variant}, {curve}")
+            _curve(axes, [row for row in rows if row["curve"] == curve], color, has_jit)
         axes.set(xscale="log", xlabel=AXIS_LABELS[sweep])
-        _speedup_axis(axes)
+        (_speedup_axis if has_jit else _time_axis)(axes)
         if rows:
             axes.legend(frameon=False, fontsize=8)
     figure.suptitle(run["device"], x=0.01, ha="left")
     figure.savefig(path, dpi=130)
+
+
+def _curve(axes, rows, color, has_jit):
+    """Of speed-ups, or if jax.jit was too slow to time at some points, of times and their floor."""
+    y = results.speedup if has_jit else lambda row, variant: row["times"][variant]["us"]
+    for variant, style in (("jaxfuse", "o-"), ("associative_scan", "s--")):
+        right = (row for row in rows if row["checks"].get(variant, {}).get("ok", True))
+        if timed := [row for row in right if variant in row["times"]]:
+            xy = [row["x"] for row in timed], [y(row, variant) for row in timed]
+            axes.plot(*xy, style, color=color, markersize=4, label=f"{variant}, {rows[0]['curve']}")
+    if not has_jit:
+        axes.plot([r["x"] for r in rows], [r["floor_us"] for r in rows], ":", color=color)
 
 
 def mappings(run, path):
@@ -88,6 +102,13 @@ def mappings(run, path):
     regrets.legend(frameon=False, fontsize=8)
     figure.suptitle(run["device"], x=0.01, ha="left")
     figure.savefig(path, dpi=130)
+
+
+def _time_axis(axes):
+    axes.set(yscale="log", ylabel="microseconds; dotted: the memory floor")
+    axes.set_ylim(bottom=10)
+    axes.grid(axis="y", alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _speedup_axis(axes):

@@ -195,7 +195,7 @@ def main(argv=None):
     if "workloads" in runs:
         charts.speedups(runs["workloads"], FAMILIES, images / "speedups.png")
     if "sweeps" in runs:
-        charts.sweeps(runs["sweeps"], ("lanes", "steps"), images / "loop_sweeps.png")
+        charts.sweeps(runs["sweeps"], ("lanes", "steps", "width"), images / "loop_sweeps.png")
         charts.sweeps(runs["sweeps"], ("length", "rows"), images / "row_sweeps.png")
     if "mappings" in runs:
         charts.mappings(runs["mappings"], images / "team_sweeps.png")

@@ -1,9 +1,14 @@
-"""Times one function over many shapes, to find cliffs: loops by lanes and steps, rows by length."""
+"""Times one function over many shapes, to find cliffs.
+
+Loops go by lanes and by steps, a stencil by its width, and rows by their length and number.
+"""
 
 import sys
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from benchmarks import results, run
 from benchmarks.rivals.loops import ASSOCIATIVE
@@ -13,7 +18,11 @@ from benchmarks.workloads.base import bf16
 from jaxfuse import timing
 
 LANES = [10**power for power in range(7)]
-STEPS = [16, 128, 1024, 8192, 32768]
+STEPS = [16, 128, 1024, 8192, 32768, 1 << 18, 1 << 20, 1 << 22, 1 << 24]
+MOST_JIT_STEPS = 32768  # XLA takes 16 us for each. Past this, associative_scan is the referee
+MOST_ELEMENTS = 1 << 28  # of each array of a recurrence
+WIDTHS = [1 << power for power in range(5, 14)]
+STENCIL_STEPS = 200
 ROW_LENGTHS = [
     *(1, 2, 3, 7, 16, 33, 64, 127, 256, 768, 1025, 2048, 4099, 8192),
     *(16384, 32768, 50257, 131072, 262144, 1000003),
@@ -36,9 +45,15 @@ def points(small):
 
     for lanes in some(LANES):
         yield Point("lanes", "512 steps", lanes, recurrence(512, lanes))
-    for lanes in (16, 4096):
-        for steps in some(STEPS):
-            yield Point("steps", f"{lanes} lanes", steps, recurrence(steps, lanes))
+    for lanes in (1, 16, 4096):
+        curve = f"{lanes} lane{'s' * (lanes > 1)}"
+        for steps in (n for n in some(STEPS) if n * lanes <= MOST_ELEMENTS):
+            yield Point("steps", curve, steps, recurrence(steps, lanes))
+    for step in (periodic, bounded):
+        for width in some(WIDTHS):
+            yield Point(
+                "width", step.__name__, width, stencil(step, width, 3 if small else STENCIL_STEPS)
+            )
     for fn in (rows.softmax, rows.rms_norm):
         for length in some(ROW_LENGTHS):
             count = (64 if small else ELEMENTS) // length
@@ -56,6 +71,26 @@ def recurrence(steps, lanes):
     return Workload(f"recurrence {steps}x{lanes}", "loop", loops.linear_recurrence, make)
 
 
+def periodic(u):
+    around = sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+    return u + 0.2 * (around - 4 * u)
+
+
+def bounded(u):
+    around = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+    return u.at[1:-1, 1:-1].add(0.2 * (around - 4 * u[1:-1, 1:-1]))
+
+
+def stencil(step, width, steps):
+    def heat(u):
+        return lax.fori_loop(0, steps, lambda _, u: step(u), u)
+
+    def make(draw, _):
+        return (draw.uniform(0, 1, width, width),)
+
+    return Workload(f"{step.__name__} {width}x{width}", "loop", heat, make)
+
+
 def row_function(fn, count, length):
     def make(draw, _):
         x = draw.normal(count, length, dtype=bf16)
@@ -64,14 +99,26 @@ def row_function(fn, count, length):
     return Workload(f"{fn.__name__} {count}x{length}", "row", fn, make)
 
 
+def is_too_long_for_jit(workload):
+    return workload.fn in ASSOCIATIVE and len(workload.shapes()[0]) > MOST_JIT_STEPS
+
+
 def rivals_of(workload):
+    """A rival named "jit" takes the baseline's place."""
     fn = ASSOCIATIVE.get(workload.fn)
-    return {"associative_scan": Variant(fn)} if fn else {}
+    name = "jit" if is_too_long_for_jit(workload) else "associative_scan"
+    return {name: Variant(fn)} if fn else {}
+
+
+def without_jit(row):
+    """Gives associative_scan its own name back, where it has stood in for the baseline."""
+    renamed = lambda figures: {"jaxfuse": figures["jaxfuse"], "associative_scan": figures["jit"]}
+    return row | {key: renamed(row[key]) for key in ("times", "peak_bytes") if key in row}
 
 
 def main(argv=None):
     parser = results.parser(__doc__)
-    parser.add_argument("sweep", nargs="*", help="lanes, steps, length or rows; by default all")
+    parser.add_argument("sweep", nargs="*", help="lanes, steps, width, length or rows")
     parser.set_defaults(seconds=0.1)
     options = parser.parse_intermixed_args(argv)
     chosen = list(points(options.small))
@@ -87,8 +134,11 @@ def main(argv=None):
         name = point.workload.name
         row = measure(trials[name], options.seconds, bandwidth)
         place = {"sweep": point.sweep, "curve": point.curve, "x": point.x}
+        line = run.line(name, row)
+        if is_too_long_for_jit(point.workload):
+            row, line = without_jit(row), f"{line} (against associative_scan)"
         record.add(f"{point.sweep}: {name}", place | row)
-        print(run.line(name, row), flush=True)
+        print(line, flush=True)
         if "failure" in row and not device_works():
             break
     return 0 if all(map(results.is_valid, record.rows.values())) else 1

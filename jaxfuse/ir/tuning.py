@@ -80,9 +80,12 @@ class Tuning:
     prefetch_iterations: int = 3  # unrolled ones, by which the L2 cache is asked ahead
 
     # ---- Scans that are split over time ----
-    chunk_occupancy: int = 256  # that the chunks and their lanes are to reach
+    chunk_occupancy: int = 1024  # that the chunks and their lanes are to reach
     shortest_chunk: int = 32  # steps
-    pass_us: float = 4.0  # that a short kernel takes to start and to get its first loads
+    pass_us: float = 2.5  # that a short kernel takes to start and to get its first loads
+    hidden_us: float = (
+        35.0  # of a kernel that the host's time for a call hides: more would add to it
+    )
 
     # ---- Loops with teams ----
     team_registers: int = 32  # of a thread, for all but its state, weights and loads

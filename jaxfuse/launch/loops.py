@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Step
-from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
+from jaxfuse.ir.gpu import LOCAL_BYTES, VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import power_above, power_below
 from jaxfuse.ir.values import Load, Store, extent_of, innermost_step
@@ -51,10 +51,7 @@ def _fastest(plan: Plan, runs: tuple[Run, ...], widest: int, gpu: Gpu) -> Schedu
     is_divergent = ends_apart and plan.instructions > tuning.divergent_instructions
     if _walks_along_memory(plan, gpu) and not is_divergent:
         # Each lane has cache lines of its own. They are moved whole only if few are open at once.
-        is_cheap = plan.instructions <= tuning.cheap_instructions
-        occupancy = extent_of(plan.lanes) / gpu.multiprocessors
-        narrowest = _narrowest_warp(plan, occupancy, gpu.cached_local_bytes)
-        lanes = Spread(runs, threads=max(tuning.smallest_block, narrowest) if is_cheap else WARP)
+        lanes = _walking_lanes(plan, runs, widest, gpu)
         steps = _unrolled_steps(plan, lanes, gpu, occupancy=1, enough_bytes=math.inf)
         return Schedule(lanes, steps=steps)
     width = min(_width(plan, runs[-1], gpu), widest) if runs else 1
@@ -74,8 +71,27 @@ def _fastest(plan: Plan, runs: tuple[Run, ...], widest: int, gpu: Gpu) -> Schedu
 def _walks_along_memory(plan: Plan, gpu: Gpu) -> bool:
     leader = traffic.heavy(plan)[0]
     step = innermost_step(leader.axes)
-    many_lanes = extent_of(leader.axes.intersection(plan.lanes)) > gpu.tuning.few_lanes
+    walkers = extent_of(leader.axes.intersection(plan.lanes))
+    is_shared = walkers * WARP <= extent_of(plan.lanes)  # so that most loads hit the cache
+    many_lanes = walkers > gpu.tuning.few_lanes and not is_shared
     return step is not None and traffic.is_contiguous(leader, step) and many_lanes
+
+
+def _walking_lanes(plan: Plan, runs: tuple[Run, ...], widest: int, gpu: Gpu) -> Spread:
+    """A thread takes the lanes that interleave, such as two channels, for wide accesses."""
+    leader, tuning = traffic.heavy(plan)[0], gpu.tuning
+    state = max(sum(len(loop.carries) for loop in plan.loops), 1)
+    interleaved = extent_of(runs[-1]) if traffic.stride(leader, runs[-1][-1]) == 1 else 1
+    is_plain = len(plan.loops) == 1 and not plan.local_buffers and not plan.diverges
+    room = min(widest, VECTOR_WORDS, power_below(tuning.state_points / state)) if is_plain else 1
+    width = math.gcd(interleaved, room)
+    if plan.instructions > tuning.cheap_instructions:
+        return Spread(runs, width, threads=WARP)
+    # Lines that are stored in parts suffer more than those that are loaded.
+    only_loads = not any(isinstance(access, Store) for access in _streams(plan))
+    occupancy = extent_of(plan.lanes) / gpu.multiprocessors
+    narrowest = _narrowest_warp(plan, occupancy, gpu.cached_local_bytes)
+    return Spread(runs, width, threads=max(tuning.smallest_block * (1 + only_loads), narrowest))
 
 
 def _block(occupancy: float, gpu: Gpu) -> int:

@@ -24,6 +24,8 @@ from jaxfuse.launch.teams import team_row, weights_of
 from jaxfuse.launch.unrolling import unrolled_size
 from jaxfuse.planner import limits, loops, program
 from jaxfuse.planner.assemble.tasks import Kind
+from jaxfuse.planner.chunks import split
+from jaxfuse.planner.chunks.passes import Chunking
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams
 from jaxfuse.planner.partition import materialize
@@ -101,12 +103,21 @@ def forced_planning(seed):
         patches += [(limits, "ROW_VALUES", rng.choice([16, 64])), (limits, "TREE_VALUES", 40)]
         patches += [(limits, "CHUNK_VALUES", rng.choice([8, 32, 128]))]
         patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]
-    patches.append((verifier, "is_on", True))
+    patches += [*_time_splits(seed), (verifier, "is_on", True)]
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
     with contextlib.ExitStack() as stack:
         for module, name, value in [*patches, (program, "left_to_xla", verdict)]:
             stack.enter_context(mock.patch.object(module, name, value))
         yield
+
+
+def _time_splits(seed):
+    """Chunks of a few steps, for any loop that can be split over time."""
+    rng = Random(f"chunks {seed}")
+    chunking = Chunking(length=rng.choice([2, 3, 4]), fan_in=rng.choice([2, 3, 16]))
+    chunking_for = lambda loop, *_: chunking if loop.control.length > chunking.length else None
+    is_forced = rng.random() < (0.9 if family_of(seed) == "recurrences" else 0.1)
+    return [(split, "pays", lambda *_: True), (split, "chunking_for", chunking_for)] * is_forced
 
 
 def _with_teams(options, rng):

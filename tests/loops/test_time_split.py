@@ -99,7 +99,22 @@ def moments(a, x):
 
 
 def counted(a, x):
-    return lax.fori_loop(3, len(x), lambda i, h: a[i] * h + x[i - 1], x[0])
+    def step(i, carry):
+        h = a[-i] * carry[0] + x[i - 1] + x[i // 2]
+        return h, carry[1].at[i].set(h)
+
+    return lax.fori_loop(3, len(x), step, (x[0], a))
+
+
+def counted_backwards(a, x):
+    def one(x):
+        def step(i, carry):
+            h = 0.9 * carry[0] + x[-1 - i]
+            return h, carry[1].at[-1 - i].set(h)
+
+        return lax.fori_loop(0, len(x), step, (0.0, jnp.zeros_like(x)))
+
+    return jax.vmap(one)(x.reshape(len(x), -1).T)
 
 
 def noisy(a, x):
@@ -122,6 +137,7 @@ def holt_loss(a, x):
 FORMS = [linear, returns, biquad, holt, counted]
 MORE_FORMS = [
     *(moving_average, autoregressive, state_space, complex_diagonal, moments, noisy),
+    counted_backwards,
     *map(gradient, (linear, returns, biquad, shared_factor, holt_loss)),
 ]
 

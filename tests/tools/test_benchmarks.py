@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import checks, programs, report, run, workloads
+from benchmarks import charts, checks, programs, report, run, sweeps, workloads
 from benchmarks.jobs import Jobs
 from common import run_python
 
@@ -49,7 +49,7 @@ def test_every_program_has_a_target():
 def test_programs_import_no_library_until_they_run():
     script = """
 import sys
-from benchmarks import workloads
+from benchmarks import charts, sweeps, workloads
 needed = {name.partition(".")[0] for w in workloads.select(["programs"]) for name in w.needs}
 print(*needed.intersection(sys.modules))
 """
@@ -185,3 +185,16 @@ def test_a_run_survives_a_failure_and_feeds_the_report(tmp_path, monkeypatch, un
     page = report.fill(marked, report.tables(report.load(tmp_path)))
     assert "| `biquad` | 1,000,000 | 1,000,000 | 1.00x | 550 (missed) |" in page
     assert "stale" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("untimed")
+def test_sweeps_go_on_where_jit_is_too_slow(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweeps, "MOST_JIT_STEPS", 16)
+    assert sweeps.main(["steps", "width", "--small", "--out", str(tmp_path / "sweeps.json")]) == 0
+    found = json.loads((tmp_path / "sweeps.json").read_text())
+    times = {name: set(row["times"]) for name, row in found["rows"].items()}
+    assert times["steps: recurrence 16x1"] == {"jit", "jaxfuse", "associative_scan"}
+    assert times["steps: recurrence 128x1"] == {"jaxfuse", "associative_scan"}
+    assert times["width: periodic 32x32"] == {"jit", "jaxfuse"}
+    charts.sweeps(found, ("steps", "width"), tmp_path / "sweeps.png")

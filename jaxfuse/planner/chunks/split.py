@@ -11,6 +11,7 @@ from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.affinity import Recurrence, System, recurrence_of
 from jaxfuse.planner.analyse.facts import analyse
+from jaxfuse.planner.chunks.indexed import stream_indexed
 from jaxfuse.planner.chunks.passes import Chunking, in_chunks
 from jaxfuse.planner.chunks.steps import can_retrace
 from jaxfuse.planner.graph import kinds, verifier
@@ -25,7 +26,7 @@ from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.shares import wide_dtype
 from jaxfuse.planner.setting import Target
 
-_PASSES = 4  # that the shortest split takes
+_MOST_LEVELS = 6  # of the scan of the chunks
 
 
 @dataclass(frozen=True)
@@ -42,36 +43,38 @@ def split_over_time(
         return None
     gpu = target.gpu
     whole_us = min([xla_us, *(_time(option, gpu) for option in listed)])
-    splits = []
-    for option in _best_of_each_version(listed):
-        loop = option.version.loop
-        if not _may_pay(option, whole_us, gpu) or not (recurrence := recurrence_of(loop)):
-            continue
-        chunking = chunking_for(loop, recurrence, extent_of(option.phased.mapping.lanes), gpu)
-        if chunking and can_retrace(loop):
-            version = option.version.rewritten(notes, partial(_rewrite, recurrence, chunking))
-            note = TimeSplit(loop.control.length or 0, chunking.length, whole_us)
-            if split := _mapped(version, note, xla_us, gpu):
-                splits.append(replace(split, us=split.us + option.moved_us))
+    # This bound spares most loops the analysis.
+    hopeful = (x for x in _candidates(listed) if pays(x.streaming_us + x.moved_us, whole_us, gpu))
+    splits = filter(None, (_split(option, whole_us, xla_us, notes, gpu) for option in hopeful))
     best = min(splits, key=lambda split: split.us, default=None)
-    return best.version if best and pays(best.us, whole_us) else None
+    return best.version if best and pays(best.us, whole_us, gpu) else None
 
 
-def pays(split_us: float, whole_us: float) -> bool:
-    return split_us < whole_us
+def pays(split_us: float, whole_us: float, gpu: Gpu) -> bool:
+    return max(split_us, gpu.tuning.hidden_us) < whole_us
 
 
-def _best_of_each_version(listed: Iterable[Option]) -> Iterator[Option]:
-    """Of those that have only one loop."""
+def _candidates(listed: Iterable[Option]) -> Iterator[Option]:
+    """The best option of each version that has one loop, which is a plain scan."""
     best = {x.version.loop: x for x in sorted(listed, key=lambda option: -option.price)}
-    for option in best.values():
-        if sum(isinstance(node, LoopNode) for node in option.version.nodes) == 1:
+    for loop, option in best.items():
+        nodes = (*option.version.nodes, *loop.body)
+        is_alone = sum(isinstance(node, LoopNode) for node in nodes) == 1
+        if is_alone and loop.control.length and can_retrace(loop):
             yield option
 
 
-def _may_pay(option: Option, whole_us: float, gpu: Gpu) -> bool:
-    """A bound that spares most loops the analysis."""
-    return pays(_PASSES * gpu.tuning.pass_us + option.streaming_us + option.moved_us, whole_us)
+def _split(option: Option, whole_us: float, xla_us: float, notes: Notes, gpu: Gpu) -> _Split | None:
+    version = option.version.rewritten(notes, stream_indexed)
+    loop, lanes = version.loop, extent_of(option.phased.mapping.lanes)
+    if not (recurrence := recurrence_of(loop)):
+        return None
+    if not (chunking := chunking_for(loop, recurrence, lanes, gpu)):
+        return None
+    version = version.rewritten(notes, partial(_rewrite, recurrence, chunking))
+    note = TimeSplit(loop.control.length or 0, chunking.length, whole_us)
+    split = _mapped(version, note, xla_us, gpu)
+    return split and replace(split, us=split.us + option.moved_us)
 
 
 def _time(option: Option, gpu: Gpu) -> float:
@@ -93,7 +96,10 @@ def chunking_for(loop: LoopNode, recurrence: Recurrence, lanes: int, gpu: Gpu) -
     if 2 * length > steps:
         return None
     step_us = max(map(_map_bytes, systems), default=0) / WORD * gpu.streamed_word_us
-    fan_ins = {levels: power_above((steps / length) ** (1 / levels)) for levels in range(1, 5)}
+    fan_ins = {
+        levels: power_above((steps / length) ** (1 / levels))
+        for levels in range(1, _MOST_LEVELS + 1)
+    }
     levels = min(fan_ins, key=lambda n: n * (tuning.pass_us + fan_ins[n] * step_us))
     return Chunking(length, fan_ins[levels])
 
@@ -124,12 +130,14 @@ def _mapped(version: Version, note: TimeSplit, xla_us: float, gpu: Gpu) -> _Spli
             continue
         if any(node.refusal for node in loop.operations()):
             return None
-        listed = list(Search(gpu).options(Version((loop,), loop, ()), analyse(loop)))
+        is_run = loop.control.length is not None  # the while loop nearly always has no step
+        alone = Version((loop,), loop, ())
+        listed = list(Search(gpu).options(alone, analyse(loop), has_teams=is_run))
         best = min(listed, key=lambda option: option.price)
         if math.isinf(best.price):
             return None
         mapped = best.mapped(listed, xla_us).loop
         assert isinstance(mapped, MappedLoop)
         nodes[number] = replace(mapped, ranking=replace(mapped.ranking, split=note))
-        us += _time(best, gpu) if loop.control.length else gpu.tuning.pass_us
+        us += _time(best, gpu) if is_run else gpu.tuning.pass_us
     return _Split(replace(version, nodes=tuple(nodes)), us)
