@@ -20,6 +20,7 @@ from jaxfuse.ir.ops import OPS
 # Always all of them, so that one precompiled header serves every library.
 _HEADERS = sorted(
     {
+        "grid.cuh",
         "memory.cuh",
         "records.cuh",
         "reduce_cluster.cuh",

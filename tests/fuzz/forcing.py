@@ -16,9 +16,11 @@ from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.ir.printer import format_kernel
+from jaxfuse.ir.values import Published
 from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.launch.grid import completed
+from jaxfuse.launch.halos import halos_of
 from jaxfuse.launch.schedule import Schedule, Spread
 from jaxfuse.launch.teams import team_row, weights_of
 from jaxfuse.launch.unrolling import unrolled_size
@@ -27,7 +29,7 @@ from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.chunks import split
 from jaxfuse.planner.chunks.passes import Chunking
 from jaxfuse.planner.graph import verifier
-from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams
+from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams, tiles
 from jaxfuse.planner.partition import materialize
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.rewrite import products, versions
@@ -59,7 +61,8 @@ def forced_planning(seed):
     rng = Random(f"planning {seed}")
     patches = [patch for patch in _LOW_LIMITS if rng.random() < 0.12]
     judge = program.left_to_xla
-    wants_teams = family_of(seed) == "teams" and rng.random() < 0.9
+    wants_teams = family_of(seed) in ("teams", "fields") and rng.random() < 0.9
+    wants_grids = Random(f"grids {seed}").random() < (0.8 if family_of(seed) == "fields" else 0.2)
 
     def partials_for(reduction, _):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
@@ -90,7 +93,9 @@ def forced_planning(seed):
         patches.append((search, "may_gain_by_inner_loops", lambda *_: True))
         patches.append((versions, "LARGE_PRODUCT", rng.choice([8, versions.LARGE_PRODUCT])))
         patches.append((versions, "SHORTEST_SUNK", rng.choice([2, 2, versions.SHORTEST_SUNK])))
-        if rng.random() < 0.2:
+        if wants_grids:
+            patches += _grid_patches(seed)
+        elif rng.random() < 0.2:
             patches.append((team_sizes, "_shapes", _odd_shapes(seed, _EVEN_WARPS)))
             patches.append((candidates, "teams_for", _clusters_for))
         else:
@@ -146,6 +151,31 @@ def _clusters_for(loop, facts, lanes, extents, gpu):
     form = TeamForm(blocks=min(2, gpu.largest_cluster))
     usual = team_sizes.teams_for(loop, facts, lanes, extents, gpu)
     return [replace(team, form=form) for team in usual]
+
+
+def _grid_patches(seed):
+    """Teams of a few small blocks: in tiles with any patch and ghosts, and plain ones."""
+    chooser = lambda *keys: Random(f"{seed} {keys}")
+
+    def teams_for(loop, facts, lanes, extents, gpu):
+        found, rng = problem.problem_of(loop, facts, lanes, extents), chooser(extents)
+        major, minor = rng.choice(_EVEN_WARPS)
+        plain = replace(team_sizes._team(found, major, minor, 2), form=TeamForm(2, is_grid=True))
+        tiled = list(tiles.tiled_teams(replace(found, has_products=False), rng.choice([2, 4, 9])))
+        return tiled[:1] if tiled and rng.random() < 0.8 else [plain]
+
+    def patch(extents, _):
+        return tuple(chooser(extents, d).choice([1, 1, 2, 2, 3, 4]) for d in range(len(extents)))
+
+    def tilings(team, reach):
+        threads, rng = [side.threads for side in team.sides], chooser(team.threads)
+        splits = list(tiles._splits(threads, team.form.blocks))
+        forms = (tiles._form(threads, [rng.randint(1, 4) for _ in threads], x) for x in splits)
+        small = [form for form in forms if form.threads_in_block(0) <= 512]
+        return rng.sample(small, min(len(small), 1))
+
+    patches = [(candidates, "teams_for", teams_for), (limits, "FIELD_SIDE", 4)]
+    return [*patches, (tiles, "_patch", patch), (search, "tilings", tilings)]
 
 
 def _odd_shapes(seed, grids):
@@ -246,8 +276,19 @@ def _team(rng, plan, runs):
     if schedule.lanes.width > 1:
         stashed = {x for x in stashed if x.axes.isdisjoint(plan.lanes)}
     numbers = tuple(n for n, value in enumerate(plan.values) if value in stashed)
+    schedule = replace(schedule, row=row, stashed=numbers)
+    if not plan.team.is_grid:
+        return replace(schedule, cluster=row.blocks)
+    halos = halos_of(plan)
+    published = {x.buffer for x in plan.values if isinstance(x, Published) and not plan.tiles}
+    mirrored = (
+        n for n, x in enumerate(plan.shared_buffers) if x in published and rng.random() < 0.5
+    )
     return replace(
-        schedule, row=row, cluster=1 if plan.team.is_grid else row.blocks, stashed=numbers
+        schedule,
+        steps=min(schedule.steps, halos.period),
+        unrolled=schedule.unrolled.difference(loop.step for loop in halos.stale),
+        mirrored=tuple(mirrored),
     )
 
 
