@@ -57,7 +57,7 @@ def run_kernel(kernel: Kernel, operands: Sequence[np.ndarray]) -> list[np.ndarra
         held += sum(buffer.size for buffer in plan.local_buffers)
         held += sum(buffer.size for buffer in plan.shared_buffers) // row
         points = max(FEWEST_POINTS // widest, BLOCK_ELEMENTS // held, 1)
-        row_blocks = _blocks(row, row if plan.reductions or plan.loops else points)
+        row_blocks = _blocks(row, row if plan.reductions or plan.loops or plan.team else points)
         for lanes in _blocks(extent_of(plan.lanes), max(1, points // row)):
             for row_points in row_blocks:
                 _Block(plan, order, memory, lanes, row_points).run()
