@@ -11,19 +11,18 @@ from jax import lax
 import jaxfuse
 from benchmarks.workloads import select
 from jaxfuse.planner import limits
-from jaxfuse.planner.regions.layouts import Sequences, Way
-from loops.loop_checks import assert_same, integers, normal, uniform
+from loops.loop_checks import assert_same, integers, loop_plans, normal, uniform
 
 KINDS = ["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"]
 LAYOUTS = {  # under `low_limits`
-    "short": ((40, 7), 1, Way.ROWS),
-    "rows": ((5, 50), 1, Way.ROWS),
-    "interleaved": ((2, 20, 3), 1, Way.ROWS),
-    "strided": ((36, 9), 0, Way.ROWS),
-    "columns": ((2, 70, 9), 1, Way.COLUMNS),
-    "chunks of rows": ((2, 150), 1, Way.CHUNKS),
-    "chunks of columns": ((150, 9), 0, Way.CHUNKS),
-    "chunks of chunks": ((2100,), 0, Way.CHUNKS),
+    "short": ((40, 7), 1),
+    "rows": ((5, 50), 1),
+    "interleaved": ((2, 20, 3), 1),
+    "strided": ((36, 9), 0),
+    "columns": ((2, 70, 9), 1),
+    "chunks of rows": ((2, 150), 1),
+    "chunks of columns": ((150, 9), 0),
+    "chunks of chunks": ((2100,), 0),
 }
 EACH_WAY = ["rows", "columns", "chunks of rows"]
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -66,9 +65,10 @@ def with_neighbours(axis, reverse):
 @pytest.mark.parametrize("reverse", [slow(False), True])
 @pytest.mark.parametrize("layout", [n if n in EACH_WAY else slow(n) for n in LAYOUTS])
 def test_chains_and_reductions_join_them(backend, launches, layout, reverse):
-    shape, axis, way = LAYOUTS[layout]
-    assert Sequences(shape, axis).way(jaxfuse.ir.gpu.H100) is way
+    shape, axis = LAYOUTS[layout]
     assert_all_in_kernels(launches, with_neighbours(axis, reverse), normal(*shape))
+    assert (len(launches) > 2) == layout.startswith("chunks")
+    assert bool(loop_plans(launches)) == layout.endswith("columns")
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_chains_and_reductions_join_them(backend, launches, layout, reverse):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_op_in_each_layout(backend, launches, layout, kind):
-    shape, axis, _ = LAYOUTS[layout]
+    shape, axis = LAYOUTS[layout]
     assert_all_in_kernels(launches, both_ways((kind,), axis), uniform(0.9, 1.1, *shape))
 
 
@@ -85,7 +85,7 @@ def test_each_op_in_each_layout(backend, launches, layout, kind):
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, -0.0])
 @pytest.mark.parametrize("layout", ["short", "chunks of columns", *EACH_WAY])
 def test_special_values_are_those_of_jit(backend, launches, layout, special):
-    shape, axis, _ = LAYOUTS[layout]
+    shape, axis = LAYOUTS[layout]
     x = np.moveaxis(np.sign(normal(*shape)), axis, -1).copy()
     x[0, ..., : shape[axis] // 2] = x[1, ..., shape[axis] // 3] = special
     x = np.moveaxis(x, -1, axis)
@@ -102,7 +102,7 @@ def test_special_values_are_those_of_jit(backend, launches, layout, special):
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "float64", "complex64"])
 @pytest.mark.parametrize("layout", EACH_WAY)
 def test_other_dtypes(backend, launches, layout, dtype):
-    shape, axis, _ = LAYOUTS[layout]
+    shape, axis = LAYOUTS[layout]
     is_exact = np.issubdtype(dtype, np.integer)
     x = 2 * integers(-50, 50, *shape) + 1 if is_exact else uniform(0.9, 1.1, *shape)
     with jax.enable_x64(dtype in ("int64", "float64")):
@@ -113,7 +113,7 @@ def test_other_dtypes(backend, launches, layout, dtype):
 @pytest.mark.usefixtures("low_limits")
 @pytest.mark.parametrize("layout", [slow("rows"), slow("columns"), "chunks of columns"])
 def test_a_narrow_sum_accumulates_in_float32(backend, launches, layout):
-    shape, axis, _ = LAYOUTS[layout]
+    shape, axis = LAYOUTS[layout]
     x = np.full(shape, 37, np.float32)
     sums = jaxfuse.fuse(lambda x: lax.cumsum(x, axis))(x.astype(jnp.bfloat16))
     assert launches
@@ -135,7 +135,7 @@ def gradient(kind, axis):
     ],
 )
 def test_gradients(backend, launches, kind, layout):
-    shape, axis, _ = LAYOUTS[layout]
+    shape, axis = LAYOUTS[layout]
     assert_all_in_kernels(launches, gradient(kind, axis), uniform(0.9, 1.1, *shape))
 
 
@@ -166,6 +166,19 @@ def test_a_team_holds_each_row_of_a_benchmark_program(name, kernels):
 def test_no_layout_costs_a_copy(shape, axis, kernels):
     report = explained(lambda x: jnp.tanh(lax.cumsum(2 * x, axis)) + x, shape)
     assert len(report.kernels) == kernels and not report.left_to_xla
+
+
+@pytest.mark.parametrize(
+    ("function", "has_team"),
+    [
+        (lambda x: jnp.cumsum(2 * x.T, 1).max(1), False),
+        (lambda x: jnp.tanh(jnp.cumsum(x, 1)).T, False),
+        (lambda x: jnp.cumsum(x.T, 0).T, True),
+    ],
+)
+def test_the_way_follows_the_order_in_memory(function, has_team):
+    (kernel,) = explained(function, (8192, 8192)).kernels
+    assert ("loop" not in kernel.plan) == has_team
 
 
 def test_an_upsampling_is_no_tree():

@@ -75,7 +75,7 @@ class _Flow:
         own = {along(Axis(n)): d for d, n in enumerate(out.shape) if n > 1}
         coordinates = iter(own)
         generic = tuple(next(coordinates) if n > 1 else along(Axis(1)) for n in out.shape)
-        for var, position in _asked_for(node, out, generic):
+        for var, position in asked_for(node, out, generic):
             for d, coordinate in enumerate(position):
                 if coordinate in own and out.shape[own[coordinate]] == var.shape[d]:
                     self._link((var, d), (out, own[coordinate]))
@@ -91,7 +91,7 @@ class _Flow:
         self.links[second].append(first)
 
 
-def _asked_for(node: Node, out: Var, position: Position) -> list[Element]:
+def asked_for(node: Node, out: Var, position: Position) -> list[Element]:
     rule = RULES[node.kind]
     if rule.family is Family.REDUCTION:
         reduction = Reduction(node)

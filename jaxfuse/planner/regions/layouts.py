@@ -1,27 +1,27 @@
-"""Picks the way to run the sequences along one axis of an array, from where they lie in memory."""
+"""Where the sequences along one axis of an array lie in memory, and what suits them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 
+from jaxfuse.ir.affine import ZERO, Axis, along, flatten
 from jaxfuse.ir.gpu import VECTOR_WORDS, WORD, Gpu
 from jaxfuse.ir.powers import power_above, power_below
 from jaxfuse.planner import limits
+from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.regions.lanes import asked_for
+from jaxfuse.planner.rules import Family, family_of
 
-_STEP_US = 0.02  # of a thread that walks down a column, with its loads far ahead
+_STEP_US = 0.016  # of a thread that walks down a column, with its loads far ahead
 _CHUNK_LAUNCHES = 2  # that chunks add: for their totals, and for the running result of those
-
-
-class Way(Enum):
-    ROWS = auto()  # a team holds each sequence
-    COLUMNS = auto()  # a thread walks along each, beside its neighbours in memory
-    CHUNKS = auto()  # pieces go one of those ways, each from the total of those before it
+_INLINED = (Family.ARITHMETIC, Family.RESHAPE, Family.VIEW)
 
 
 @dataclass(frozen=True)
 class Sequences:
     shape: tuple[int, ...]
     axis: int
+    stride: int  # in the arrays that a kernel would read and write, whichever is greater
 
     @property
     def length(self) -> int:
@@ -32,44 +32,86 @@ class Sequences:
         return math.prod(self.shape)
 
     @property
-    def stride(self) -> int:
-        return math.prod(self.shape[self.axis + 1 :])
-
-    @property
-    def are_dense(self) -> bool:
-        """Whether a team takes all that are interleaved, as the 3 coordinates of a path are."""
-        return self.stride <= VECTOR_WORDS
-
-    @property
     def lanes(self) -> list[int]:
-        """The dimensions along which each row is a problem by itself."""
-        dims = range(self.axis if self.are_dense else len(self.shape))
-        return [d for d in dims if d != self.axis]
+        """The dimensions along which each row is a problem by itself.
+
+        A few sequences that are interleaved, such as the 3 coordinates of a path, make one row.
+        """
+        are_few = _stride(self.shape, self.axis) <= VECTOR_WORDS
+        return [d for d in range(self.axis if are_few else len(self.shape)) if d != self.axis]
 
     @property
     def row(self) -> int:
         """The values of one such problem."""
-        return self.length * (self.stride if self.are_dense else 1)
+        return self.size // math.prod(self.shape[d] for d in self.lanes)
 
-    def fit_rows(self, gpu: Gpu, longest: int) -> bool:
-        """A team that reads down a column wastes most of each sector, so it must be small."""
+    @property
+    def are_dense(self) -> bool:
+        return self.stride <= VECTOR_WORDS
+
+    def suit_teams(self, gpu: Gpu, longest: int) -> bool:
+        """A team that reads down a column wastes most of each sector, so those must be small."""
         wasted_us = gpu.memory_us(2 * self.size * gpu.sector_bytes)
         is_cheap = self.are_dense or wasted_us <= _CHUNK_LAUNCHES * gpu.launch_us
         return self.length <= limits.SHORT_SEQUENCE or (is_cheap and self.row <= longest)
 
-    def way(self, gpu: Gpu) -> Way:
-        if self.fit_rows(gpu, limits.ROW_VALUES):
-            return Way.ROWS
+    def suit_threads(self, gpu: Gpu, instructions: int) -> bool:
+        """Whether a thread for each is done before chunks would be, at so many for an element."""
         if self.are_dense or self.length > limits.COLUMN_TERMS:
-            return Way.CHUNKS
-        chunks_us = gpu.memory_us(3 * self.size * WORD) + _CHUNK_LAUNCHES * gpu.launch_us
-        is_quick = (self.length - self.chunk(gpu)) * _STEP_US <= chunks_us
-        return Way.COLUMNS if is_quick else Way.CHUNKS
+            return False
+        step_us = max(_STEP_US, instructions * gpu.instruction_us)
+        busy_us = max(gpu.memory_us(3 * WORD), gpu.compute_us(2 * instructions)) * self.size
+        return (
+            self.length - self.chunk(gpu)
+        ) * step_us <= busy_us + _CHUNK_LAUNCHES * gpu.launch_us
 
     def chunk(self, gpu: Gpu) -> int:
         """The length of a piece: a row for a block, or columns enough to fill the GPU."""
         if self.are_dense:
-            return min(limits.CHUNK_VALUES, limits.ROW_VALUES) // power_above(self.stride)
+            values = min(limits.CHUNK_VALUES, limits.ROW_VALUES)
+            return values // power_above(self.row / self.length)
         filling = self.size / (gpu.multiprocessors * gpu.busy_threads)
         longest = min(filling, limits.CHUNK_VALUES, self.length / 2)
         return max(power_below(longest), limits.SHORT_SEQUENCE)
+
+
+def sequences_in(var: Var, axis: int) -> Sequences:
+    """Of an array that is taken to be in memory as it is."""
+    return Sequences(var.shape, axis, _stride(var.shape, axis))
+
+
+def sequences_of(running: Node, nodes: Sequence[Node]) -> Sequences:
+    """Transposes around it join its kernel. The `ys` of a scan under `vmap` come through one."""
+    axis = running.params["axis"]
+    strides = _stride_before(running.inputs[0], axis), _stride_after(running.output, axis, nodes)
+    return Sequences(running.output.shape, axis, max(strides))
+
+
+def _stride(shape: Sequence[int], axis: int) -> int:
+    return math.prod(shape[axis + 1 :])
+
+
+def _stride_before(var: Var, axis: int) -> int:
+    """In the largest of the arrays that it is computed from. 0 if there is none."""
+    term = Axis(var.shape[axis])
+    position = tuple(along(term) if d == axis else ZERO for d in range(len(var.shape)))
+    while var.node and family_of(var.node) in _INLINED:
+        asked = asked_for(var.node, var, position)
+        varying = [(source, at) for source, at in asked if any(c.axes for c in at)]
+        if not varying:
+            return 0
+        var, position = max(varying, key=lambda element: element[0].size)
+    return max(map(abs, flatten(position, var.shape).terms.values()), default=0)
+
+
+def _stride_after(result: Var, axis: int, nodes: Sequence[Node]) -> int:
+    """In the last transpose of the elementwise work on it, or else in itself."""
+    axes, stride = {result: axis}, _stride(result.shape, axis)
+    for node in nodes:
+        known = next((axes[var] for var in node.inputs if var in axes), None)
+        if known is not None and node.kind == "transpose":
+            axes[node.output] = list(node.params["permutation"]).index(known)
+            stride = _stride(node.output.shape, axes[node.output])
+        elif known is not None and family_of(node) is Family.ARITHMETIC:
+            axes[node.output] = known
+    return stride

@@ -75,12 +75,13 @@ def _joins_a_row(node: Node) -> bool:
 
 
 def _without_late_ends(region: Region, seed: Node, nodes: Sequence[Node]) -> Region:
-    """Less the running results that only later work uses, which they had better join."""
+    """Less the reshapes that only later work uses, and the running results: they can join that."""
     inside = set(region.members)
     used = {var.node for node in inside for var in node.sources}
     later = (node for node in nodes if node not in inside and is_pointwise(node))
     ends = {var.node for node in later for var in node.inputs} - used - {seed}
-    return replace(region, members=[n for n in region.members if not (n in ends and is_running(n))])
+    late = {n for n in inside if n in ends and (is_running(n) or family_of(n) is Family.RESHAPE)}
+    return replace(region, members=[node for node in region.members if node not in late])
 
 
 def _without_shared_chains(region: Region, nodes: Sequence[Node]) -> Region:

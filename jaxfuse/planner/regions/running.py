@@ -1,4 +1,8 @@
-"""Gives a kernel to each running result outside a loop, and to the trees of their gradients."""
+"""Gives a kernel to each running result outside a loop, and to the trees of their gradients.
+
+There are three ways. A team holds each sequence (`rows`), or a thread walks along each beside its
+neighbours in memory (`columns`), or pieces go one of those two ways (`chunks`).
+"""
 
 from collections.abc import Sequence
 
@@ -8,10 +12,11 @@ from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.regions.chunks import in_chunks
 from jaxfuse.planner.regions.columns import with_columns
 from jaxfuse.planner.regions.cutout import Cutout, refused
-from jaxfuse.planner.regions.layouts import Sequences, Way
+from jaxfuse.planner.regions.layouts import sequences_in, sequences_of
 from jaxfuse.planner.regions.rows import row_regions, with_rows
 from jaxfuse.planner.regions.strands import is_running, strand_from
 from jaxfuse.planner.regions.trees import trees_in
+from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.setting import Target
 
@@ -32,9 +37,8 @@ def map_running(graph: Graph, target: Target) -> Graph:
 def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
     """Chunks leave shorter running results, which have their turn later."""
     running, gpu = Running(seed), target.gpu
-    sequences = Sequences(seed.output.shape, running.axis)
-    way = sequences.way(gpu)
-    if way is Way.ROWS:
+    sequences = sequences_of(seed, graph.nodes)
+    if sequences.suit_teams(gpu, limits.ROW_VALUES):
         regions = row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH)
         mapped = (with_rows(region, sequences, graph, target) for region in regions)
         return next(filter(None, mapped), None) or refusal(Cause.NO_FASTER)
@@ -43,9 +47,9 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
     strand = Cutout(strand_from(seed, graph.nodes), graph, target.platform)
     if not strand.results:
         return refusal(Cause.NO_FASTER)
-    if way is Way.CHUNKS:
-        return in_chunks(strand, running, sequences.chunk(gpu))
-    return with_columns(strand, running, target) or refusal(Cause.NO_FASTER)
+    if sequences.suit_threads(gpu, sum(RULES[node.kind].cost(node) for node in strand.members)):
+        return with_columns(strand, running, target) or refusal(Cause.NO_FASTER)
+    return in_chunks(strand, running, sequences.chunk(gpu))
 
 
 def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) -> Graph:
@@ -53,8 +57,8 @@ def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) ->
     tried: set[Node] = set()
     growth = limits.REGION_GROWTH
     for seed in (pad for pad in pads if pad not in tried):
-        rows = Sequences(seed.output.shape, axis)
-        if not rows.fit_rows(target.gpu, limits.TREE_VALUES):
+        rows = sequences_in(seed.output, axis)
+        if not rows.suit_teams(target.gpu, limits.TREE_VALUES):
             growth = 1
             continue
         region = next(row_regions(seed, rows, graph.nodes, target.gpu, growth))
