@@ -45,7 +45,7 @@ SORTED_TERMS = 128  # of a sort in a loop's body
 SHORT_SEQUENCE = 16  # terms of a sort or a running result, up to which it is written out
 CONVOLUTION_TAPS = 49  # of one in a loop's body
 
-AFFINE_STATE = 8  # values in a lane, up to which a scan may be split over time
+AFFINE_STATE = 6  # values in a lane, up to which a scan may be split over time
 SPARE_CHUNK_BYTES = 1 << 18  # that its chunks may take in any case
 
 FIELD_SIDE = 16  # the shortest. The 9 velocities of a lattice Boltzmann cell are no side

@@ -141,8 +141,9 @@ class _Passes:
             partial(steps.wide_step, system, coefficients), so_far.offset
         )
         linear = [linear_part(column) for column in so_far.linear]
-        squares = reduce(operator.add, map(_square, chain(*linear)), so_far.linear_squares)
-        magnitudes = reduce(operator.add, stretches.magnitudes(offset), so_far.offset_magnitudes)
+        entries = (part for x in chain(*linear) for part in stretches.parts(x))
+        squares = reduce(lax.add, (lax.mul(x, x) for x in entries), so_far.linear_squares)
+        magnitudes = reduce(lax.add, stretches.magnitudes(offset), so_far.offset_magnitudes)
         extended = _Map(linear, offset, squares, magnitudes)
         return self._unless_padding(at, extended, so_far)
 
@@ -199,10 +200,6 @@ class _Passes:
         first = jnp.where(is_trusted, jnp.int32(self.chunks), jnp.int32(0))
         start = first, _select(is_trusted, found, inits)
         return lax.while_loop(lambda now: now[0] < self.chunks, step, start)[1]
-
-
-def _square(x: Array) -> Array:
-    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
 def _select(which: Array, chosen: T, otherwise: T) -> T:

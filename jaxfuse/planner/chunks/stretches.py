@@ -1,10 +1,10 @@
 """What a stretch of steps does to the state, and a scan of such maps in a few levels.
 
-Matrices are lists of arrays over the chunks and the lanes, so that all work is elementwise.
+Matrices are lists of arrays over the chunks and the lanes, so that all work is elementwise. That
+takes many operations, which `lax` traces several times as fast as `jnp`.
 """
 
 import math
-import operator
 from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
@@ -58,8 +58,12 @@ def starting_at(state: Vector) -> Stretch:
     return with_error([], state, none, none)
 
 
+def parts(x: Array) -> list[Array]:
+    return [lax.real(x), lax.imag(x)] if jnp.iscomplexobj(x) else [x]
+
+
 def magnitudes(values: Iterable[Array]) -> list[Array]:
-    return [abs(x.real) + abs(x.imag) if jnp.iscomplexobj(x) else abs(x) for x in values]
+    return [lax.abs(part) for x in values for part in parts(x)]
 
 
 def _largest(values: Iterable[Array]) -> Array:
@@ -67,8 +71,10 @@ def _largest(values: Iterable[Array]) -> Array:
 
 
 def _product(linear: list[Vector], vector: Vector, *added: Vector) -> Vector:
-    terms = ([entry * x for entry in column] for column, x in zip(linear, vector, strict=True))
-    return [reduce(operator.add, row) for row in zip(*added, *terms, strict=True)]
+    terms = (
+        [lax.mul(entry, x) for entry in column] for column, x in zip(linear, vector, strict=True)
+    )
+    return [reduce(lax.add, row) for row in zip(*added, *terms, strict=True)]
 
 
 def _composed(first: Stretch, then: Stretch) -> Stretch:
