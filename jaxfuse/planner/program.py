@@ -24,7 +24,7 @@ def plan_program(jaxpr: Any, name: str, setting: Setting, target: Target) -> Pro
     graph = _checked("read_function", read_function(jaxpr, target.platform))
     graph = _checked("map_loops", map_loops(graph, target))
     graph = _checked("map_factorizations", map_factorizations(graph, target))
-    graph = _checked("map_running", map_running(graph, target))
+    graph = _checked("map_running", map_running(graph, setting, target))
     graph = _checked("finished", finished(graph))
     partition, refusals = _divide(graph, setting, target)
     steps = sequence(graph, partition, refusals, name, target)

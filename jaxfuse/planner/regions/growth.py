@@ -55,7 +55,7 @@ def grown(start: Region, nodes: Sequence[Node], room: Room) -> Region:
 
     def is_small(var: Var, found: Lanes) -> bool:
         """Large weights that all lanes share are for the tensor cores."""
-        return var.size <= room.values * (count if is_batched(var, found) else 1)
+        return var.size <= room.values * math.prod(var.shape[d] for d in found.get(var, ()))
 
     members, waiting = {seed}, deque(_arrays(seed))
     seen, left = set(waiting), room.code * count - _work(seed)

@@ -18,13 +18,13 @@ from jaxfuse.planner.regions.strands import is_running, strand_from
 from jaxfuse.planner.regions.trees import trees_in
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.running import Running
-from jaxfuse.planner.setting import Target
+from jaxfuse.planner.setting import Setting, Target
 
 
-def map_running(graph: Graph, target: Target) -> Graph:
+def map_running(graph: Graph, setting: Setting, target: Target) -> Graph:
     left: set[Node] = set()
     while seed := next((n for n in graph.nodes if is_running(n) and n not in left), None):
-        found = target.refusal or _with_kernel(seed, graph, target)
+        found = target.refusal or _objection(seed, setting) or _with_kernel(seed, graph, target)
         if isinstance(found, Refusal):
             found = refused(graph, seed, found)
             left.add(found.nodes[graph.nodes.index(seed)])
@@ -32,6 +32,12 @@ def map_running(graph: Graph, target: Target) -> Graph:
     for axis, pads in () if target.refusal else trees_in(graph.nodes):
         graph = _with_tree(axis, pads, graph, target)
     return graph
+
+
+def _objection(seed: Node, setting: Setting) -> Refusal | None:
+    """XLA has one kernel for a short one, which it merges with the slicing of a loop around it."""
+    is_short = Running(seed).length <= limits.SHORT_SEQUENCE
+    return refusal(Cause.SLICED_BY_LOOP) if is_short and setting.sliced + setting.stacked else None
 
 
 def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
