@@ -30,12 +30,13 @@ _DOUBT = 4  # estimates are made for loops, and count sectors twice that one thr
 def row_regions(
     seed: Node, rows: Sequences, nodes: Sequence[Node], gpu: Gpu, growth: int
 ) -> Iterator[Region]:
-    """Ever smaller ones, whose arrays are at most `growth` times the seed's."""
+    """Ever smaller ones, whose arrays are at most `growth` times the seed's. Trees go first."""
     start, sizes = alone(seed, rows.lanes), set[int]()
     code = gpu.tuning.loop_code_budget * _teams(rows)[0].threads
-    for share in (2, 8):
-        values = min(growth * rows.row, max(limits.ROW_VALUES, rows.row))
-        region = grown(start, nodes, Room(_joins_a_row, values, code / share, _is_anchor))
+    values = min(growth * rows.row, max(limits.ROW_VALUES, rows.row))
+    is_no_level = lambda node: _joins_a_row(node) and spread_along(node) is None
+    for admits, share in ((_joins_a_row, 2), (is_no_level, 8)):
+        region = grown(start, nodes, Room(admits, values, code / share, _is_anchor))
         region = _without_shared_chains(_without_late_ends(region, seed, nodes), nodes)
         region = _with_totals(region, nodes)
         if len(region.members) not in sizes:
@@ -102,5 +103,5 @@ def _without_shared_chains(region: Region, nodes: Sequence[Node]) -> Region:
 def _with_totals(region: Region, nodes: Sequence[Node]) -> Region:
     """A sum over all rows then needs one value of each in memory, and not all its terms."""
     inside = set(region.members)
-    after = (n for n in nodes if n not in inside and has_parts(n) and n.inputs[0].node in inside)
-    return replace(region, totals=[node for node in after if own_axes(region, node)])
+    after = (n for n in nodes if n.inputs and n.inputs[0].node in inside and n not in inside)
+    return replace(region, totals=[n for n in after if has_parts(n) and own_axes(region, n)])

@@ -61,14 +61,17 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
 def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) -> Graph:
     """A team takes all levels from the longest that it can hold. Longer ones stay plain chains."""
     tried: set[Node] = set()
-    growth = limits.REGION_GROWTH
+    longest, growth = limits.TREE_VALUES, limits.REGION_GROWTH
     for seed in (pad for pad in pads if pad not in tried):
         rows = sequences_in(seed.output, axis)
-        if not rows.suit_teams(target.gpu, limits.TREE_VALUES):
-            growth = 1
+        if rows.row > longest or not rows.suit_teams(target.gpu, longest):
+            growth = 1  # or it would grow over that level after all
             continue
         region = next(row_regions(seed, rows, graph.nodes, target.gpu, growth))
-        tried.update(region.members)
-        if trees_in(region.members):
-            graph = with_rows(region, rows, graph, target) or graph
+        found = with_rows(region, rows, graph, target) if trees_in(region.members) else graph
+        if found:
+            graph = found
+            tried.update(region.members)
+        else:
+            longest, growth = rows.row // 4, 1
     return graph
