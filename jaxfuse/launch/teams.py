@@ -148,7 +148,11 @@ def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
         stepping = sum(value.cost for value in plan.values if steps_in(value.axes))
         by_instructions = tuning.team_instructions / max(stepping * problems, 1)
         wanted = min(tuning.team_unroll, by_instructions, max(fit.steps_ahead, 1))
-        wanted = max(wanted, 2 * fit.form.is_grid)  # whose second barrier would cost the most
+        if fit.form.is_grid:  # whose second barrier costs the most, and whose copies may be large
+            near = halos_of(plan).near
+            far = {x.buffer for x in plan.loads if x.after and x not in near}
+            is_large = sum(buffer.nbytes for buffer in far) > tuning.mirrored_bytes
+            wanted = 2 if is_large else max(wanted, 2)
     return power_below(
         min(wanted, fit.published_steps, tuning.code_budget / (code_size * problems))
     )

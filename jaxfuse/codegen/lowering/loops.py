@@ -10,6 +10,7 @@ from jaxfuse.codegen.lowering.thread import BATCH, Thread
 from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.ir.affine import ZERO, Affine, Step
 from jaxfuse.ir.dtypes import BOOL
+from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import temporaries_of
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import (
@@ -182,7 +183,9 @@ class Loops:
         """Whole steps, one after the other. Only what no step can change is computed early."""
         thread, reads = self.thread, self.order.reads(loop)
         following = dict(zip(loop.carries, loop.nexts, strict=True))
-        early = _free_of_state(reads, loop.step) if count > 1 else []
+        # A grid would need one more barrier for that, where otherwise the step's own will do.
+        is_ahead = count > 1 and (self.plan.scope is not Scope.GRID or loop.reduces)
+        early = _free_of_state(reads, loop.step) if is_ahead else []
         if self.plan.team and not (loop.is_phase or loop.reduces):
             # These save waits. What is read back from shared memory would fill the registers.
             early = [value for value in early if isinstance(value, Published | Reduce)]

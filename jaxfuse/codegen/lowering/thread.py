@@ -123,7 +123,9 @@ class Thread:
         for collectives in self._rounds(pending, points):
             if self.is_in_team:
                 self._prepare(collectives, points)
-            self._exchange(collectives, points)
+            # A loop may read what is published just before it.
+            for _, run in groupby(collectives, lambda value: isinstance(value, AfterLoop)):
+                self._exchange(list(run), points)
         if self.is_in_team:
             due = [value for value in pending if self._is_due(value, points)]
             pending = with_shared_loads_used_up(with_fast_paths_together(due))

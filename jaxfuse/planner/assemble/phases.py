@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxfuse.ir.affine import Axis, Position, Step, all_positions, along, bounds_checks, unflatten
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.values import Carry, Final, Loop, Monoid, Store, Value, axes_of, innermost_step
+from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.places import InMemory, InRegisters
 from jaxfuse.planner.assemble.running import running_results
 from jaxfuse.planner.assemble.sharing import combined
@@ -16,7 +17,7 @@ from jaxfuse.planner.mapping.mapping import Mapping, Placement
 from jaxfuse.planner.mapping.teams import partial_sums
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.evaluator import Evaluator
-from jaxfuse.planner.rules.reductions import Accumulate, Reduction, Sweep
+from jaxfuse.planner.rules.reductions import Accumulate, Reduction, Sweep, terms_of
 from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.rules.table import Asking, ask_all
 from jaxfuse.planner.rules.values import Values
@@ -38,6 +39,8 @@ class Phases:
         self.mapping, self.evaluator, self.values = mapping, evaluator, evaluator.values
         self.loops: list[Loop] = []
         self.stores: list[Store] = []
+        self._siblings: dict[Node, list[Position]] = {}  # a thread's results, which share a loop
+        self._totals: dict[tuple[Node, Position, Monoid], Value] = {}
 
     def domain(self, extents: Sequence[int], around: Axes) -> Domain:
         if self.mapping.is_unrolled(extents):
@@ -61,6 +64,8 @@ class Phases:
             elements, loop = self._running(Running(node), placement, around)
         else:
             positions, loop = self.over(placement, around)
+            if terms_of(node) and Reduction(node).has_one_pass and self.mapping.team.sides:
+                self._siblings[node] = positions if len(positions) <= limits.TEAM_DOMAIN else []
             elements = {at: self.evaluator.compute(var, at) for at in positions}
         if loop is None:
             self.evaluator.held[var] = InRegisters(
@@ -103,16 +108,23 @@ class Phases:
         extents, term_at, sides = terms.extents, terms.at, [x.side for x in terms.dealt.values()]
 
         def in_a_loop(monoid: Monoid, accumulate: Accumulate) -> Asking[Value]:
-            outside = around | axes_of(at)
+            if (node, at, monoid) in self._totals:
+                return self._totals[node, at, monoid]
+            outside, results = around | axes_of(at), self._siblings.get(node) or [at]
             step = Step(math.prod(extents), innermost_step(outside))
             term = term_at(unflatten(along(step), extents))
-            elements = yield from ask_all(reduction.elements(at, term))
-            axes = outside.union(axes_of(term), *(element.axes for element in elements))
-            total = Carry(monoid.identity.dtype, axes)
-            following = accumulate(total, elements, term)
-            loop = Loop(step, (total,), (monoid.identity,), (following,), reduces=monoid.op)
-            self.loops.append(loop)
-            return Final(total.dtype, axes - {step}, loop, total)
+            following: dict[Carry, Value] = {}
+            for result in results:
+                elements = yield from ask_all(reduction.elements(result, term))
+                axes = outside.union(axes_of(term), *(element.axes for element in elements))
+                total = Carry(monoid.identity.dtype, axes)
+                following[total] = accumulate(total, elements, term)
+            inits, nexts = (monoid.identity,) * len(results), tuple(following.values())
+            self.loops.append(loop := Loop(step, tuple(following), inits, nexts, reduces=monoid.op))
+            finals = [Final(total.dtype, total.axes - {step}, loop, total) for total in following]
+            if len(results) > 1:
+                self._totals |= {(node, x, monoid): final for x, final in zip(results, finals)}
+            return finals[results.index(at)]
 
         own: Sweep = in_a_loop
         if self.mapping.is_unrolled(extents):

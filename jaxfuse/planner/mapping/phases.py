@@ -286,11 +286,21 @@ class _Walk:
         is_worth_sharing |= _is_looked_up(node, positions) or self.has_two_orders(node, positions)
         if together.dealt and (is_in_the_way or is_worth_sharing):
             return replace(together, storage=Storage.SHARED)
+        if not is_in_the_way and demand == alone.held and self.sums_together(node, alone):
+            return alone
         if not is_in_the_way and (demand <= alone.held or node.kind == "step"):
             return None
         placement = together if is_in_the_way else alone
         is_unrolled = self.mapping.is_unrolled([placement.held])
         return placement if is_unrolled else replace(placement, storage=Storage.LOCAL)
+
+    def sums_together(self, node: Node, results: Placement) -> bool:
+        """Whether a thread's few long sums had better share a loop, as a force's components do."""
+        if not self.mapping.team.sides or not terms_of(node):
+            return False
+        terms = self.mapping.of_terms(Reduction(node), results.axes)
+        is_few = 1 < results.held <= min(limits.TEAM_DOMAIN, self.mapping.longest_unrolled)
+        return is_few and not self.mapping.is_unrolled(terms.extents)
 
     def has_two_orders(self, node: Node, positions: Iterable[Position]) -> bool:
         """Of a sum's terms, as in `z - z[k]`. To agree, each thread would add up all of `z[k]`."""
@@ -355,6 +365,8 @@ class _Walk:
             terms = self.mapping.of_terms(reduction, axes_of(position))
             dtype = monoid.identity.dtype
             term = terms.at(self.generic(terms.extents, around))
+            if self.mapping.is_unrolled(terms.extents) and not reduction.is_product:
+                self.tally.keeps_terms(terms, axes_of(position))
             serial = Path(terms.held / partial_sums(terms.held))
             self.path = self.path.then(serial).then(self.tally.combines(terms, dtype, around))
             elements = yield from ask_all(reduction.elements(position, term))

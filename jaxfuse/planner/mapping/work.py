@@ -163,6 +163,11 @@ class Tally:
         self._work.most_published_bytes += self._copies(around) * each
         return Path(rounds + math.log2(warps), rounds, barriers=1)
 
+    def keeps_terms(self, terms: Placement, results: frozenset[Axis]) -> None:
+        """Long unrolled sums come one after the other, so the first keeps what others share."""
+        if terms.dealt and terms.held > WARP and (count := self._copies(results)) > 1:
+            self._work.phase_words = max(self._work.phase_words, terms.held * count)
+
     def _across_grid(self, around: frozenset[Axis]) -> Path:
         """Totals meet in a warp, then in a block, and then in global memory."""
         kept, blocks = extent_of(around.intersection(self._team.axes)), self._team.form.blocks
