@@ -32,6 +32,7 @@ from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams, tiles
 from jaxfuse.planner.partition import materialize
 from jaxfuse.planner.refusal import Cause, refusal
+from jaxfuse.planner.regions.layouts import Sequences
 from jaxfuse.planner.rewrite import products, versions
 from jaxfuse.reference import interpreter
 
@@ -106,7 +107,8 @@ def forced_planning(seed):
         patches.append((loops, "choose", any_mapping))
     if family_of(seed) == "running" and rng.random() < 0.7:  # columns, chunks and parts of trees
         patches += [(limits, "ROW_VALUES", rng.choice([16, 64])), (limits, "TREE_VALUES", 40)]
-        patches += [(limits, "CHUNK_VALUES", rng.choice([8, 32, 128]))]
+        chunk = rng.choice([5, 16, 32, 70])
+        patches += [(Sequences, "chunk", lambda self, _: min(chunk, self.length // 2))]
         patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]
     patches += [*_time_splits(seed), (verifier, "is_on", True)]
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])

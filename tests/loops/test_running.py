@@ -11,6 +11,7 @@ from jax import lax
 import jaxfuse
 from benchmarks.workloads import select
 from jaxfuse.planner import limits
+from jaxfuse.planner.regions.layouts import Sequences
 from loops.loop_checks import assert_same, integers, loop_plans, normal, uniform
 
 KINDS = ["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"]
@@ -68,7 +69,16 @@ def test_chains_and_reductions_join_them(backend, launches, layout, reverse):
     shape, axis = LAYOUTS[layout]
     assert_all_in_kernels(launches, with_neighbours(axis, reverse), normal(*shape))
     assert (len(launches) > 2) == layout.startswith("chunks")
-    assert bool(loop_plans(launches)) == layout.endswith("columns")
+    assert bool(loop_plans(launches)) == (layout == "columns")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("low_limits")
+@pytest.mark.parametrize("reverse", [False, True])
+def test_threads_walk_down_long_chunks(backend, launches, monkeypatch, reverse):
+    monkeypatch.setattr(Sequences, "chunk", lambda *_: 70)
+    assert_all_in_kernels(launches, with_neighbours(0, reverse), normal(151, 9))
+    assert len(loop_plans(launches)) == 2
 
 
 @pytest.mark.slow
