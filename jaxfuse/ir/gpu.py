@@ -129,6 +129,11 @@ class Gpu:
         return SHARED_KIB.get(self.arch, min(SHARED_KIB.values())) << 10
 
     @property
+    def mirrored_bytes(self) -> int:
+        """Of the arrays that a grid publishes, those that each block copies to shared memory."""
+        return power_below(self.shared_bytes / 3)
+
+    @property
     def cached_local_bytes(self) -> int:
         """Local memory shares the L1 cache with all that is streamed through it."""
         return self.l1_bytes // 2

@@ -97,7 +97,6 @@ class Tuning:
     team_instructions: int = 1024  # and the most instructions
     team_problems: tuple[int, ...] = (2, 4)  # that a team may take side by side, if not one
     grid_problems: int = 16  # the most that a team of a grid takes, so that all teams fit at once
-    mirrored_bytes: int = 64 << 10  # of a grid's arrays, that a block copies to shared memory
 
     # ---- While loops that all lanes leave together ----
     shared_fraction: float = 0.25  # of a thread's own work, to which more lanes dilute shared work

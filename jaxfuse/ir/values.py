@@ -123,17 +123,11 @@ class NonNegative(Index):
     """Whether an index expression is at least zero."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Load(Value):
-    """An element of a buffer, or zero outside its shape. That gives pad and concatenate."""
+class _Addressed:
+    """An element of a buffer. Its position may lie outside, where some guard is negative."""
 
     buffer: Buffer
     position: Position
-    after: Moment | None = None  # when it reads, if the plan writes the buffer
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (*([self.after] if self.after else []), *computed_in(self.affines))
 
     @cached_property
     def offset(self) -> Affine:
@@ -146,6 +140,19 @@ class Load(Value):
     @property
     def affines(self) -> tuple[Affine, ...]:
         return (self.offset, *self.guards)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(_Addressed, Value):
+    """An element of a buffer, or zero outside its shape. That gives pad and concatenate."""
+
+    buffer: Buffer
+    position: Position
+    after: Moment | None = None  # when it reads, if the plan writes the buffer
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (*([self.after] if self.after else []), *computed_in(self.affines))
 
     @property
     def cost(self) -> int:
@@ -244,25 +251,13 @@ class Final(AfterLoop):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Store:
+class Store(_Addressed):
     """Writes `value` at `position`, once for each point of `axes`, unless that is outside."""
 
     buffer: Buffer
     position: Position
     value: Value
     axes: frozenset[Axis]
-
-    @cached_property
-    def offset(self) -> Affine:
-        return flatten(self.position, self.buffer.shape)
-
-    @cached_property
-    def guards(self) -> tuple[Affine, ...]:
-        return bounds_checks(self.position, self.buffer.shape)
-
-    @property
-    def affines(self) -> tuple[Affine, ...]:
-        return (self.offset, *self.guards)
 
     @property
     def operands(self) -> tuple[Value, ...]:

@@ -81,7 +81,7 @@ def _mirrored(plan: Plan, form: TeamForm, gpu: Gpu) -> list[SharedBuffer]:
     for load in plan.loads:
         if isinstance(load.after, Published):
             reads[load.after.buffer] += plan.repeats(load.axes - load.after.axes)
-    block, room = form.threads_in_block(extent_of(plan.row)), gpu.tuning.mirrored_bytes
+    block, room = form.threads_in_block(extent_of(plan.row)), gpu.mirrored_bytes
     chosen = []
     for buffer, count in reads.most_common():
         if buffer.size <= count * block and form.problems * buffer.nbytes <= room:
@@ -151,7 +151,7 @@ def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
         if fit.form.is_grid:  # whose second barrier costs the most, and whose copies may be large
             near = halos_of(plan).near
             far = {x.buffer for x in plan.loads if x.after and x not in near}
-            is_large = sum(buffer.nbytes for buffer in far) > tuning.mirrored_bytes
+            is_large = sum(buffer.nbytes for buffer in far) > fit.gpu.mirrored_bytes
             wanted = 2 if is_large else max(wanted, 2)
     return power_below(
         min(wanted, fit.published_steps, tuning.code_budget / (code_size * problems))

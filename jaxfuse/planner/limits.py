@@ -48,6 +48,7 @@ CONVOLUTION_TAPS = 49  # of one in a loop's body
 AFFINE_STATE = 6  # values in a lane, up to which a scan may be split over time
 SPARE_CHUNK_BYTES = 1 << 18  # that its chunks may take in any case
 
+LONG_DIMENSION = 8  # elements, from which a team may pay
 FIELD_SIDE = 16  # the shortest. The 9 velocities of a lattice Boltzmann cell are no side
 
 ROW_VALUES = 16_384  # of a running result outside a loop, that one team holds

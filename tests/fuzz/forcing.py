@@ -89,7 +89,7 @@ def forced_planning(seed):
     if rng.random() < (
         0.85 if wants_teams else 0.5
     ):  # teams for the short dimensions of small programs
-        patches += [(problem, "LONG", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
+        patches += [(limits, "LONG_DIMENSION", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
         patches += [(limits, "TEAM_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
         patches.append((search, "may_gain_by_inner_loops", lambda *_: True))
         patches.append((versions, "LARGE_PRODUCT", rng.choice([8, versions.LARGE_PRODUCT])))

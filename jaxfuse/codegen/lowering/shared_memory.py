@@ -3,7 +3,7 @@
 They are in a block's shared memory, but for what the blocks of a grid read of each other's.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -18,7 +18,8 @@ from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div
-from jaxfuse.ir.values import Buffer, Load, SharedBuffer, Value
+from jaxfuse.ir.values import Buffer, Load, SharedBuffer, Store, Value
+from jaxfuse.launch.halos import halos_of
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.launch.scratch import reserved_scratch
 
@@ -47,8 +48,13 @@ class SharedMemory:
         self._vectors: dict[Hashable, list[Load]] = {}
         self._places: dict[Value, _Vector] = {}
         self.stashed: set[Value] = set()  # so far
+        near = halos_of(plan).near
+        self.read_near = {load.buffer for load in near}  # within a tile
+        self.far_loads: dict[Buffer, list[Load]] = {}  # all others
         for load in (load for load in plan.loads if isinstance(load.buffer, SharedBuffer)):
             self._vectors.setdefault(_vector_of(load), []).append(load)
+            if load not in near:
+                self.far_loads.setdefault(load.buffer, []).append(load)
 
     def _allocate(self, dtype: np.dtype, size: int, scope: Scope, is_stash: bool) -> s.Array:
         array = s.Array(dtype, size, None, True, scope, is_in_shared_memory=True, is_stash=is_stash)
@@ -91,6 +97,12 @@ class SharedMemory:
 
     def for_totals(self, reduction: Value, point: Point, count: int, scope: Scope) -> Place:
         return self._once(reduction, point, reduction.dtype, count, scope)
+
+    def may_be_read(self, store: Store) -> Iterator[Affine]:
+        """What holds if some load may read an element. A grid writes no others: `u[0]` is few."""
+        loads = self.far_loads.get(store.buffer, ()) if self.scope is Scope.GRID else ()
+        for at, read in zip(store.position, zip(*(load.position for load in loads))):
+            yield from (at - min(c.lo for c in read), max(c.hi for c in read) - at)
 
     def mirror(self, published: Iterable[tuple[SharedBuffer, Point]]) -> None:
         """The block's threads copy what a grid has published. One wait then brings in all of it."""

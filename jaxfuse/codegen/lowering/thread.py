@@ -22,7 +22,6 @@ from jaxfuse.codegen.lowering.stand_ins import StandIns
 from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
-from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import (
@@ -61,11 +60,6 @@ class Thread:
         self.builder, self.order, self.lanes, self.row = builder, Order(plan), lanes, row
         self.finish, self.is_in_team = finish, plan.team is not None
         self.plan, self.shared, self.halos = plan, shared, halos_of(plan)
-        self._near = {load.buffer for load in self.halos.near}
-        self._far: dict[Buffer, list[Load]] = {}  # the other loads of what is published
-        for load in plan.loads:
-            if isinstance(load.after, Published) and load not in self.halos.near:
-                self._far.setdefault(load.buffer, []).append(load)
         self.stand_ins = StandIns(builder, lanes.thread + row.thread, lanes.block + row.block)
         self.arrays: dict[tuple[Buffer, Point], s.Array] = {}  # a local one for each of its owners
         self.lazy: LazyOperands | None = None  # if the schedule has branches
@@ -187,13 +181,13 @@ class Thread:
         self.evaluate(published.operands, points)
         for point in points:
             self.bind(published, point, s.TRUE)
-            if published.buffer in self._near:
+            if published.buffer in self.shared.read_near:
                 own = s.Access(
                     self.shared.in_tile(published.buffer, point), self.row.thread, (ALWAYS,)
                 )
                 value = self.operand(published.stores[0].value, point)
                 self.builder.add(s.Store(own, (value,)))
-        if published.buffer in self._far:
+        if published.buffer in self.shared.far_loads:
             self.store(published.stores, points, published)
 
     def _is_due(self, value: Value, points: Sequence[Point]) -> bool:
@@ -340,19 +334,15 @@ class Thread:
                     checks = self._inside(store.offset.axes, point)
                 elif isinstance(store.buffer, SharedBuffer):
                     checks = self.row.writes(point.row, store.axes, home)
-                    checks += (self.resolve(check, point) for check in self._is_read(store))
+                    checks += (
+                        self.resolve(check, point) for check in self.shared.may_be_read(store)
+                    )
                 else:
                     checks = [*self.lanes.writes(point.lane, store.axes)]
                     checks += self.row.writes(point.row, store.axes, home)
                 if access := self._access(store, checks, point, of):
                     statements.append(s.Store(access, (self.operand(store.value, point),)))
         return statements
-
-    def _is_read(self, store: Store) -> Iterator[Affine]:
-        """What holds if some load may read an element. A grid writes no others: `u[0]` is few."""
-        loads = self._far.get(store.buffer, ()) if self.plan.scope is Scope.GRID else ()
-        for at, read in zip(store.position, zip(*(load.position for load in loads))):
-            yield from (at - min(c.lo for c in read), max(c.hi for c in read) - at)
 
 
 def _is_fixed(access: s.Access) -> bool:

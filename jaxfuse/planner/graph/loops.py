@@ -115,6 +115,10 @@ class LoopNode(Node):
         """Those of the whole nest."""
         return frozenset(filter(is_vote, self.operations()))
 
+    @cached_property
+    def operation_count(self) -> int:
+        return sum(1 for _ in self.operations())
+
     def nest(self) -> Iterator[LoopNode]:
         """This loop and all inside it, each before those inside it."""
         yield self

@@ -55,7 +55,7 @@ def kernel_time(loop: LoopNode, phased: Phased, gpu: Gpu) -> Estimate:
 def _code_budget(loop: LoopNode, gpu: Gpu) -> int:
     """XLA too takes long over a large nest, and NVRTC is quicker where loops cut up the code."""
     tuning, loops = gpu.tuning, sum(1 for _ in loop.nest())
-    earned = tuning.code_per_node * sum(1 for _ in loop.operations())
+    earned = tuning.code_per_node * loop.operation_count
     return max(tuning.loop_code_budget, min(earned, tuning.loop_code_budget * min(loops, 3)))
 
 

@@ -26,6 +26,7 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import Carried, LoopNode, Stacked
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
+from jaxfuse.planner.mapping.exchanges import Exchanges
 from jaxfuse.planner.mapping.mapping import Coordinate, Mapping, Placement
 from jaxfuse.planner.mapping.teams import Side, partial_sums
 from jaxfuse.planner.mapping.work import Path, Tally, ThreadWork, is_literal
@@ -71,7 +72,8 @@ class _Walk:
         self.around = {
             var: mapping.step_of(each).axes for each in loop.nest() for var in each.defined
         }
-        self.values, self.tally = Values(), Tally(loop, mapping, self.around)
+        self.values, self.tally = Values(), Tally(loop, mapping)
+        self.exchanges = Exchanges(self.tally, mapping.team)
         self.asked: dict[Var, dict[Position, Value]] = {}
         self.initial: set[Position] = set()  # where the loop's operands are read just once
         self.phases: dict[Var, Placement] = {}
@@ -258,7 +260,7 @@ class _Walk:
             self.obstacle = Bound.CROSSES_LANES if team.form.tiles else Bound.CODE_SIZE
         position = self.phase(var, placement)
         axes = self.around[var] | axes_of(position)
-        self.path = self.after[var].then(self.tally.runs(running, placement, axes))
+        self.path = self.after[var].then(self.exchanges.runs(running, placement, axes))
         self.lengthen(var, self.path)
         self.ask(running.operand, position)
 
@@ -349,7 +351,8 @@ class _Walk:
                 self.obstacle = Bound.CROSSES_LANES
         if foreign:
             self.published.add(var)
-            wait = self.tally.publishes(placement, var, self.sweep(placement, around), foreign)
+            own = self.sweep(placement, around)
+            wait = self.exchanges.publishes(var, placement, own, foreign, around)
             self.after[var] = self.after[var].then(wait)
 
     def is_filled_in_a_loop(self, placement: Placement) -> bool:
@@ -368,7 +371,7 @@ class _Walk:
             if self.mapping.is_unrolled(terms.extents) and not reduction.is_product:
                 self.tally.keeps_terms(terms, axes_of(position))
             serial = Path(terms.held / partial_sums(terms.held))
-            self.path = self.path.then(serial).then(self.tally.combines(terms, dtype, around))
+            self.path = self.path.then(serial).then(self.exchanges.combines(terms, dtype, around))
             elements = yield from ask_all(reduction.elements(position, term))
             total = Unknown(dtype, around | axes_of(term))
             self.tally.computes(accumulate(total, elements, term))

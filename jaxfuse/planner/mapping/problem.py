@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from jaxfuse.ir.gpu import WORD
 from jaxfuse.ir.powers import ceil_div
+from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.facts import Facts
@@ -15,9 +16,7 @@ from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.rules import MOVES, Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES, window_sizes
-from jaxfuse.planner.rules.reductions import terms_of
-
-LONG = 8  # elements of a dimension, from which a team may pay
+from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 
 @dataclass(frozen=True)
@@ -58,18 +57,24 @@ def problem_of(
     carries = (carry for each in loop.nest() for carry in each.carries)
     rewritten = [c.current for c in carries if _is_mostly_rewritten(c, facts.slices.get(c))]
     computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
-    products = [node for node in nodes if terms_of(node) >= LONG and size(node.output) > 1]
+    products = [
+        node for node in nodes if terms_of(node) >= limits.LONG_DIMENSION and size(node.output) > 1
+    ]
     weights = {var for node in products for var in node.inputs if var in loop.inputs}
     # A vector that is only added to, such as the gradient of a bias, follows the other state.
     totals = {total.current for total in totals_in(loop)}
-    following = {var for var in totals if sum(d.extent >= LONG for d in own(var)) < 2}
+    following = {
+        var for var in totals if sum(d.extent >= limits.LONG_DIMENSION for d in own(var)) < 2
+    }
     widest = max(
         rewritten,
-        key=lambda var: (var not in following and size(var) >= LONG, size(var)),
+        key=lambda var: (var not in following and size(var) >= limits.LONG_DIMENSION, size(var)),
         default=None,
     )
     return Problem(
-        state=[found for found in own(widest) if found.extent >= LONG] if widest else [],
+        state=[found for found in own(widest) if found.extent >= limits.LONG_DIMENSION]
+        if widest
+        else [],
         shapes=[[found.extent for found in own(var)] for var in rewritten],
         longest=max((d.extent for var in (*rewritten, *computed) for d in own(var)), default=1),
         points=max((size(n.output) * max(terms_of(n), 1) for n in nodes), default=1),
@@ -90,8 +95,7 @@ def is_stencil(found: Dimension) -> bool:
     """Whether its elements are shifted, and meet in no product but an inner one."""
     cause = found.exchanged_by
     moves = cause is not None and (family_of(cause) is Family.VIEW or cause.kind in UPDATES)
-    products = (node for node in found.reduced_by if node.kind == "dot_general")
+    products = (Reduction(node) for node in found.reduced_by if node.kind == "dot_general")
     return moves and all(
-        node.output.size * terms_of(node) == node.inputs[0].size == node.inputs[1].size
-        for node in products
+        {*product.kept[0].values()} == {*product.kept[1].values()} for product in products
     )

@@ -56,7 +56,7 @@ class Search:
             )
             if mapping.team in settled or self._is_far_behind(tried):
                 continue
-            self.visits += sum(1 for _ in loop.operations())
+            self.visits += loop.operation_count
             phased = cut_into_phases(loop, facts, mapping)
             verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
             if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):

@@ -47,7 +47,8 @@ def team_time(phased: Phased, gpu: Gpu) -> Estimate:
     if fit.form.is_grid and (fit.blocks > gpu.multiprocessors or not _is_cut(phased.mapping.team)):
         return Estimate(math.inf, Bound.RESIDENCY)
     published = work.most_published_bytes + WORD * work.most_near_words * fit.block
-    if fit.fewest_teams * fit.form.problems * published > gpu.shared_bytes:
+    mirrored = gpu.mirrored_bytes if fit.form.is_grid and not fit.form.tiles else 0
+    if fit.fewest_teams * fit.form.problems * published + mirrored > gpu.shared_bytes:
         return Estimate(math.inf, Bound.SHARED_MEMORY)
     waves, warps = ceil_div(fit.busiest, fit.resident_blocks), fit.busiest * fit.block // WARP
     issue = _issue_us(work, fit) * ceil_div(warps, gpu.warp_schedulers)

@@ -12,7 +12,6 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
-from jaxfuse.planner.mapping import problem as sizing
 from jaxfuse.planner.mapping.problem import Problem, is_stencil, problem_of
 from jaxfuse.planner.mapping.teams import Side, Team, grid, stretch
 from jaxfuse.planner.mapping.tiles import tiled_teams
@@ -32,7 +31,7 @@ def teams_for(
 ) -> list[Team]:
     """`lanes` are the classes that belong to no one problem, and `extents` those of its axes."""
     problem = problem_of(loop, facts, lanes, extents)
-    if problem.longest < sizing.LONG:
+    if problem.longest < limits.LONG_DIMENSION:
         return []
     words = problem.carried + problem.weights
     filling = min(gpu.multiprocessors * gpu.busy_threads / math.prod(extents), _ROOMY_BLOCK)
@@ -50,27 +49,30 @@ def teams_for(
         (n, b) for n, b in forms if problem.carried < min(n * MOST_REGISTERS, b * gpu.registers)
     ]
     shapes = {(*shape, b): None for n, b in forms for shape in _shapes(problem, n, b)}
-    affordable = max(limits.TEAM_VISITS // max(sum(1 for _ in loop.operations()), 1), 2)
+    affordable = max(limits.TEAM_VISITS // max(loop.operation_count, 1), 2)
     usual = [_team(problem, *shape) for shape in list(shapes)[:affordable]]
     return [*islice(_grids(problem, math.prod(extents), gpu), affordable), *usual]
 
 
 def _grids(problem: Problem, problems: int, gpu: Gpu) -> Iterator[Team]:
     """Teams of many blocks. Those of all problems must be on the GPU at once."""
-    if problem.points >= _GRID_POINTS:
-        yield from tiled_teams(problem, gpu.multiprocessors // problems)
+    if problem.points < _GRID_POINTS:
+        return
+    yield from tiled_teams(problem, gpu.multiprocessors // problems)
     if problem.weights * WORD > gpu.shared_bytes:  # each block keeps a part, for several problems
         fewest = power_above(problem.weights / (_ROOMY_BLOCK * _STASHED_WORDS))
-        sizes = [(blocks, _ROOMY_BLOCK) for blocks in (2 * fewest, fewest, 4 * fewest, 8 * fewest)]
+        sizes = [(factor * fewest, _ROOMY_BLOCK) for factor in (2, 1, 4, 8)]
     else:
-        most = power_below(min(gpu.multiprocessors / problems, problem.points / _GRID_POINTS * 8))
+        worth = problem.points / (_ROOMY_BLOCK * _FEWEST_POINTS)
+        most = power_below(min(gpu.multiprocessors / problems, worth))
         sizes = [(most, _ROOMY_BLOCK), (most, 2 * _ROOMY_BLOCK), (most // 4, _ROOMY_BLOCK)]
     for blocks, threads in sizes:
-        if 1 < blocks <= gpu.multiprocessors and problem.points >= _GRID_POINTS:
-            for major, minor in islice(_shapes(problem, blocks * threads, blocks), 1):
-                yield replace(
-                    _team(problem, major, minor, blocks), form=TeamForm(blocks, is_grid=True)
-                )
+        if 1 < blocks <= gpu.multiprocessors:
+            form, shapes = (
+                TeamForm(blocks, is_grid=True),
+                _shapes(problem, blocks * threads, blocks),
+            )
+            yield from (replace(_team(problem, *x, blocks), form=form) for x in islice(shapes, 1))
 
 
 def _idle_cluster(problem: Problem, problems: int, gpu: Gpu) -> int:

@@ -99,7 +99,7 @@ class Cyclic:
         )
         return thread, (cycle * self.width + within).recombined()
 
-    def steps_to(self, element: Affine) -> int | None:
+    def distance(self, element: Affine) -> int | None:
         """How far an element is from a thread's own, if that is the same for all of a stencil."""
         wraps = 1 if self.extent % self.width == 0 else self.width
         if element.is_constant:  # of a boundary, which only the threads beside it need

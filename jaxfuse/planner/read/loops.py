@@ -32,7 +32,7 @@ from jaxfuse.planner.read.decompositions import (
 )
 from jaxfuse.planner.read.errors import any_behind, error_branch
 from jaxfuse.planner.read.expansions import kinds_in, voted_rank
-from jaxfuse.planner.read.inline import BRANCHES, Inliner, judged
+from jaxfuse.planner.read.inline import BRANCHES, Inliner
 from jaxfuse.planner.read.ravels import unravelled
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules import RULES
@@ -128,7 +128,7 @@ class _Body(Inliner):
         if node.kind == "reshape" and node.params["dimensions"] and not node.is_sharded:
             order, shape = node.params["dimensions"], node.output.shape  # as `vmap` makes it
             return self.call(node.eqn, lambda x: [x.transpose(order).reshape(shape)], node.inputs)
-        if over_fields := unravelled(judged(node)):
+        if over_fields := unravelled(node):
             return self.call(node.eqn, *over_fields)
         match decomposition_of(node):
             case None:

@@ -11,6 +11,7 @@ from jaxfuse import compat
 from jaxfuse.ir.ops import OPS
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.read import support
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 
@@ -19,7 +20,7 @@ Unravelled = tuple[Callable[..., Sequence[Array]], list[Var]]
 
 def unravelled(node: Node) -> Unravelled | None:
     """A function that gives a reduction's result from the fields, and those."""
-    if family_of(node) is not Family.REDUCTION or node.is_sharded:
+    if family_of(node) is not Family.REDUCTION or node.is_sharded or support.objection(node):
         return None
     reduction, flat = Reduction(node), node.inputs[0].shape
     last, batch = len(flat) - 1, {d: d for d in range(len(flat) - 1)}
