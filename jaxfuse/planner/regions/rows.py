@@ -15,7 +15,7 @@ from jaxfuse.planner.regions.growth import Region, Room, alone, grown, largest_a
 from jaxfuse.planner.regions.layouts import Sequences
 from jaxfuse.planner.regions.maps import own_axes, with_map
 from jaxfuse.planner.regions.monoids import has_parts
-from jaxfuse.planner.regions.strands import is_pointwise, is_running
+from jaxfuse.planner.regions.strands import is_pointwise, is_running, without_late_ends
 from jaxfuse.planner.regions.trees import spread_along
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
@@ -37,7 +37,7 @@ def row_regions(
     is_no_level = lambda node: _joins_a_row(node) and spread_along(node) is None
     for admits, share in ((_joins_a_row, 2), (is_no_level, 8)):
         region = grown(start, nodes, Room(admits, values, code / share, _is_anchor))
-        region = _without_shared_chains(_without_late_ends(region, seed, nodes), nodes)
+        region = _without_shared_chains(without_late_ends(region, seed, nodes), nodes)
         region = _with_totals(region, nodes)
         if len(region.members) not in sizes:
             sizes.add(len(region.members))
@@ -73,16 +73,6 @@ def _joins_a_row(node: Node) -> bool:
         products = Reduction(node).length * node.output.size
         return products <= limits.REGION_GROWTH * largest_array(node)
     return node.refusal is None or is_running(node)
-
-
-def _without_late_ends(region: Region, seed: Node, nodes: Sequence[Node]) -> Region:
-    """Less the reshapes that only later work uses, and the running results: they can join that."""
-    inside = set(region.members)
-    used = {var.node for node in inside for var in node.sources}
-    later = (node for node in nodes if node not in inside and is_pointwise(node))
-    ends = {var.node for node in later for var in node.inputs} - used - {seed}
-    late = {n for n in inside if n in ends and (is_running(n) or family_of(n) is Family.RESHAPE)}
-    return replace(region, members=[node for node in region.members if node not in late])
 
 
 def _without_shared_chains(region: Region, nodes: Sequence[Node]) -> Region:

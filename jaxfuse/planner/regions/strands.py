@@ -30,6 +30,16 @@ def is_pointwise(node: Node) -> bool:
     return bool(node.inputs) and node.inputs == node.operands
 
 
+def without_late_ends(region: Region, seed: Node, nodes: Sequence[Node]) -> Region:
+    """Less the reshapes that only later work uses, and the running results: they can join that."""
+    inside = set(region.members)
+    used = {var.node for node in inside for var in node.sources}
+    later = (node for node in nodes if node not in inside and is_pointwise(node))
+    ends = {var.node for node in later for var in node.inputs} - used - {seed}
+    late = {n for n in inside if n in ends and (is_running(n) or family_of(n) is Family.RESHAPE)}
+    return replace(region, members=[node for node in region.members if node not in late])
+
+
 def strand_from(seed: Node, nodes: Sequence[Node]) -> Region:
     """What leads up to its running results stays outside, and is inlined as any operand is."""
     first, shape = Running(seed), seed.output.shape
@@ -41,6 +51,7 @@ def strand_from(seed: Node, nodes: Sequence[Node]) -> Region:
 
     start = alone(seed, [d for d in range(len(shape)) if d != first.axis])
     region = grown(start, nodes, Room(admits, code=_CODE * first.length, is_anchor=is_running))
+    region = without_late_ends(region, seed, nodes)
     inside = following(set(filter(is_running, region.members)), set(region.members), nodes)
     totals = (node for node in nodes if has_parts(node) and node.inputs[0].node in inside)
     return replace(
