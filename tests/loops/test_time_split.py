@@ -134,10 +134,10 @@ def holt_loss(a, x):
     return holt(a, x)[2] / 100
 
 
-FORMS = [linear, returns, biquad, holt, counted]
+FORMS = [returns, holt, counted]
 MORE_FORMS = [
     *(moving_average, autoregressive, state_space, complex_diagonal, moments, noisy),
-    counted_backwards,
+    *(linear, biquad, counted_backwards),
     *map(gradient, (linear, returns, biquad, shared_factor, holt_loss)),
 ]
 
