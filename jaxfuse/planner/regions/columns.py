@@ -1,35 +1,27 @@
 """Runs a strand as a scan along its axis, with a thread for each of the many lanes inside that."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfuse import compat
 from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.graph.nodes import Graph
-from jaxfuse.planner.mapping.cost import xla_time
-from jaxfuse.planner.mapping.rank import choose
-from jaxfuse.planner.mapping.search import Search
 from jaxfuse.planner.mapping.teams import Team
-from jaxfuse.planner.refusal import Refusal
 from jaxfuse.planner.regions.cutout import Arrays, Cutout, compute
 from jaxfuse.planner.regions.monoids import monoid_in
-from jaxfuse.planner.rewrite.rewriter import Version
+from jaxfuse.planner.regions.ranking import running_contest
+from jaxfuse.planner.regions.strands import instructions_in
 from jaxfuse.planner.rules.running import RUNNING, Running
 from jaxfuse.planner.setting import Target
 
 
 def with_columns(strand: Cutout, seed: Running, target: Target) -> Graph | None:
     filling = strand.filling(lambda arrays: _as_scan(strand, seed, arrays))
-    loop = filling.loop
-    facts = analyse(loop)
-    xla_us = xla_time(loop, facts, target.gpu)
-    search = Search(target.gpu, math.inf, [Team()])
-    listed = list(search.options(Version((loop,), loop, loop.outputs), facts))
-    if isinstance(best := choose(listed, xla_us), Refusal):
-        return None
-    return strand.filled(filling.with_loop(best.mapped(listed, xla_us).loop))
+    loop, gpu = filling.loop, target.gpu
+    contest = running_contest((n for n in strand.members if n.kind in RUNNING), [Team()], gpu)
+    others_us = gpu.compute_us(instructions_in(strand.members) * seed.operand.size)
+    mapped = contest.winner(loop, analyse(loop), gpu, others_us + gpu.xla_step_us)
+    return strand.filled(filling.with_loop(mapped)) if mapped else None
 
 
 def _as_scan(strand: Cutout, seed: Running, operands: Arrays) -> list[Array]:
@@ -52,9 +44,8 @@ def _as_scan(strand: Cutout, seed: Running, operands: Arrays) -> list[Array]:
                 compute(node, arrays)
         return [*totals.values()], [lax.expand_dims(arrays[var], [0]) for var in strand.stored]
 
-    like = lax.index_in_dim(
-        operands[walked[0]], 0, axis, keepdims=False
-    )  # as to `shard_map`'s axes
+    # Under `shard_map`, a carry must vary along the mesh as its terms do.
+    like = lax.index_in_dim(operands[walked[0]], 0, axis, keepdims=False)
     lanes = (*shape[:axis], *shape[axis + 1 :])
     inits = [lax.full_like(like, m.identity, m.identity.dtype, lanes) for m in monoids.values()]
     xs = [jnp.moveaxis(operands[var], axis, 0) for var in walked]

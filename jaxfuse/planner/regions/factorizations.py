@@ -20,6 +20,7 @@ from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.regions.cutout import refused
 from jaxfuse.planner.regions.growth import Region, Room, alone, grown, largest_array
 from jaxfuse.planner.regions.maps import with_map
+from jaxfuse.planner.regions.ranking import Contest
 from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.setting import Target
 
@@ -32,7 +33,7 @@ def map_factorizations(graph: Graph, target: Target) -> Graph:
         found = decomposition_of(seed)
         if callable(found) and not (found := target.refusal):
             for region in _proposals(seed, graph.nodes, tried, target.gpu):
-                if mapped := with_map(region, graph, target):
+                if mapped := with_map(region, graph, target, Contest()):
                     graph = mapped
                     done.update(region.members)
                     break

@@ -12,31 +12,17 @@ from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.mapping.cost import xla_time
-from jaxfuse.planner.mapping.rank import Option, choose
-from jaxfuse.planner.mapping.search import Search
-from jaxfuse.planner.mapping.teams import Team
 from jaxfuse.planner.regions.cutout import Arrays, Cutout, compute
 from jaxfuse.planner.regions.growth import Region
 from jaxfuse.planner.regions.lanes import lanes_through
 from jaxfuse.planner.regions.monoids import monoid_in
-from jaxfuse.planner.rewrite.rewriter import Version
+from jaxfuse.planner.regions.ranking import Contest
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.setting import Target
 
 
-def with_map(
-    region: Region,
-    graph: Graph,
-    target: Target,
-    teams: Sequence[Team] = (),
-    spared_us: float = 0,
-    doubt: float = 1,
-) -> Graph | None:
-    """The graph with a map in the place of the region, unless XLA would be faster.
-
-    Any `teams` are the only ones tried. XLA takes `spared_us` more than its nodes alone show, and
-    a kernel's estimate may be `doubt` times too high.
-    """
+def with_map(region: Region, graph: Graph, target: Target, contest: Contest) -> Graph | None:
+    """The graph with a map in the place of the region, unless XLA would be faster."""
     cutout = Cutout(region, graph, target.platform)
     if not cutout.results:
         return None
@@ -48,12 +34,8 @@ def with_map(
     if (dimensions := _dimensions(loop, region, stacked)) is None:
         return None
     facts = replace(analyse(loop), dimensions=dimensions)
-    xla_us = xla_time(loop, facts, target.gpu) + spared_us
-    search = Search(target.gpu, doubt * xla_us, teams)
-    listed = list(search.options(Version((loop,), loop, loop.outputs), facts))
-    if not isinstance(best := choose(listed, doubt * xla_us), Option):
-        return None
-    return cutout.filled(filling.with_loop(best.mapped(listed, xla_us).loop))
+    mapped = contest.winner(loop, facts, target.gpu, xla_time(loop, facts, target.gpu))
+    return cutout.filled(filling.with_loop(mapped)) if mapped else None
 
 
 def own_axes(region: Region, total: Node) -> list[int]:

@@ -15,6 +15,7 @@ from jaxfuse.planner.regions.growth import Region, Room, alone, grown, largest_a
 from jaxfuse.planner.regions.layouts import Sequences
 from jaxfuse.planner.regions.maps import own_axes, with_map
 from jaxfuse.planner.regions.monoids import has_parts
+from jaxfuse.planner.regions.ranking import running_contest
 from jaxfuse.planner.regions.strands import is_pointwise, is_running, without_late_ends
 from jaxfuse.planner.regions.trees import spread_along
 from jaxfuse.planner.rules import Family, family_of
@@ -23,17 +24,16 @@ from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.setting import Target
 
 _HELD = (8, 16, 4)  # values of a row for each thread, in the teams that are tried
-_XLA_PASSES = 5  # over the array of a running result, or of a level of a tree
-_DOUBT = 4  # estimates are made for loops, and count sectors twice that one thread fills in turn
 
 
 def row_regions(
     seed: Node, rows: Sequences, nodes: Sequence[Node], gpu: Gpu, growth: int
 ) -> Iterator[Region]:
-    """Ever smaller ones, whose arrays are at most `growth` times the seed's. Trees go first."""
+    """Ever smaller ones, whose arrays are at most `growth` times the seed's."""
     start, sizes = alone(seed, rows.lanes), set[int]()
     code = gpu.tuning.loop_code_budget * _teams(rows)[0].threads
     values = min(growth * rows.row, max(limits.ROW_VALUES, rows.row))
+    # The levels of a tree take the most shared memory, so they are the first to be left out.
     is_no_level = lambda node: _joins_a_row(node) and spread_along(node) is None
     for admits, share in ((_joins_a_row, 2), (is_no_level, 8)):
         region = grown(start, nodes, Room(admits, values, code / share, _is_anchor))
@@ -47,10 +47,8 @@ def row_regions(
 
 
 def with_rows(region: Region, rows: Sequences, graph: Graph, target: Target) -> Graph | None:
-    gpu, anchors = target.gpu, filter(_is_anchor, region.members)
-    passes = [_XLA_PASSES * node.output.nbytes for node in anchors]
-    spared_us = 2 * gpu.launch_us * len(passes) + gpu.memory_us(sum(passes))
-    return with_map(region, graph, target, _teams(rows), spared_us, _DOUBT)
+    contest = running_contest(filter(_is_anchor, region.members), _teams(rows), target.gpu)
+    return with_map(region, graph, target, contest)
 
 
 def _teams(rows: Sequences) -> list[Team]:

@@ -14,9 +14,8 @@ from jaxfuse.planner.regions.columns import with_columns
 from jaxfuse.planner.regions.cutout import Cutout, refused
 from jaxfuse.planner.regions.layouts import sequences_in, sequences_of
 from jaxfuse.planner.regions.rows import row_regions, with_rows
-from jaxfuse.planner.regions.strands import is_running, strand_from
+from jaxfuse.planner.regions.strands import instructions_in, is_running, strand_from
 from jaxfuse.planner.regions.trees import trees_in
-from jaxfuse.planner.rules import RULES
 from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.setting import Setting, Target
 
@@ -53,7 +52,7 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
     strand = Cutout(strand_from(seed, graph.nodes), graph, target.platform)
     if not strand.results:
         return refusal(Cause.NO_FASTER)
-    if sequences.suit_threads(gpu, sum(RULES[node.kind].cost(node) for node in strand.members)):
+    if sequences.suit_threads(gpu, instructions_in(strand.members)):
         return with_columns(strand, running, target) or refusal(Cause.NO_FASTER)
     return in_chunks(strand, running, sequences.chunk(gpu))
 

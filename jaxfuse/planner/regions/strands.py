@@ -11,7 +11,7 @@ from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.read import support
 from jaxfuse.planner.regions.growth import Region, Room, alone, following, grown
 from jaxfuse.planner.regions.monoids import has_parts
-from jaxfuse.planner.rules import Family, family_of
+from jaxfuse.planner.rules import RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.rules.running import RUNNING, Running
 
@@ -28,6 +28,11 @@ def is_pointwise(node: Node) -> bool:
     if family_of(node) is not Family.ARITHMETIC or node.eqn is None or kinds.is_random(node.kind):
         return False
     return bool(node.inputs) and node.inputs == node.operands
+
+
+def instructions_in(members: Sequence[Node]) -> int:
+    """For each element of a strand."""
+    return sum(RULES[node.kind].cost(node) for node in members)
 
 
 def without_late_ends(region: Region, seed: Node, nodes: Sequence[Node]) -> Region:
