@@ -31,7 +31,7 @@ def _map_bodies(node: Node, change: Callable[[Jaxpr, Setting], Any]) -> dict[str
                 sliced=tuple(range(consts + carry, len(body.in_avals))),
                 stacked=tuple(range(carry, len(body.out_avals))),
             )
-            return {"jaxpr": change(body, setting)}
+            return {"jaxpr": change(body, setting), "unroll": params["unroll"]}
         case "while":
             # With a predicate for each lane, XLA selects between the old carry and the new one.
             per_lane = params["cond_jaxpr"].out_avals[0].shape

@@ -6,7 +6,7 @@ at the rim have no neighbour, so wrong values creep inwards. Before those reach 
 block owns, the ghosts' state is *refreshed* from the blocks that own it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.affine import Affine, Axis, along, distance_around
@@ -16,6 +16,7 @@ from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
     Carry,
+    Final,
     Load,
     LocalBuffer,
     Loop,
@@ -159,6 +160,7 @@ class _Creep:
             for loop in self.drifting
             for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True)
         }
+        self.read = _read_by_neighbours(plan, near)
         self.order = list(
             postorder(plan.values, operands=lambda x: self.sources.get(x, ())[:1] or x.operands)
         )
@@ -174,15 +176,15 @@ class _Creep:
             else:
                 self.depths[value] = self._computed(value)
         is_right = (self._is_within(value, self.margins) for value in self._handed_on())
-        kept = (
-            x for s in self.plan.stores if isinstance(s.buffer, LocalBuffer) for x in s.operands
-        )
+        kept = _kept_in_memory(self.plan)
         return all(is_right) and all(self._is_within(value, self.fresh) for value in kept)
 
     def stale_carries(self) -> dict[Loop, tuple[Carry, ...]]:
+        """Only those that neighbours come to read. What a ghost adds to a total is never used."""
+
         def of(loop: Loop) -> Iterator[Carry]:
             for carry, *sources in zip(loop.carries, loop.inits, loop.nexts, strict=True):
-                if any(any(self._of(source)) for source in sources):
+                if carry in self.read and any(any(self._of(source)) for source in sources):
                     yield carry
 
         return {loop: stale for loop in self.drifting if (stale := tuple(of(loop)))}
@@ -198,8 +200,9 @@ class _Creep:
             moves = (move for distance in self.near[value] for move in (-distance, distance))
             ends = zip(self._of(value.after), moves, self.margins, strict=True)
             return tuple(max(depth + move, 0) if margin else 0 for depth, move, margin in ends)
-        is_refreshed = isinstance(value, AfterLoop) and value.loop in self.drifting
-        if is_refreshed or isinstance(value, Reduce):
+        if isinstance(value, Final) and value.loop in self.drifting:
+            return self.fresh if value.carry in self.read else self.margins
+        if isinstance(value, Reduce):
             return self.fresh
         of_owners = value.after if isinstance(value, Load) else None
         return _deepest([self.fresh, *(self._of(x) for x in value.operands if x is not of_owners)])
@@ -211,6 +214,24 @@ class _Creep:
         yield from (reduction.operand for reduction in plan.reductions)
         far = (load.after for load in plan.loads if load not in self.near)
         yield from (moment for moment in far if isinstance(moment, Published))
+
+
+def _kept_in_memory(plan: Plan) -> Iterator[Value]:
+    """What threads put into their own arrays, which no refresh reaches."""
+    local = (store for store in plan.stores if isinstance(store.buffer, LocalBuffer))
+    return (value for store in local for value in store.operands)
+
+
+def _read_by_neighbours(plan: Plan, near: Iterable[Load]) -> set[Value]:
+    """All that near loads are made of, in any later step."""
+    sources: dict[Value, list[Value]] = {
+        carry: pair for x in plan.loops for carry, *pair in zip(x.carries, x.inits, x.nexts)
+    }
+
+    def operands(value: Value) -> Iterable[Value]:
+        return [value.carry] if isinstance(value, Final) else sources.get(value, value.operands)
+
+    return set(postorder([*near, *_kept_in_memory(plan)], operands=operands))
 
 
 def _deepest(found: list[Depths]) -> Depths:

@@ -15,6 +15,7 @@ from jaxfuse.ir.values import (
     Index,
     Load,
     Published,
+    Reduce,
     SharedBuffer,
     Value,
     extent_of,
@@ -54,7 +55,8 @@ def schedule_team(plan: Plan, form: TeamForm, runs: tuple[Run, ...], gpu: Gpu) -
         steps=steps,
         unrolled=unrolled,
         loads_ahead=fit.steps_ahead > 0,
-        prefetch_iterations=gpu.tuning.prefetch_iterations,
+        # All warps of a grid may ask for one cache line, and the L2 cache would answer each.
+        prefetch_iterations=0 if form.is_grid else gpu.tuning.prefetch_iterations,
         # A thread can skip only what none of its problems needs.
         branches=branch_size(plan, steps, gpu) if fit.form.problems == 1 else 0,
         stashed=tuple(n for n, value in enumerate(plan.values) if value in stashed),
@@ -149,10 +151,11 @@ def _unrolled_steps(plan: Plan, fit: Residency, code_size: int) -> int:
         by_instructions = tuning.team_instructions / max(stepping * problems, 1)
         wanted = min(tuning.team_unroll, by_instructions, max(fit.steps_ahead, 1))
         if fit.form.is_grid:  # whose second barrier costs the most, and whose copies may be large
-            near = halos_of(plan).near
-            far = {x.buffer for x in plan.loads if x.after and x not in near}
+            far = {x.buffer for x in plan.loads if x.after and x not in halos_of(plan).near}
             is_large = sum(buffer.nbytes for buffer in far) > fit.gpu.mirrored_bytes
             wanted = 2 if is_large else max(wanted, 2)
-    return power_below(
-        min(wanted, fit.published_steps, tuning.code_budget / (code_size * problems))
-    )
+    outer = {loop.step.parent for loop in plan.loops}
+    exchanges = (x for x in plan.values if isinstance(x, Published | Reduce))
+    if any(innermost_step(x.axes) not in outer for x in exchanges):
+        wanted = min(wanted, fit.published_steps)
+    return power_below(min(wanted, tuning.code_budget / (code_size * problems)))

@@ -1,5 +1,6 @@
 """All that is known of one loop nest, for the stages that rewrite and map it."""
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from jaxfuse.planner.analyse.votes import divisible_votes
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.graph.votes import is_vote
+from jaxfuse.planner.rules.indexing import window_sizes
 from jaxfuse.planner.rules.reductions import Reduction
 
 
@@ -21,6 +23,13 @@ class Facts:
     uses: Mapping[Var, Use]
     slices: Mapping[Carried, Slices]
     divisible_votes: Set[Var]
+
+    def rewrites(self, carry: Carried) -> bool:
+        """Whether a step writes most of it, if only by `u.at[1:-1, 1:-1].add(...)`."""
+        if carry not in self.slices:
+            return True
+        windows = map(window_sizes, self.slices[carry].all_updates)
+        return 2 * sum(map(math.prod, windows)) > carry.current.size
 
     def swept_by(self, reduction: Reduction) -> list[Dimension | None]:
         """The class of each dimension that a reduction's terms run along, if state flows there."""

@@ -150,7 +150,7 @@ def xla_time_around(nest: LoopNode, facts: Facts, gpu: Gpu, inner_us: float) -> 
 
 def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
     """Less that of its inner loops."""
-    rewritten = [carry.current for carry in loop.carries if carry not in facts.slices]
+    rewritten = [carry.current for carry in loop.carries if facts.rewrites(carry)]
     step = gpu.xla_step_us + gpu.memory_us(2 * _bytes(rewritten))
     if loop.kind == "while":  # whose carries are masked one by one
         step += gpu.readback_us + gpu.launch_us * len(loop.carries)

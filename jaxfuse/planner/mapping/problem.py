@@ -11,11 +11,11 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.carries import totals_in
 from jaxfuse.planner.analyse.facts import Facts
-from jaxfuse.planner.analyse.slices import Slices
-from jaxfuse.planner.graph.loops import Carried, LoopNode
+from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
+from jaxfuse.planner.mapping.teams import SHORTEST_DEALT
 from jaxfuse.planner.rules import MOVES, Family, family_of
-from jaxfuse.planner.rules.indexing import UPDATES, window_sizes
+from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.rules.reductions import Reduction, terms_of
 
 
@@ -30,6 +30,11 @@ class Problem:
     carried: int  # words
     weights: int  # words, of its products
     has_products: bool  # or other reductions with many results
+
+    @property
+    def has_records(self) -> bool:
+        """Whether its state has a few values for each element, as a particle has a position."""
+        return any(len(x) > 1 and 1 < x[-1] < SHORTEST_DEALT <= x[-2] for x in self.shapes)
 
 
 def problem_of(
@@ -55,7 +60,7 @@ def problem_of(
 
     nodes = list(loop.operations())
     carries = (carry for each in loop.nest() for carry in each.carries)
-    rewritten = [c.current for c in carries if _is_mostly_rewritten(c, facts.slices.get(c))]
+    rewritten = [carry.current for carry in carries if facts.rewrites(carry)]
     computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
     products = [
         node for node in nodes if terms_of(node) >= limits.LONG_DIMENSION and size(node.output) > 1
@@ -82,13 +87,6 @@ def problem_of(
         weights=sum(map(words, weights)),
         has_products=bool(products),
     )
-
-
-def _is_mostly_rewritten(carry: Carried, slices: Slices | None) -> bool:
-    """As the interior of a field is, by `u.at[1:-1, 1:-1].add(...)`."""
-    if slices is None:
-        return True
-    return 2 * sum(math.prod(window_sizes(u)) for u in slices.all_updates) > carry.current.size
 
 
 def is_stencil(found: Dimension) -> bool:

@@ -22,6 +22,7 @@ _STASHED_WORDS = 320  # and that it can, with its part of the shared memory
 _LEANING = 2 / 3  # of the guess, around which sizes are tried: smaller teams repeat less work
 _CLUSTER_POINTS = 8  # for each thread, below which a cluster would mostly wait at its barriers
 _GRID_POINTS = 4096  # of the largest domain, from which a grid may pay
+_RECORD_THREADS = 8  # that would meet in the same banks, if each read several records in a row
 _FEWEST_BLOCKS = 4  # of a cluster that one block could stand in for: two only pay for the barriers
 _ROOMY_BLOCK = 256  # threads, the most that can have all the registers that a thread may
 
@@ -115,6 +116,8 @@ def _team(problem: Problem, major: int, minor: int, blocks: int) -> Team:
         threads, found = warps.extent * within.extent, leading[n] if n < len(leading) else None
         if found and is_stencil(found):
             sides.append(Side(warps, within, ceil_div(found.extent, threads), is_blocked=True))
+        elif n == 1 and not found and problem.has_records and threads >= _RECORD_THREADS:
+            sides.append(Side(warps, within, 1))
         else:
             # With one width for all, a concatenation's pieces are dealt out as the whole is.
             widest = stretch(found.extent, threads) if found and n == 0 else VECTOR_WORDS

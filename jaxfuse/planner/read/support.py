@@ -1,6 +1,8 @@
 """Where XLA takes over: what kernels cannot handle at all. Whether they should is decided later."""
 
+import math
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import jax
@@ -9,13 +11,15 @@ import numpy as np
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES, U64
 from jaxfuse.planner.graph.kinds import CONVOLUTION, MATRIX_PRODUCTS
-from jaxfuse.planner.graph.nodes import Node, Var, constant_in
+from jaxfuse.planner.graph.nodes import Node, Var, constant_in, producers
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules import RULES, Family, family_of
-from jaxfuse.planner.rules.indexing import UPDATES, scattered_places
+from jaxfuse.planner.rules.indexing import UPDATES, scattered_places, window_sizes
 from jaxfuse.planner.rules.parameters import Understood, not_understood
 
 UNSUPPORTED = np.dtype(object)
+_INTERIOR = 7 / 8  # of a field, at the least
+_STENCIL_NODES = 32  # between a field and its new interior, that are looked through
 
 
 def var_of(aval: Any) -> Var:
@@ -65,7 +69,7 @@ def objection_outside_loops(node: Node) -> Refusal | None:
         return refusal(Cause.LIBRARY_CALL)
     if family_of(node) is Family.RUNNING:
         return refusal(Cause.NO_KERNEL_FORM)
-    if node.refusal is None and node.kind in UPDATES and not _fills_a_constant(node):
+    if node.refusal is None and node.kind in UPDATES and not _writes_all_anyway(node):
         return refusal(Cause.UPDATED_IN_PLACE)
     return None
 
@@ -88,6 +92,14 @@ def wanted_from(var: Var, user: Node | None) -> Var:
     return var
 
 
-def _fills_a_constant(update: Node) -> bool:
-    """True of the gradient of a slice or of `take_along_axis`, which writes all of it anyway."""
-    return constant_in(update.inputs[0]) is not None and scattered_places(update) == 1
+def _writes_all_anyway(update: Node) -> bool:
+    """True of the gradient of a slice or of `take_along_axis`, and of a stencil's interior."""
+    old, *others = update.inputs
+    if scattered_places(update) > 1:
+        return False
+    if constant_in(old) is not None:
+        return True
+    if math.prod(window_sizes(update)) < _INTERIOR * old.size:
+        return False
+    makers = producers(others, lambda node: node.inputs, lambda var: var is old)
+    return any(old in node.inputs for node in islice(makers, _STENCIL_NODES))
