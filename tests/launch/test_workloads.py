@@ -59,23 +59,12 @@ def test_matches_jax(name, backend, launches):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-def test_leaves_nothing(name):
+def test_takes_few_kernels_and_leaves_nothing(name):
     report = report_of(name)
+    assert 0 < len(report.kernels) <= TARGETS[name]["max_kernels"]
     left = [entry for entry in report.left_to_xla if "outside" not in entry.reason]
     assert not left
     assert name in HAS_OUTER_WORK or not report.left_to_xla
-
-
-SPLIT = pytest.mark.xfail(
-    strict=True, reason="split over time, it is faster in six kernels than in one"
-)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[SPLIT] * (n == "biquad")) for n in BY_NAME]
-)
-def test_takes_few_kernels(name):
-    assert 0 < len(report_of(name).kernels) <= TARGETS[name]["max_kernels"]
 
 
 @pytest.mark.parametrize(
