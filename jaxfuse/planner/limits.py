@@ -51,8 +51,9 @@ SPARE_CHUNK_BYTES = 1 << 18  # that its chunks may take in any case
 LONG_DIMENSION = 8  # elements, from which a team may pay
 FIELD_SIDE = 16  # the shortest. The 9 velocities of a lattice Boltzmann cell are no side
 
-ROW_VALUES = 16_384  # of a running result outside a loop, that one team holds
-TREE_VALUES = 4096  # likewise of a level of an `associative_scan`
+ROW_VALUES = (
+    16_384  # of a running result outside a loop, or of a level of a tree, that one team holds
+)
 COLUMN_TERMS = 16_384  # that a thread combines one by one, each with a rounding
 CHUNK_VALUES = 2048  # of a piece of a longer one
 

@@ -106,7 +106,7 @@ def forced_planning(seed):
     if rng.random() < 0.6 or wants_teams:
         patches.append((loops, "choose", any_mapping))
     if family_of(seed) == "running" and rng.random() < 0.7:  # columns, chunks and parts of trees
-        patches += [(limits, "ROW_VALUES", rng.choice([16, 64])), (limits, "TREE_VALUES", 40)]
+        patches += [(limits, "ROW_VALUES", rng.choice([16, 64]))]
         chunk = rng.choice([5, 16, 32, 70])
         patches += [(Sequences, "chunk", lambda self, _: min(chunk, self.length // 2))]
         patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]

@@ -84,6 +84,9 @@ def _beside(scope, y, x, axis):
 
 
 def _summary(scope, y, axis):
+    if scope.chance(0.3):
+        end = scope.rng.choice([-1, -1, 0, slice(-1, None)])
+        return scope.let(f"{y}[{(*(slice(None),) * axis, end)}]", y.bound)
     over = scope.rng.choice([axis, axis, None, -1, 0])
     is_smooth = scope.draft.differentiated or y.kind == "complex"
     op = scope.rng.choice(["sum"] if is_smooth else ["sum", "sum", "max", "min", "argmax"])

@@ -191,6 +191,17 @@ def test_the_way_follows_the_order_in_memory(function, has_team):
     assert ("loop" not in kernel.plan) == has_team
 
 
+def final_prices(x):
+    paths = x * jnp.exp(jnp.cumsum(0.1 * x, 0))
+    return paths[-1], paths[-1:, ::2], lax.cumlogsumexp(x, 0, reverse=True)[0]
+
+
+def test_the_last_element_alone_is_a_reduction(backend, launches):
+    assert_all_in_kernels(launches, final_prices, normal(30, 20))
+    assert all(buffer.size <= 20 for kernel in launches for buffer in kernel.outputs)
+    assert not any(plan.team or plan.loops for kernel in launches for plan in kernel.plans)
+
+
 def test_an_upsampling_is_no_tree():
     report = explained(lambda x: lax.pad(jnp.tanh(x), 0.0, [(0, 0, 0), (0, 1, 1)]), (64, 100))
     assert "shared" not in report.kernels[0].plan

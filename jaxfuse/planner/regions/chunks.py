@@ -56,8 +56,8 @@ class _Chunks:
     def cut(self, x: Array) -> Array:
         if not x.shape or x.shape[self.axis] == 1:
             return lax.expand_dims(x, [self.axis]) if x.shape else x
-        if self.excess:
-            x = self._padded(x, lax.full_like(x, 0, shape=()), 0, self.excess)
+        if self.excess:  # with ones, since a division by zero takes a slow path
+            x = self._padded(x, lax.full_like(x, 1, shape=()), 0, self.excess)
         return x.reshape(*x.shape[: self.axis], self.count, self.chunk, *x.shape[self.axis + 1 :])
 
     def joined(self, x: Array) -> Array:

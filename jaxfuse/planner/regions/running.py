@@ -12,6 +12,7 @@ from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.regions.chunks import in_chunks
 from jaxfuse.planner.regions.columns import with_columns
 from jaxfuse.planner.regions.cutout import Cutout, refused
+from jaxfuse.planner.regions.ends import as_reductions
 from jaxfuse.planner.regions.layouts import sequences_in, sequences_of
 from jaxfuse.planner.regions.rows import row_regions, with_rows
 from jaxfuse.planner.regions.strands import instructions_in, is_running, strand_from
@@ -41,15 +42,18 @@ def _objection(seed: Node, setting: Setting) -> Refusal | None:
 
 def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
     """Chunks leave shorter running results, which have their turn later."""
-    running, gpu = Running(seed), target.gpu
+    running, gpu, region = Running(seed), target.gpu, strand_from(seed, graph.nodes)
+    is_local = not (target.may_fall_back or seed.is_sharded)
+    if is_local and (reduced := as_reductions(region, running, graph, target.platform)):
+        return reduced
     sequences = sequences_of(seed, graph.nodes)
     if sequences.suit_teams(gpu, limits.ROW_VALUES):
         regions = row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH)
-        mapped = (with_rows(region, sequences, graph, target) for region in regions)
+        mapped = (with_rows(each, sequences, graph, target) for each in regions)
         return next(filter(None, mapped), None) or refusal(Cause.NO_FASTER)
-    if target.may_fall_back or seed.is_sharded:
+    if not is_local:
         return refusal(Cause.MAY_CROSS_DEVICES)
-    strand = Cutout(strand_from(seed, graph.nodes), graph, target.platform)
+    strand = Cutout(region, graph, target.platform)
     if not strand.results:
         return refusal(Cause.NO_FASTER)
     if sequences.suit_threads(gpu, instructions_in(strand.members)):
@@ -60,7 +64,7 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
 def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) -> Graph:
     """A team takes all levels from the longest that it can hold. Longer ones stay plain chains."""
     tried: set[Node] = set()
-    longest, growth = limits.TREE_VALUES, limits.REGION_GROWTH
+    longest, growth = limits.ROW_VALUES, limits.REGION_GROWTH
     for seed in (pad for pad in pads if pad not in tried):
         rows = sequences_in(seed.output, axis)
         if rows.row > longest or not rows.suit_teams(target.gpu, longest):
