@@ -83,10 +83,9 @@ class Tuning:
     chunk_occupancy: int = 1024  # that the chunks and their lanes are to reach
     shortest_chunk: int = 32  # steps
     pass_us: float = 2.5  # that a short kernel takes to start and to get its first loads
-    largest_fan_in: int = 512  # maps of chunks that a team composes
     hidden_us: float = 35.0  # of a kernel, that the host's time for a call hides
-    split_lanes: int = 1024  # from which a split must also save
-    split_gain_us: float = 150.0  # so much
+    split_lanes: int = 1024  # from which a scan stays whole, unless a split saves `split_gain_us`
+    split_gain_us: float = 150.0
 
     # ---- Loops with teams ----
     team_registers: int = 32  # of a thread, for all but its state, weights and loads

@@ -31,7 +31,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Chunking:
     length: int  # steps of a chunk
-    fan_in: int  # maps that one team composes
+    fan_in: int  # maps that one thread composes
 
 
 class _Inputs(NamedTuple):

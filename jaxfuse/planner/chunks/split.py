@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from jaxfuse.ir.gpu import WARP, Gpu
-from jaxfuse.ir.powers import power_above, power_below
+from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.powers import power_above
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.affinity import Recurrence, System, recurrence_of
@@ -25,6 +25,8 @@ from jaxfuse.planner.read.loops import add_loop
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
 from jaxfuse.planner.rewrite.shares import wide_dtype
 from jaxfuse.planner.setting import Target
+
+_MOST_LEVELS = 6  # of the scan of the chunks
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,13 @@ def chunking_for(loop: LoopNode, recurrence: Recurrence, lanes: int, gpu: Gpu) -
     length = max(power_above(steps / most), tuning.shortest_chunk)
     if 2 * length > steps:
         return None
-    widest = min(tuning.largest_fan_in, limits.SHARED_PHASE / max([1, *map(_map_bytes, systems)]))
-    levels = math.ceil(math.log2(steps / length) / math.log2(power_below(widest)))
-    return Chunking(length, max(power_above((steps / length) ** (1 / levels)), WARP))
+    step_us = max(map(_map_bytes, systems), default=0) / WORD * gpu.streamed_word_us
+    fan_ins = {
+        levels: power_above((steps / length) ** (1 / levels))
+        for levels in range(1, _MOST_LEVELS + 1)
+    }
+    levels = min(fan_ins, key=lambda n: n * (tuning.pass_us + fan_ins[n] * step_us))
+    return Chunking(length, fan_ins[levels])
 
 
 def _map_bytes(system: System) -> int:

@@ -6,8 +6,8 @@ takes many operations, which `lax` traces several times as fast as `jnp`.
 
 import math
 from collections.abc import Iterable
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ Vector = list[Array]
 _HEADROOM = 2.0**32  # under the largest float, for what a step computes on the way to its state
 # How far the steps may amplify the errors of float64, by the bits of the state's own floats.
 _MOST_DRIFT = {32: 2.0**32, 64: 2.0**24}
-_CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -91,45 +90,27 @@ def _composed(first: Stretch, then: Stretch) -> Stretch:
 
 
 def scanned(start: Stretch, stretches: Stretch, fan_in: int) -> tuple[Vector, Stretch]:
-    """The state before each of the stretches, and after all. A team takes `fan_in` of them."""
+    """The state before each of the stretches, and after all. No loop has over `fan_in` steps."""
     count, *lanes = stretches.peak_linear.shape
-    size, dtype = min(count, fan_in), start.offset[0].dtype
-    groups = math.ceil(count / size)
+    if count <= fan_in:
+        end, states = lax.scan(lambda now, x: (_composed(now, x), now.offset), start, stretches)
+        return states, end
+    groups, order = math.ceil(count / fan_in), len(start.offset)
 
     def grouped(x: Array, neutral: Array) -> Array:
-        padding = [(0, groups * size - count, 0), *[(0, 0, 0)] * len(lanes)]
-        return (lax.pad(x, neutral, padding) if count % size else x).reshape(groups, size, *lanes)
+        padding = [(0, groups * fan_in - count, 0), *[(0, 0, 0)] * len(lanes)]
+        padded = lax.pad(x, neutral, padding) if count % fan_in else x
+        return padded.reshape(groups, fan_in, *lanes).swapaxes(0, 1)
 
-    neutral = identity(len(start.offset), jnp.zeros((), dtype))
-    through = _prefixes(jax.tree.map(grouped, stretches, neutral))
-    totals = jax.tree.map(lambda x: lax.index_in_dim(x, size - 1, 1, keepdims=False), through)
-    if groups == 1:
-        starts, end = [x[None] for x in start.offset], _composed(start, jax.tree.map(_only, totals))
-    else:
-        starts, end = scanned(start, totals, fan_in)
-    shift = [(0, 0, 0), (1, -1, 0), *[(0, 0, 0)] * len(lanes)]
-    before = jax.tree.map(lambda x, first: lax.pad(x, first, shift), through[:2], neutral[:2])
-    states = _product(before[0], [lax.expand_dims(x, [1]) for x in starts], before[1])
-    return [x.reshape(-1, *lanes)[:count] for x in states], end
+    def step(so_far: Stretch, then: Stretch) -> tuple[Stretch, list[Vector]]:
+        return _composed(so_far, then), [*so_far.linear, so_far.offset]
 
-
-def _only(x: Array) -> Array:
-    return lax.squeeze(x, [0])
-
-
-def _prefixes(groups: Stretch) -> Stretch:
-    """What all of a group up to each stretch amount to. Each step doubles how far that reaches."""
-    shape = groups.peak_linear.shape
-
-    def step(so_far: Stretch, level: Array) -> tuple[Stretch, None]:
-        places = lax.iota(jnp.int32, shape[1]) - lax.shift_left(np.int32(1), level)
-        earlier = jax.tree.map(lambda x: x.at[:, places].get(**_CLIPPED), so_far)
-        has_earlier = lax.broadcast_in_dim(places >= 0, shape, [1])
-        return jax.tree.map(
-            partial(lax.select, has_earlier), _composed(earlier, so_far), so_far
-        ), None
-
-    return lax.scan(step, groups, lax.iota(jnp.int32, (shape[1] - 1).bit_length()))[0]
+    dtype = start.offset[0].dtype
+    padded = jax.tree.map(grouped, stretches, identity(order, jnp.zeros((), dtype)))
+    totals, before = lax.scan(step, identity(order, jnp.zeros((groups, *lanes), dtype)), padded)
+    starts, end = scanned(start, totals, fan_in)
+    states = _product(before[:-1], [x[None] for x in starts], before[-1])
+    return [x.swapaxes(0, 1).reshape(-1, *lanes)[:count] for x in states], end
 
 
 def is_trusted(end: Stretch, dtype: np.dtype) -> Array:
