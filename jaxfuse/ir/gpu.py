@@ -148,6 +148,11 @@ class Gpu:
         return LARGEST_CLUSTER if self.arch >= 90 else 1
 
     @property
+    def has_grids(self) -> bool:
+        """Their barrier needs the memory model that came with sm_70."""
+        return self.arch >= 70
+
+    @property
     def small_block(self) -> int:
         """The fewest threads that give every scheduler of a multiprocessor a warp."""
         return self.warp_schedulers * WARP

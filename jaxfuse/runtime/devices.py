@@ -30,4 +30,5 @@ def target() -> Gpu | None:
     if arch is None:
         return min(present, default=None)
     matching = (gpu for gpu in present if gpu.arch == arch)
-    return min(matching, default=Gpu(arch, H100.multiprocessors))
+    fewest = min(gpu.multiprocessors for gpu in present or [H100])  # so that a grid fits
+    return min(matching, default=Gpu(arch, fewest))

@@ -57,7 +57,7 @@ def teams_for(
 
 def _grids(problem: Problem, problems: int, gpu: Gpu) -> Iterator[Team]:
     """Teams of many blocks. Those of all problems must be on the GPU at once."""
-    if problem.points < _GRID_POINTS:
+    if problem.points < _GRID_POINTS or not gpu.has_grids:
         return
     yield from tiled_teams(problem, gpu.multiprocessors // problems)
     if problem.weights * WORD > gpu.shared_bytes:  # each block keeps a part, for several problems
