@@ -13,8 +13,8 @@ FROM_CUDA_EXTRAS = {"cupy", "cuda"}  # CuPy, and the pathfinder that it finds NV
 LAYERS = {
     "jaxfuse": "errors compat settings ir reference launch codegen runtime planner frontend report "
     "comparison timing testing __init__ __main__",
-    "jaxfuse.planner": "limits refusal setting graph rules read analyse rewrite mapping chunks listing "
-    "loops regions assemble partition sequence program",
+    "jaxfuse.planner": "limits refusal setting graph rules read analyse rewrite mapping chunks "
+    "listing loops regions assemble partition sequence program",
 }
 
 

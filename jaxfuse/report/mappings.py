@@ -41,16 +41,16 @@ _MOST_ARRAYS = 4  # that are named for one place
 
 def team_words(loop: MappedLoop) -> str:
     team, ranking = loop.mapping.team, loop.ranking
-    grid = " x ".join(str(side.threads) for side in team.sides)
-    threads = f" ({grid} threads)" if team.sides else ""
+    sides = " x ".join(str(side.threads) for side in team.sides)
+    threads = f" ({sides} threads)" if team.sides else ""
     if team.form.tiles:
         tile = " x ".join(str(each.owned) for each in team.form.tiles)
         ghosts = " x ".join(str(each.ghosts) for each in team.form.tiles)
         threads = (
-            f" ({grid} threads, in {team.form.blocks} tiles of {tile} with ghosts {ghosts} deep)"
+            f" ({sides} threads, in {team.form.blocks} tiles of {tile} with ghosts {ghosts} deep)"
         )
     elif team.form.is_grid:
-        threads = f" ({grid} threads, in {team.form.blocks} blocks)"
+        threads = f" ({sides} threads, in {team.form.blocks} blocks)"
     each = "each" if team.form.problems == 1 else f"every {team.form.problems}"
     others = [f"{TEAMS[scope]}: {_time(found)}" for scope, found in ranking.other_teams.items()]
     return "; ".join([

@@ -13,7 +13,7 @@ from jaxfuse.planner.analyse.axes import Dimension
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.mapping.problem import Problem, is_stencil, problem_of
-from jaxfuse.planner.mapping.teams import Side, Team, grid, stretch
+from jaxfuse.planner.mapping.teams import Side, Team, axes_of_sides, stretch
 from jaxfuse.planner.mapping.tiles import tiled_teams
 
 _FEWEST_POINTS = 2  # of the largest domain, for each thread
@@ -83,7 +83,7 @@ def _idle_cluster(problem: Problem, problems: int, gpu: Gpu) -> int:
 
 
 def _shapes(problem: Problem, threads: int, blocks: int) -> Iterator[tuple[int, int]]:
-    """Grids of about so many threads, as (major, minor)."""
+    """Sides for about so many threads, as (major, minor)."""
     if len(problem.state) > 1:
         height, width = (found.extent for found in _matrix(problem))
         square = min(power_above(math.sqrt(threads * width / height / 2)), WARP)
@@ -112,7 +112,7 @@ def _matrix(problem: Problem) -> list[Dimension]:
 def _team(problem: Problem, major: int, minor: int, blocks: int) -> Team:
     leading = _matrix(problem)[-2 if minor > 1 and len(problem.state) > 1 else -1 :]
     sides, pinned = [], {}
-    for n, (warps, within) in enumerate(grid(major, minor)[: 1 + (minor > 1)]):
+    for n, (warps, within) in enumerate(axes_of_sides(major, minor)[: 1 + (minor > 1)]):
         threads, found = warps.extent * within.extent, leading[n] if n < len(leading) else None
         if found and is_stencil(found):
             sides.append(Side(warps, within, ceil_div(found.extent, threads), is_blocked=True))

@@ -1,6 +1,6 @@
-"""A team is a grid of threads, and deals out at most one dimension of an array along each side.
+"""A team is an array of threads, and deals out at most one dimension of an array along each side.
 
-Take `h @ w` with a grid of 64 x 4. The result is dealt out along the major side. That leaves the
+Take `h @ w` with 64 x 4 of them. The result is dealt out along the major side. That leaves the
 minor side free, so it takes the terms: each thread multiplies a quarter of a column, and four
 neighbours add up their sums by shuffles.
 """
@@ -203,7 +203,7 @@ def padded(shape: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     return (*rows, accesses * width)
 
 
-def grid(major: int, minor: int) -> tuple[tuple[Axis, Axis], tuple[Axis, Axis]]:
+def axes_of_sides(major: int, minor: int) -> tuple[tuple[Axis, Axis], tuple[Axis, Axis]]:
     """The axes of both sides. All within a warp have extents that are powers of two."""
     within = math.gcd(major, WARP // minor)
     return (Axis(major // within), Axis(within)), (Axis(1), Axis(minor))

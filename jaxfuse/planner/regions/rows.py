@@ -9,7 +9,7 @@ from jaxfuse.ir.powers import power_above
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node
-from jaxfuse.planner.mapping.teams import Side, Team, grid
+from jaxfuse.planner.mapping.teams import Side, Team, axes_of_sides
 from jaxfuse.planner.read import support
 from jaxfuse.planner.regions.growth import Region, Room, alone, grown, largest_array
 from jaxfuse.planner.regions.layouts import Sequences
@@ -56,7 +56,10 @@ def _teams(rows: Sequences) -> list[Team]:
         return [Team()]
     sizes = (min(power_above(rows.row / held), rows.length, LARGEST_BLOCK) for held in _HELD)
     width = math.gcd(rows.length, VECTOR_WORDS)  # so that a warp's accesses leave no gaps
-    return [Team((Side(*grid(n, 1)[0], width),)) for n in dict.fromkeys(map(power_above, sizes))]
+    return [
+        Team((Side(*axes_of_sides(n, 1)[0], width),))
+        for n in dict.fromkeys(map(power_above, sizes))
+    ]
 
 
 def _is_anchor(node: Node) -> bool:
