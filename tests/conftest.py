@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import emulator
 from jaxfuse import timing
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates
 
@@ -54,6 +55,12 @@ def backend(request):
 def no_teams(monkeypatch):
     """Each problem gets one thread, as it would with far more lanes than a quick test has."""
     monkeypatch.setattr(candidates, "teams_for", lambda *_: [])
+
+
+@pytest.fixture
+def no_grids(monkeypatch):
+    """What outgrows a cluster then stays with XLA, as would what outgrows the whole chip."""
+    monkeypatch.setattr(Gpu, "has_grids", False)
 
 
 @pytest.fixture

@@ -18,9 +18,10 @@ def pointer_type(plan: Plan, buffer: Buffer) -> str:
 
 
 def parameters_of(kernel: Kernel, plan: Plan) -> str:
-    """Two pointers to one buffer must not promise the compiler that they are apart."""
+    """`__restrict__` promises that no other pointer changes a buffer, and no other thread."""
     taken = [buffer for buffer in plan.inputs if buffer in kernel.in_place]
     aliased = {*taken, *(kernel.in_place[buffer] for buffer in taken)}
+    aliased.update(load.buffer for load in plan.loads if load.after and plan.team)
     return ",".join(
         f"\n    {pointer_type(plan, buffer)}{'' if buffer in aliased else ' __restrict__'} {name}"
         for buffer, name in pointers_of(plan).items()

@@ -6,7 +6,7 @@ at the rim have no neighbour, so wrong values creep inwards. Before those reach 
 block owns, the ghosts' state is *refreshed* from the blocks that own it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.affine import Affine, Axis, along, distance_around
@@ -15,6 +15,7 @@ from jaxfuse.ir.plan import Plan, once_per_plan
 from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
+    Buffer,
     Carry,
     Final,
     Load,
@@ -49,7 +50,7 @@ class Halos:
 def halos_of(plan: Plan) -> Halos:
     if not plan.tiles:
         return Halos()
-    homes = {store: _home(plan, store) for store in plan.stores}
+    homes = dict(_homes(plan))
     demands = _demands(plan, homes)
     shifts = ((load, _shift(plan, load, demands.get(load))) for load in plan.loads)
     near = {load: shift for load, shift in shifts if shift is not None}
@@ -70,10 +71,24 @@ def _read_along(load: Load) -> dict[Axis, Affine] | None:
     return dict(zip(axes, load.position, strict=True)) if axes == writers else None
 
 
-def _home(plan: Plan, store: Store) -> dict[Axis, int]:
+def _homes(plan: Plan) -> Iterator[tuple[Store, dict[Axis, int]]]:
+    """Stores that may meet in an element share one, as no barrier comes between two writes."""
+    by_buffer: dict[Buffer, list[Store]] = {}
+    for store in plan.stores:
+        by_buffer.setdefault(store.buffer, []).append(store)
+    for stores in by_buffer.values():
+        forms = {(x.axes, *(None if c.is_constant else c for c in x.position)) for x in stores}
+        are_apart = len(forms) == 1 and len({x.position for x in stores}) == len(stores)
+        for some in ([store] for store in stores) if are_apart else [stores]:
+            home = _home(plan, some)
+            yield from ((x, {a: n for a, n in home.items() if a not in x.axes}) for x in some)
+
+
+def _home(plan: Plan, stores: Sequence[Store]) -> dict[Axis, int]:
     """For `ys[t] = u[100]` it is the row of threads that has `u[100]`."""
-    absent = [axis for axis in plan.row if axis not in store.axes]
-    cone = postorder(store.operands if absent else (), lambda value: isinstance(value, Apply))
+    absent = [axis for axis in plan.row if any(axis not in store.axes for store in stores)]
+    stored = [value for store in stores for value in store.operands if absent]
+    cone = postorder(stored, lambda value: isinstance(value, Apply))
     read = (_read_along(value) or {} for value in cone if isinstance(value, Load))
     fixed = {axis: at.offset for each in read for axis, at in each.items() if at.is_constant}
     return {axis: min(max(fixed.get(axis, 0), 0), axis.hi) for axis in absent}
@@ -154,30 +169,40 @@ class _Creep:
         outer = {loop.step.parent for loop in self.drifting}
         self.innermost = frozenset(loop for loop in self.drifting if loop.step not in outer)
         self.depths: dict[Value, Depths] = {}
-        # A carry is as wrong as these. Any other loop only hands on what comes into it.
-        self.sources: dict[Value, tuple[Value, ...]] = {
-            carry: (init, following) if loop in self.innermost else (init,)
-            for loop in self.drifting
+        self.aged: dict[Value, Depths] = {}  # of the carries, as the last step has left them
+        self.read = _read_by_neighbours(plan, near)
+        self.carries = {
+            carry: (loop, init, following)
+            for loop in plan.loops
             for carry, init, following in zip(loop.carries, loop.inits, loop.nexts, strict=True)
         }
-        self.read = _read_by_neighbours(plan, near)
-        self.order = list(
-            postorder(plan.values, operands=lambda x: self.sources.get(x, ())[:1] or x.operands)
-        )
 
     def step(self) -> bool:
         """Whether all that the owners hand on is still right after one more."""
-        before = dict(self.depths)
-        for value in self.order:
-            if value in self.sources:
-                init, *following = self.sources[value]
-                found = [self._of(init), *(before.get(x, self.fresh) for x in following)]
-                self.depths[value] = _deepest(found)
-            else:
-                self.depths[value] = self._computed(value)
+        for carry, (loop, _, following) in self.carries.items():
+            self.aged[carry] = self._of(following) if loop in self.innermost else self.fresh
+        while self._spread():
+            pass
         is_right = (self._is_within(value, self.margins) for value in self._handed_on())
         kept = _kept_in_memory(self.plan)
         return all(is_right) and all(self._is_within(value, self.fresh) for value in kept)
+
+    def _spread(self) -> bool:
+        """Goes over all values. Tells whether that has made some carry more wrong."""
+        self.depths |= (before := self._of_carries())
+        for value in self.plan.values:
+            if value not in before:
+                self.depths[value] = self._computed(value)
+        return self._of_carries() != before
+
+    def _of_carries(self) -> dict[Value, Depths]:
+        """A loop that reads no neighbour only hands on what comes into it, for however long."""
+        return {
+            carry: _deepest(
+                [self._of(init), self.aged[carry] if loop in self.drifting else self._of(x)]
+            )
+            for carry, (loop, init, x) in self.carries.items()
+        }
 
     def stale_carries(self) -> dict[Loop, tuple[Carry, ...]]:
         """Only those that neighbours come to read. What a ghost adds to a total is never used."""

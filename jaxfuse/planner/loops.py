@@ -8,11 +8,10 @@ from jaxfuse.ir.gpu import LOCAL_BYTES, Gpu
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.chunks.split import split_over_time
-from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.listing import list_options, must_round_alike
-from jaxfuse.planner.mapping.cost import xla_time_around
+from jaxfuse.planner.mapping.cost import gains_in_pairs, xla_time_around
 from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.mapping.rank import choose
 from jaxfuse.planner.mapping.search import Search
@@ -48,18 +47,11 @@ def map_loops(graph: Graph, target: Target) -> Graph:
 def _left_to_xla(loop: LoopNode, refusal: Refusal, gpu: Gpu) -> Node:
     kept = {number: var for var, number in loop.written.items()}  # all but the empty ones
     outputs = (kept.get(n) or var_of(var.aval) for n, var in enumerate(loop.eqn.outvars))
-    params = {**loop.params, "unroll": 2} if _copies_a_field(loop, refusal, gpu) else loop.params
+    is_stencil = refusal.cause is Cause.COUPLED_LANES and loop.params.get("unroll") == 1
+    params = (
+        {**loop.params, "unroll": 2} if is_stencil and gains_in_pairs(loop, gpu) else loop.params
+    )
     return Node(loop.kind, loop.operands, tuple(outputs), params, loop.eqn, refusal)
-
-
-def _copies_a_field(loop: LoopNode, refusal: Refusal, gpu: Gpu) -> bool:
-    """A stencil cannot write over its field, so XLA copies that back. Two steps need no copy."""
-    if refusal.cause is not Cause.COUPLED_LANES or loop.params.get("unroll") != 1 or loop.ys:
-        return False
-    field = max(carry.current.nbytes for carry in loop.carries) if loop.carries else 0
-    has_products = any(node.kind in kinds.MATRIX_PRODUCTS for node in loop.operations())
-    is_plain = not has_products and all(x.nbytes < field for x in loop.xs.values())
-    return is_plain and gpu.memory_us(2 * field) > gpu.xla_step_us
 
 
 def _add(scope: Rewriter, written: LoopNode, used: Sequence[Var], mapped: Version) -> None:

@@ -111,7 +111,7 @@ def _step(fields, others):
     moves = [*STENCILS, _boundary, _boundary, _boundary, _global_sum, _global_sum]
     moves += [_source, _coefficients, _checkerboard, _far_away]
     if scope.depth < 3 and not scope.draft.differentiated:
-        moves += [_inner_loop, _inner_loop, _branch, _noise]
+        moves += [_inner_loop, _inner_loop, _branch, _noise, _history, _substeps, _running]
     chosen = [rng.choice(STENCILS), *rng.choices(moves, k=others)]
     for move in rng.sample(chosen, len(chosen)):
         move(fields)
@@ -299,6 +299,32 @@ def _inner_loop(fields):
     loop, inner = _open(fields, fields.rng.choice([2, 3, 4]))
     _step(inner, fields.rng.choice([0, 1]))
     fields.latest = list(loop.close().values())
+
+
+def _history(fields):
+    """A long array that each step writes a probe to, and may read back."""
+    loop, x = fields.scope.loop, fields.some()
+    if loop is not fields.scope:
+        return
+    start = loop.outer.let(f"jnp.ones(40, {NAMES[fields.dtype]})", 1)
+    history = loop.carry(start, MODULUS)
+    probe = fields.rng.choice([f"{x}[{fields.place()}]", _reduced(fields, x)])
+    update = fields.rng.choice(["set", "max"])
+    new = f"jnp.asarray({history}).at[{loop.counter} + 1].{update}({fields.wrapped(probe)})"
+    loop.update(history, loop.let(new, MODULUS))
+    if loop.chance(0.5):
+        fields.add(f"jnp.asarray({history})[{loop.counter}]")
+
+
+def _substeps(fields):
+    """An inner scan stacks a field, and the step picks one of its states."""
+    step = f"lambda x, _: (lax.rem(2 * x + 1, {literal(MODULUS, fields.dtype)}), x)"
+    fields.add(f"lax.scan({step}, {fields.some()}, length=18)[1][{fields.scope.loop.counter} % 18]")
+
+
+def _running(fields):
+    function, reverse = fields.rng.choice(["cumsum", "cummax", "cummin"]), fields.scope.chance(0.5)
+    fields.add(fields.wrapped(f"lax.{function}({fields.some()}, {fields.axis()}, {reverse})"))
 
 
 def _branch(fields):

@@ -160,7 +160,8 @@ def test_results_that_need_the_final_carry_wait_for_it(backend, launches):
 def test_the_code_does_not_grow_with_the_steps():
     def lines(steps):
         xs = jax.ShapeDtypeStruct((steps, LANES), jnp.float32)
-        (kernel,) = jaxfuse.explain(partial(smooth, unroll=True), xs).kernels
+        bent = lambda xs: lax.scan(lambda h, x: (jnp.tanh(h + x),) * 2, xs[0], xs, unroll=True)[1]
+        (kernel,) = jaxfuse.explain(bent, xs).kernels
         return kernel.source.count("\n")
 
     assert lines(1 << 12) == lines(1 << 20)

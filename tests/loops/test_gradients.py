@@ -151,6 +151,7 @@ def test_a_large_selective_scan_stacks_no_more_than_jax(fuse_first, launches):
     assert sum(out.shape == (2048, 8, 1536, 16) for out in new) <= 3  # JAX's residuals
 
 
+@pytest.mark.usefixtures("no_grids")
 def test_terms_that_outweigh_the_xs_and_ys_are_not_stacked():
     def function(rates, signal):
         return lax.scan(lambda h, x: (rates * h + x, jnp.sum(h)), rates, signal)[1]

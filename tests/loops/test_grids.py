@@ -83,6 +83,50 @@ def test_a_running_sum_crosses_the_blocks(backend, launches, with_grid, reverse)
     assert loop_plans(launches)[0].scope is Scope.GRID
 
 
+def heat_step(u):
+    return u + 0.1 * grid_programs.laplacian(u)
+
+
+def through_a_local_array(u):
+    """No refresh reaches what an inner scan has stacked."""
+
+    def step(i, u):
+        return lax.scan(lambda x, _: (0.99 * x + 0.01, x), heat_step(u), length=20)[1][i % 20]
+
+    return lax.fori_loop(0, 7, step, u)
+
+
+def with_a_history(u):
+    """One thread fills the history, and must be the one that then stores the probes."""
+    step = lambda i, x: (heat_step(x[0]), x[1].at[i].set(x[0][30, 35]))
+    return lax.fori_loop(0, 5, step, (u, jnp.zeros(300)))
+
+
+def with_a_controller(u):
+    """All threads read back what one of them has stored."""
+
+    def step(i, state):
+        u, history = state
+        u = heat_step(u) + history[i] + 0.5 * history[i + 1]
+        return u, history.at[i + 1].add(u.mean())
+
+    return lax.fori_loop(0, 7, step, (u, jnp.full(300, 0.01)))
+
+
+@pytest.mark.parametrize("function", [through_a_local_array, with_a_history, with_a_controller])
+def test_arrays_in_memory_beside_a_tile(launches, with_grid, function):
+    with_grid(has_tiles=True)
+    with emulator.kernels():
+        assert_all_loops_fuse(launches, function, normal(38, 41))
+    assert loop_plans(launches)[0].tiles
+
+
+def test_a_result_that_another_thread_writes_is_not_restricted():
+    """NVRTC would keep what it has loaded across the barrier, which the emulator cannot show."""
+    (kernel,) = jaxfuse.explain(with_a_controller, normal(256, 256)).kernels
+    assert "float* y0" in kernel.source or "float* y1" in kernel.source
+
+
 NEAR = (
     "heat_2d dirichlet neumann pad_constant pad_edge pad_wrap gray_scott cahn_hilliard "
     "fourth_order life upwind fdtd frames probe_row boltzmann obstacle cg"
@@ -99,7 +143,7 @@ def test_a_stencil_takes_several_steps_between_barriers(name):
 
 def test_a_probe_anywhere_is_stored_by_the_threads_beside_it():
     def probed(u):
-        step = lambda u, _: (u + 0.1 * grid_programs.laplacian(u), (u[100], u[31, 200]))
+        step = lambda u, _: (heat_step(u), (u[100], u[31, 200]))
         return lax.scan(step, u, length=50)[1]
 
     (kernel,) = loop_kernels(probed, normal(256, 256))
@@ -108,7 +152,7 @@ def test_a_probe_anywhere_is_stored_by_the_threads_beside_it():
 
 def test_a_total_over_time_is_not_refreshed():
     def averaged(u):
-        step = lambda _, x: (x[0] + 0.1 * grid_programs.laplacian(x[0]), x[1] + x[0])
+        step = lambda _, x: (heat_step(x[0]), x[1] + x[0])
         return lax.fori_loop(0, 50, step, (u, u))
 
     ((plan,),) = (kernel.plans for kernel in loop_kernels(averaged, normal(256, 256)))

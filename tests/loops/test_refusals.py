@@ -70,6 +70,7 @@ def arguments(shapes):
     return [normal(*shape) / shape[0] ** (len(shape) > 1) for shape in shapes]
 
 
+@pytest.mark.usefixtures("no_grids")
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_reason_and_the_results(name):
     function, shapes, pattern = REFUSED[name]
@@ -110,12 +111,14 @@ def test_one_long_chain_counts_against_the_size_of_a_step(op, count):
     assert "too long to compile" in reason
 
 
+@pytest.mark.usefixtures("no_grids")
 @pytest.mark.parametrize(("bodies", "kernels"), [(1000, 0), (10_000, 1)])
 def test_a_short_step_is_not_made_to_copy_its_carry(bodies, kernels):
     attract = repeated(lambda x: x + jnp.tanh(x - x[:, None]).mean(1))
     assert len(jaxfuse.explain(attract, normal(bodies)).kernels) == kernels
 
 
+@pytest.mark.usefixtures("no_grids")
 def test_chains_in_the_body_are_still_fused(backend, launches):
     function = repeated(lambda h, w: jax.nn.gelu(h @ w) + jnp.sin(h))
     assert_same(jaxfuse.fuse(function), function, normal(4, 1500), normal(1500, 1500) / 1500)

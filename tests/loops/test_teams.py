@@ -189,7 +189,8 @@ def test_all_threads_get_the_same_bits_of_a_complex_product(launches, with_team)
     [
         (16, 10**4, Scope.WARP),
         (64, 100, Scope.BLOCK),
-        (256, 4, Scope.CLUSTER),
+        (200, 16, Scope.CLUSTER),
+        (512, 4, Scope.GRID),
     ],
 )
 def test_explain_says_which_team_and_storage_a_loop_got_and_why(units, problems, scope):

@@ -161,6 +161,13 @@ def conditioning(call, want):
             is_digamma = call.op.name == "digamma" or call.operands[0] == 0
             terms = np.where((x < 0) & is_digamma, 1 + np.log1p(-x), 0)
         return np.fmax(1, terms * spare / np.abs(want.astype(F64)))
+    if call.op.name == "logaddexp":
+        # The logarithm has the rounding of the operands' gap, and can cancel a negative operand.
+        a, b = (x.astype(F64) for x in call.operands)
+        terms = (1 + np.abs(a - b)) * np.log1p(np.exp(-np.abs(a - b)))
+        spare = call.op.tolerance * 2.0**-23 / float(ml_dtypes.finfo(call.dtype).eps)
+        terms *= spare if is_narrow(call.dtype) else 1
+        return np.fmax(1, terms / np.abs(want.astype(F64)))
     if call.op.name == "pow" and kind(call.dtype) == "complex":  # computed in f64
         spare = 2.0**-52 / float(np.finfo(call.dtype).eps)
         return np.fmax(1, spare * np.abs(call.operands[1] * np.log(x.astype(dtypes.C128))))

@@ -102,7 +102,8 @@ def twenty_times(term):
 
 
 def all_in_the_loop(w):
-    return twenty_times(lambda: (y := walk(w)) == peak(y))
+    sums = windowed(w)
+    return twenty_times(lambda: (y := jnp.tanh(sums / 50)) == peak(y))
 
 
 def contracted_in_the_loop(w):

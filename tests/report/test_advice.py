@@ -13,9 +13,9 @@ from jax.experimental.ode import odeint
 import jaxfuse
 from loops.loop_checks import loops_left
 
-pytestmark = pytest.mark.jax_facing
+pytestmark = [pytest.mark.jax_facing, pytest.mark.usefixtures("no_grids")]
 
-WIDE = 10**6  # values, which no team can hold
+WIDE = 10**6  # values, which no cluster can hold
 
 
 def reasons(function, *shapes):

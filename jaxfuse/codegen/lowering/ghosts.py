@@ -17,7 +17,10 @@ from jaxfuse.ir.ops import OPS
 
 
 class Ghosts:
-    """Of one loop. All threads of a team count its steps alike, so all take the branch or none."""
+    """Of one loop. All threads of a team count its steps alike, so all take the branch or none.
+
+    No pass knows that, so its barriers are plain calls, and its arrays are marked as having them.
+    """
 
     def __init__(
         self, tile: TileShare, memory: SharedMemory, state: list[s.Variable], period: int

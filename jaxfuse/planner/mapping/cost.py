@@ -148,6 +148,14 @@ def xla_time_around(nest: LoopNode, facts: Facts, gpu: Gpu, inner_us: float) -> 
     return steps * (_xla_step_time(nest, facts, gpu) + inner_us)
 
 
+def gains_in_pairs(scan: LoopNode, gpu: Gpu) -> bool:
+    """A stencil cannot write over its field, so XLA copies that back. Two steps need no copy."""
+    field = max((carry.current.nbytes for carry in scan.carries), default=0)
+    has_products = any(node.kind in kinds.MATRIX_PRODUCTS for node in scan.operations())
+    is_plain = not (has_products or scan.ys) and all(x.nbytes < field for x in scan.xs.values())
+    return is_plain and gpu.memory_us(2 * field) > gpu.xla_step_us
+
+
 def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
     """Less that of its inner loops."""
     rewritten = [carry.current for carry in loop.carries if facts.rewrites(carry)]

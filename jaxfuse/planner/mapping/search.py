@@ -43,9 +43,7 @@ class Search:
         loop, gpu = version.loop, self.gpu
         moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
         settled: set[Team] = set()
-        prices: dict[
-            Hashable, list[float]
-        ] = {}  # for each choice of lanes: of grids, and of others
+        prices: dict[Hashable, list[float]] = {}  # by the lanes, and for grids apart
         for mapping in candidates(loop, facts, gpu, self.teams):
             if mapping.team.sides and not has_teams:
                 continue

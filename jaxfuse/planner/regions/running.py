@@ -1,7 +1,7 @@
 """Gives a kernel to each running result outside a loop, and to the trees of their gradients.
 
 There are three ways. A team holds each sequence (`rows`), or a thread walks along each beside its
-neighbours in memory (`columns`), or pieces go one of those two ways (`chunks`).
+neighbours in memory (`columns`), or pieces go one of those two ways (`long_sequences`).
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.nodes import Graph, Node
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
-from jaxfuse.planner.regions.chunks import in_chunks
 from jaxfuse.planner.regions.columns import with_columns
 from jaxfuse.planner.regions.cutout import Cutout, refused
 from jaxfuse.planner.regions.ends import as_reductions
 from jaxfuse.planner.regions.layouts import sequences_in, sequences_of
+from jaxfuse.planner.regions.long_sequences import cut_into_chunks
 from jaxfuse.planner.regions.rows import row_regions, with_rows
 from jaxfuse.planner.regions.strands import instructions_in, is_running, strand_from
 from jaxfuse.planner.regions.trees import trees_in
@@ -58,7 +58,7 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
         return refusal(Cause.NO_FASTER)
     if sequences.suit_threads(gpu, instructions_in(strand.members)):
         return with_columns(strand, running, target) or refusal(Cause.NO_FASTER)
-    return in_chunks(strand, running, sequences.chunk(gpu))
+    return cut_into_chunks(strand, running, sequences.chunk(gpu))
 
 
 def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) -> Graph:

@@ -19,7 +19,7 @@ from jaxfuse.planner.regions.monoids import monoid_in
 from jaxfuse.planner.rules.running import RUNNING, Running
 
 
-def in_chunks(strand: Cutout, seed: Running, chunk: int) -> Graph:
+def cut_into_chunks(strand: Cutout, seed: Running, chunk: int) -> Graph:
     chunks = _Chunks(seed.axis, seed.length, chunk)
 
     def chunked(operands: Arrays) -> list[Array]:
