@@ -197,6 +197,15 @@ def _interior(fields):
     fields.change(lambda y: f"jnp.asarray({y}){update}")
 
 
+def _strided(fields):
+    """Every second or third layer gets its neighbour's values."""
+    rng, axis = fields.rng, fields.axis()
+    stride, start = rng.choice([2, 2, 3]), rng.choice([1, 2])
+    own, before = (_along(axis, x) for x in (f"{start}::{stride}", f"{start - 1}:-1:{stride}"))
+    update, other = rng.choice(["set", "add"]), fields.some()
+    fields.change(lambda x: f"jnp.asarray({x}).at[{own}].{update}({other}[{before}])")
+
+
 def _staggered(fields):
     """Fluxes live between the cells, so there is one fewer of them."""
     x, axis = fields.some(), fields.axis()
@@ -222,7 +231,7 @@ def _upwind(fields):
 
 
 STENCILS = (_rolled, _rolled, _rolled, _padded, _padded, _interior, _interior)
-STENCILS += (_staggered, _concatenated, _upwind)
+STENCILS += (_staggered, _strided, _concatenated, _upwind)
 
 
 # ---- Other moves ----

@@ -69,6 +69,18 @@ def heat_neumann(u):
     return stepped(step, u)
 
 
+def red_black(u):
+    """Gauss-Seidel on every other row, and then on the rest."""
+
+    def step(u):
+        for row in (1, 2):
+            around = u[row - 1 : -2 : 2, 1:-1] + u[row + 1 :: 2, 1:-1]
+            u = u.at[row:-1:2, 1:-1].set(0.25 * (around + u[row:-1:2, 2:] + u[row:-1:2, :-2]))
+        return u.at[::2, 1::3].add(0.01)
+
+    return stepped(step, u)
+
+
 def heat_padded(mode):
     return lambda u: stepped(lambda u: 0.2 * (u + neighbours(jnp.pad(u, 1, mode))), u)
 
@@ -360,6 +372,7 @@ PROGRAMS = {
     "heat_3d": (heat, box, 11),
     "dirichlet": (heat_dirichlet, plane, 38),
     "neumann": (heat_neumann, plane, 38),
+    "red_black": (red_black, plane, 38),
     "pad_constant": (heat_padded("constant"), plane, 38),
     "pad_edge": (heat_padded("edge"), plane, 38),
     "pad_wrap": (heat_padded("wrap"), plane, 38),
@@ -396,6 +409,7 @@ _PARAMETERS = {
     "heat_2d": 1,
     "dirichlet": 1,
     "neumann": 1,
+    "red_black": 1,
     "pad_edge": 1,
     "gray_scott": 2,
     "burgers_rk4": 1,

@@ -180,7 +180,7 @@ def test_ghosts_that_are_kept_a_step_too_long_give_wrong_results(with_grid, monk
 @pytest.mark.parametrize("name", cases(["heat_2d", "few_fields", "kuramoto"], {"few_fields"}))
 def test_each_block_has_a_multiprocessor(gpu, name):
     function, make, _ = ALL[name]
-    (kernel,) = loop_kernels(function, *make(20_000 if name == "kuramoto" else 253), gpu=gpu)
+    (kernel,) = loop_kernels(function, *make(60_000 if name == "kuramoto" else 253), gpu=gpu)
     code = generate(kernel, choose_schedules(kernel, gpu))
     assert code.barrier_bytes and code.grid[0] <= gpu.multiprocessors
     assert code.shared_bytes <= gpu.shared_bytes

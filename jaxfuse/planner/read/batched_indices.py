@@ -6,7 +6,7 @@ given, each keeps to itself.
 
 from dataclasses import replace
 
-from jaxfuse.ir.affine import Axis, along
+from jaxfuse.ir.affine import Affine, Axis, Position, along
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read import support
 from jaxfuse.planner.rules import family_of
@@ -64,9 +64,14 @@ def _index_pieces(node: Node) -> tuple[Var, ...]:
 def _counted_dimension(indices: Var, extent: int) -> int | None:
     """The dimension of this extent along which they are 0, 1, 2 and so on, if there is one."""
     position = tuple(along(Axis(n)) for n in indices.shape)
+    index = index_at(indices, position)
+    return next((d for d, c in enumerate(position) if c == index and c.hi + 1 == extent > 1), None)
+
+
+def index_at(indices: Var, position: Position) -> Affine | None:
+    """An element of an array of integers, if it only counts along the position."""
     evaluator = Evaluator(lambda var: var.node is None or family_of(var.node) is None, _EFFORT)
     try:
-        index = affine_of(evaluator.value(indices, position))
+        return affine_of(evaluator.value(indices, position))
     except Misfit:
         return None
-    return next((d for d, c in enumerate(position) if c == index and c.hi + 1 == extent > 1), None)

@@ -32,10 +32,12 @@ from jaxfuse.planner.read.decompositions import (
 )
 from jaxfuse.planner.read.errors import any_behind, error_branch
 from jaxfuse.planner.read.expansions import kinds_in, voted_rank
-from jaxfuse.planner.read.inline import BRANCHES, Inliner
+from jaxfuse.planner.read.inline import BRANCHES, Inliner, judged
+from jaxfuse.planner.read.lattices import on_a_lattice
 from jaxfuse.planner.read.ravels import unravelled
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules import RULES
+from jaxfuse.planner.rules.indexing import SCATTER_OPS
 from jaxfuse.planner.rules.parameters import not_understood, understands
 
 _MOST_STEPS = 1 << 30
@@ -130,6 +132,8 @@ class _Body(Inliner):
             return self.call(node.eqn, lambda x: [x.transpose(order).reshape(shape)], node.inputs)
         if over_fields := unravelled(node):
             return self.call(node.eqn, *over_fields)
+        if node.kind in SCATTER_OPS and (spread := on_a_lattice(judged(node))):
+            return self.call(node.eqn, spread, node.inputs[::2])
         match decomposition_of(node):
             case None:
                 return super().add(node)

@@ -22,7 +22,7 @@ from jaxfuse.planner.rules.table import Asking, Family, rule
 from jaxfuse.planner.rules.values import Values, is_false
 from jaxfuse.planner.rules.views import pinned
 
-_SCATTER_OPS = {
+SCATTER_OPS = {
     "scatter": None,
     "scatter-add": "add",
     "scatter-sub": "sub",
@@ -30,7 +30,7 @@ _SCATTER_OPS = {
     "scatter-min": "min",
     "scatter-max": "max",
 }
-UPDATES = frozenset(["dynamic_update_slice", *_SCATTER_OPS])
+UPDATES = frozenset(["dynamic_update_slice", *SCATTER_OPS])
 _INDEXING = "dimension_numbers unique_indices indices_are_sorted out_sharding"
 
 
@@ -152,7 +152,7 @@ def scattered_places(node: Node) -> int:
 
 
 def _scatter_objection(node: Node) -> Refusal | None:
-    combine, function = _SCATTER_OPS[node.kind], node.params["update_jaxpr"]
+    combine, function = SCATTER_OPS[node.kind], node.params["update_jaxpr"]
     if combine and node.output.dtype not in OPS[combine].dtypes:
         return refusal(Cause.NO_FORM_FOR_DTYPE, dtype=node.output.dtype)
     if not _is_just(combine, function):  # as in `x.at[i].apply(f)`
@@ -231,7 +231,7 @@ def _update_element(node: Node, within: Position, place: Position) -> tuple[Var,
 
 @rule("dynamic_update_slice", Family.INDEXING, cost=3)
 @rule(
-    " ".join(_SCATTER_OPS),
+    " ".join(SCATTER_OPS),
     Family.INDEXING,
     understands(f"{_INDEXING} update_jaxpr", mode=_is_known_mode, update_consts=lambda c: not c),
     cost=lambda node: 4 * scattered_places(node),
@@ -239,7 +239,7 @@ def _update_element(node: Node, within: Position, place: Position) -> tuple[Var,
 )
 def _update(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     """Each element asks whether it is written, which turns a scatter into a select."""
-    combine = _SCATTER_OPS.get(node.kind)
+    combine = SCATTER_OPS.get(node.kind)
     drops = node.kind != "dynamic_update_slice" and node.params["mode"].name != "CLIP"
     value = yield node.inputs[0], position
     for window, place in (yield from windows(values, node, position)):
