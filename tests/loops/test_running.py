@@ -202,6 +202,13 @@ def test_the_last_element_alone_is_a_reduction(backend, launches):
     assert not any(plan.team or plan.loops for kernel in launches for plan in kernel.plans)
 
 
+@pytest.mark.parametrize("part", [slice(None), slow(-1)])
+def test_factors_that_cancel_their_neighbours_do_not_overflow(backend, launches, part):
+    x = np.tile(np.float32([2, 0.5]), 20_000)
+    np.testing.assert_array_equal(jaxfuse.fuse(lambda x: x.cumprod()[part])(x), x.cumprod()[part])
+    assert launches
+
+
 def test_an_upsampling_is_no_tree():
     report = explained(lambda x: lax.pad(jnp.tanh(x), 0.0, [(0, 0, 0), (0, 1, 1)]), (64, 100))
     assert "shared" not in report.kernels[0].plan

@@ -8,7 +8,7 @@ from jaxfuse import compat
 from jaxfuse.planner.graph.nodes import Graph, Node
 from jaxfuse.planner.regions.cutout import Arrays, Cutout, compute
 from jaxfuse.planner.regions.growth import Region
-from jaxfuse.planner.regions.monoids import monoid_in
+from jaxfuse.planner.regions.monoids import monoid_in, needs_its_order
 from jaxfuse.planner.rules.running import RUNNING, Running
 
 
@@ -17,7 +17,7 @@ def as_reductions(strand: Region, seed: Running, graph: Graph, platform: str) ->
     inside, axis, last = set(strand.members), seed.axis, 0 if seed.reverse else seed.length - 1
     readers = [node for node in graph.nodes if any(var.node in inside for var in node.sources)]
     ends = [node for node in readers if node not in inside or node.kind in RUNNING]
-    if any(var.node in inside for var in graph.outputs):
+    if any(var.node in inside for var in graph.outputs) or any(map(needs_its_order, inside)):
         return None
     if not ends or not all(_takes_one(node, axis, last) for node in ends):
         return None

@@ -15,7 +15,7 @@ from jaxfuse import compat
 from jaxfuse.ir.powers import ceil_div
 from jaxfuse.planner.graph.nodes import Graph, Node
 from jaxfuse.planner.regions.cutout import Arrays, Cutout, compute
-from jaxfuse.planner.regions.monoids import monoid_in
+from jaxfuse.planner.regions.monoids import monoid_in, needs_its_order
 from jaxfuse.planner.rules.running import RUNNING, Running
 
 
@@ -68,10 +68,14 @@ class _Chunks:
         monoid, reverse, inner = monoid_in(node), Running(node).reverse, self.axis + 1
         terms = x.astype(monoid.identity.dtype)
         terms = self._masked(terms, monoid.identity) if reverse else terms
-        (so_far,) = compat.rebind(node.eqn, [monoid.reduce(terms, [inner])])
+        (within,) = compat.rebind(node.eqn, [terms], axis=inner)
+        if needs_its_order(node):
+            totals = lax.index_in_dim(within, 0 if reverse else self.chunk - 1, inner, False)
+        else:
+            totals = monoid.reduce(terms, [inner])
+        (so_far,) = compat.rebind(node.eqn, [totals])
         shift = (-1, 1) if reverse else (1, -1)
         before = self._padded(so_far, lax.full_like(so_far, monoid.identity, shape=()), *shift)
-        (within,) = compat.rebind(node.eqn, [terms], axis=inner)
         return monoid.combine(lax.expand_dims(before, [inner]), within).astype(x.dtype)
 
     def total(self, node: Node, x: Array) -> Array:

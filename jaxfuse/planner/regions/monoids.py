@@ -51,3 +51,8 @@ def has_parts(node: Node) -> bool:
     is_plain = family_of(node) is Family.REDUCTION and node.kind.startswith("reduce_")
     is_as_written = node.eqn is not None and node.inputs == node.operands and not node.is_sharded
     return is_plain and is_as_written and not is_narrow(node.output.dtype)
+
+
+def needs_its_order(node: Node) -> bool:
+    """A reduction multiplies terms that are far apart. Those of 2, 0.5, 2, 0.5 can so overflow."""
+    return node.kind == "cumprod" and jnp.issubdtype(node.output.dtype, jnp.inexact)
