@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
-from jaxfuse.planner.chunks import split
+from jaxfuse.planner.chunks import split, stretches
 from jaxfuse.planner.chunks.passes import Chunking
 from loops.loop_checks import assert_same, loop_plans, loops_left, normal, uniform
 
@@ -210,6 +210,19 @@ def test_a_slow_average_is_no_worse_than_the_loop(launches):
     errors = [np.abs(f(x) - exact).max() for f in (jaxfuse.fuse(average), jax.jit(average))]
     assert len(loop_plans(launches)) > 1
     assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize(("radius", "is_trusted"), [(0.998, True), (1.0001, False)])
+def test_a_resonance_is_not_taken_for_growth(radius, is_trusted):
+    """The poles of a high-pass filter at 20 Hz. Powers of its matrix grow 300-fold and decay."""
+    step = np.array([[2 * radius * np.cos(0.002), 1], [-(radius**2), 0]])
+    powers = [np.linalg.matrix_power(step, n) for n in range(513)]
+    with jax.enable_x64():
+        each = lambda x: jnp.full(4096, x)
+        maps = stretches.with_error([[*map(each, x)] for x in powers[-1].T], [each(1.0)] * 2)
+        starts, _ = stretches.scanned(stretches.with_error([], [jnp.zeros(())] * 2), maps, 64)
+        peaks = stretches.Peaks(each(np.linalg.norm(powers)), each(512.0))
+        assert stretches.is_trusted(starts, peaks, np.dtype("f")) == is_trusted
 
 
 def test_only_long_scans_of_few_lanes_are_split():

@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from jaxfuse.planner.analyse.affinity import Recurrence, System
 from jaxfuse.planner.chunks import steps, stretches
-from jaxfuse.planner.chunks.stretches import Stretch, Vector
+from jaxfuse.planner.chunks.stretches import Peaks, Vector
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.rewrite.shares import wide, wide_dtype
@@ -149,7 +149,7 @@ class _Passes:
 
     # ---- The state that each chunk starts from ----
 
-    def _maps(self) -> list[Stretch]:
+    def _maps(self) -> list[_Map]:
         systems = self.recurrence.systems
 
         def step(so_far: list[_Map], at: _Inputs) -> tuple[list[_Map], None]:
@@ -158,26 +158,23 @@ class _Passes:
         def unchanged(system: System) -> _Map:
             like = jnp.zeros((self.chunks, *system.lanes), wide_dtype(system.dtype))
             first = stretches.identity(system.order, like)
-            return _Map(first.linear, first.offset, first.peak_linear, first.peak_offset)
+            none = jnp.zeros_like(like.real)
+            return _Map(first.linear, first.offset, none + 1, none)
 
-        maps, _ = lax.scan(jax.vmap(step), [*map(unchanged, systems)], self.inputs)
-        return [
-            stretches.with_error(
-                m.linear, m.offset, lax.sqrt(m.linear_squares), m.offset_magnitudes
-            )
-            for m in maps
-        ]
+        return lax.scan(jax.vmap(step), [*map(unchanged, systems)], self.inputs)[0]
 
     def _starts(self, only_end: bool) -> dict[Carried, Array]:
         """Of each chunk, or else only of one that would follow the last."""
         found, verdicts = list[Array](), list[Array]()
         for system, maps in zip(self.recurrence.systems, self._maps(), strict=True):
             init = steps.as_vector(system, (wide(self.given[c.init]) for c in system.carries))
-            states, end = stretches.scanned(stretches.starting_at(init), maps, self.chunking.fan_in)
-            states = [x[None] for x in end.offset] if only_end else states
-            carries = jax.vmap(partial(steps.as_carries, system))(states)
+            first, each = stretches.with_error([], init), stretches.with_error(*maps[:2])
+            states, end = stretches.scanned(first, each, self.chunking.fan_in)
+            wanted = [x[None] for x in end.offset] if only_end else states.offset
+            carries = jax.vmap(partial(steps.as_carries, system))(wanted)
             found += (x.astype(system.dtype) for x in carries)
-            verdicts.append(stretches.is_trusted(end, system.dtype))
+            peaks = Peaks(lax.sqrt(maps.linear_squares), maps.offset_magnitudes)
+            verdicts.append(stretches.is_trusted(states, peaks, system.dtype))
         numbers = (
             jnp.full(1, self.chunks, jnp.int32) if only_end else lax.iota(jnp.int32, self.chunks)
         )

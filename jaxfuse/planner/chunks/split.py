@@ -109,7 +109,7 @@ def chunking_for(loop: LoopNode, recurrence: Recurrence, lanes: int, gpu: Gpu) -
 
 
 def _map_bytes(system: System) -> int:
-    """In one lane: a matrix, an offset and two peaks."""
+    """In one lane: a matrix, an offset, and two peaks or a drift."""
     return (system.order * (system.order + 1) + 2) * wide_dtype(system.dtype).itemsize
 
 

@@ -33,29 +33,24 @@ class Stretch(NamedTuple):
     linear: list[Vector]
     offset: Vector
     drift: Vector
-    # About the largest magnitude that each of those has had, after any step.
-    peak_linear: Array
-    peak_offset: Array
-    peak_drift: Array
+
+
+class Peaks(NamedTuple):
+    """About the largest magnitudes that a chunk's map has had, after any of its steps."""
+
+    linear: Array
+    offset: Array
 
 
 def identity(order: int, like: Array) -> Stretch:
-    zero, one, none = jnp.zeros_like(like), jnp.ones_like(like), jnp.zeros_like(like.real)
+    zero, one = jnp.zeros_like(like), jnp.ones_like(like)
     linear = [[one if i == j else zero for i in range(order)] for j in range(order)]
-    return Stretch(linear, [zero] * order, [zero] * order, none + 1, none, none)
+    return Stretch(linear, [zero] * order, [zero] * order)
 
 
-def with_error(
-    linear: list[Vector], offset: Vector, peak_linear: Array, peak_offset: Array
-) -> Stretch:
+def with_error(linear: list[Vector], offset: Vector) -> Stretch:
     """That of one chunk. Its error has no pattern that a mode of a user's system would share."""
-    error = [jnp.full_like(x, _GOLDEN**n) for n, x in enumerate(offset)]
-    return Stretch(linear, offset, error, peak_linear, peak_offset, jnp.zeros_like(peak_offset))
-
-
-def starting_at(state: Vector) -> Stretch:
-    none = jnp.zeros_like(state[0].real)
-    return with_error([], state, none, none)
+    return Stretch(linear, offset, [jnp.full_like(x, _GOLDEN**n) for n, x in enumerate(offset)])
 
 
 def parts(x: Array) -> list[Array]:
@@ -78,22 +73,19 @@ def _product(linear: list[Vector], vector: Vector, *added: Vector) -> Vector:
 
 
 def _composed(first: Stretch, then: Stretch) -> Stretch:
-    reached = [then.peak_linear * _largest(column) for column in first.linear]
     return Stretch(
         [_product(then.linear, column) for column in first.linear],
         _product(then.linear, first.offset, then.offset),
         _product(then.linear, first.drift, then.drift),
-        reduce(lax.max, reached, first.peak_linear),
-        lax.max(first.peak_offset, then.peak_offset + then.peak_linear * _largest(first.offset)),
-        lax.max(first.peak_drift, then.peak_drift + then.peak_linear * _largest(first.drift)),
     )
 
 
-def scanned(start: Stretch, stretches: Stretch, fan_in: int) -> tuple[Vector, Stretch]:
+def scanned(start: Stretch, stretches: Stretch, fan_in: int) -> tuple[Stretch, Stretch]:
     """The state before each of the stretches, and after all. No loop has over `fan_in` steps."""
-    count, *lanes = stretches.peak_linear.shape
+    step = lambda so_far, then: (_composed(so_far, then), so_far)
+    count, *lanes = stretches.offset[0].shape
     if count <= fan_in:
-        end, states = lax.scan(lambda now, x: (_composed(now, x), now.offset), start, stretches)
+        end, states = lax.scan(step, start, stretches)
         return states, end
     groups, order = math.ceil(count / fan_in), len(start.offset)
 
@@ -102,22 +94,20 @@ def scanned(start: Stretch, stretches: Stretch, fan_in: int) -> tuple[Vector, St
         padded = lax.pad(x, neutral, padding) if count % fan_in else x
         return padded.reshape(groups, fan_in, *lanes).swapaxes(0, 1)
 
-    def step(so_far: Stretch, then: Stretch) -> tuple[Stretch, list[Vector]]:
-        return _composed(so_far, then), [*so_far.linear, so_far.offset]
-
     dtype = start.offset[0].dtype
     padded = jax.tree.map(grouped, stretches, identity(order, jnp.zeros((), dtype)))
     totals, before = lax.scan(step, identity(order, jnp.zeros((groups, *lanes), dtype)), padded)
     starts, end = scanned(start, totals, fan_in)
-    states = _product(before[:-1], [x[None] for x in starts], before[-1])
-    return [x.swapaxes(0, 1).reshape(-1, *lanes)[:count] for x in states], end
+    states = _composed(jax.tree.map(lambda x: x[None], starts), before)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *lanes)[:count], states), end
 
 
-def is_trusted(end: Stretch, dtype: np.dtype) -> Array:
-    """Whether the states that led to `end` are those of a loop in `dtype`, but for rounding.
+def is_trusted(starts: Stretch, peaks: Peaks, dtype: np.dtype) -> Array:
+    """Whether the chunks' starts are the states of a loop in `dtype`, but for rounding.
 
-    Not if that loop might overflow, nor after an infinity or a NaN, which the peaks keep.
+    Not if that loop might overflow, nor after an infinity or a NaN, which fail any bound.
     """
     info = jnp.finfo(dtype)
-    is_bounded = end.peak_offset <= float(info.max) / _HEADROOM
-    return jnp.all(is_bounded & (end.peak_drift <= _MOST_DRIFT[info.bits]))
+    state = peaks.linear * _largest(starts.offset) + peaks.offset
+    drift = peaks.linear * _largest(starts.drift)
+    return jnp.all((state <= float(info.max) / _HEADROOM) & (drift <= _MOST_DRIFT[info.bits]))
