@@ -25,6 +25,7 @@ _OUTPUT = 6
 _INPUT = 7
 _READ = 8
 _WRITE_AND_READ = 16
+_PAIRS_PER_CARRY = 8  # in bytes, from which a sum is worth computing again
 
 # The user chose what these get: by a checkpoint policy, or in the forward rule of a custom_vjp.
 _USERS_CHOICE = (kinds.CHECKPOINT, "custom_lin")
@@ -45,15 +46,16 @@ class Forward:
         self._work = [work_of(eqn, in_loop=self._in_loop) for eqn in eqns]
         light_step = self._in_loop and max(self._work, default=Work.VIEW) <= Work.SMALL
         heaviest = Work.SMALL if light_step else Work.CHEAP
+        distances = _distances(eqns, self._work, loop[1]) if loop and not light_step else {}
         self._viewed: dict[Var, Var] = {}
-        self._recipes: dict[Var, JaxprEqn] = {}
+        self._recipes = dict(distances)
         for eqn, work in zip(eqns, self._work, strict=True):
             if work is Work.VIEW and isinstance(eqn.invars[0], Var):
                 self._viewed[eqn.outvars[0]] = self._source(eqn.invars[0])
             if work <= heaviest:
                 self._recipes.update(dict.fromkeys(eqn.outvars, eqn))
 
-        if Work.BARRIER in self._work:
+        if Work.BARRIER in self._work or distances:
             for var in self._ties():
                 self._recipes.pop(var, None)
 
@@ -121,6 +123,7 @@ class Forward:
         """Comparisons of two computed floats, such as `y == max(y)`, which must not be repeated.
 
         Beside a fusion barrier a kernel may run one pass and XLA the other, which rounds otherwise.
+        So may a second sum of the same terms.
         """
         computed: set[Var] = set()
         for eqn, work in zip(self.eqns, self._work, strict=True):
@@ -157,6 +160,17 @@ class Forward:
         operations = [(_variables(eqn.invars), eqn.outvars) for eqn in self.eqns]
         varying = dependents(operations, {*invars, *effectful}.difference(constants))
         return {*constants, *(var for eqn in self.eqns for var in eqn.outvars)} - varying
+
+
+def _distances(
+    eqns: Sequence[JaxprEqn], works: Sequence[Work], carries: Sequence[Var]
+) -> dict[Var, JaxprEqn]:
+    """Short sums that far outgrow the state, as over all pairs. Reading them would cost more."""
+    carried = sum(_bytes(var.aval) for var in carries)
+    small = (eqn for eqn, work in zip(eqns, works, strict=True) if work is Work.SMALL)
+    sums = {eqn.outvars[0]: eqn for eqn in small if eqn.primitive.name == "reduce_sum"}
+    excess = {var: _bytes(var.aval) - _PAIRS_PER_CARRY * carried for var in sums}
+    return {var: sums[var] for var, size in excess.items() if isinstance(size, int) and size > 0}
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:

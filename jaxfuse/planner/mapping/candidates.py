@@ -51,6 +51,8 @@ def _layouts(loop: LoopNode, facts: Facts) -> Iterator["_Layout"]:
         wide = _Layout(loop, facts, may_repeat=True)
         if extent_of(wide.lanes) > extent_of(frugal.lanes):
             yield wide
+        if frugal.repeats_its_largest_carry():
+            yield _Layout(loop, facts, may_repeat=False, has_lanes=False)
 
 
 def _state_of(loop: LoopNode) -> list[Var]:
@@ -62,7 +64,12 @@ class _Layout:
     """Gives each dimension of the state a coordinate, or leaves it to the team."""
 
     def __init__(
-        self, loop: LoopNode, facts: Facts, may_repeat: bool, by_state: bool = False
+        self,
+        loop: LoopNode,
+        facts: Facts,
+        may_repeat: bool,
+        by_state: bool = False,
+        has_lanes: bool = True,
     ) -> None:
         self.loop, self.facts = loop, facts
         self.steps: dict[Var, Axis] = {}
@@ -88,7 +95,7 @@ class _Layout:
             if scan := found.time_of:
                 self.coordinate[found] = time_of(scan, self.steps[scan.control.count])
         self.flags = {vote.output: vote.inputs[0] for vote in loop.operations() if is_vote(vote)}
-        self.widest = self._widest(may_repeat, by_state)
+        self.widest = self._widest(may_repeat, by_state) if has_lanes else []
         self.lanes = (*([step] if loop.is_map else []), *self._lanes_along(self.widest))
         self.votes = {vote: self._own_terms(vote) for vote in self.flags}
 
@@ -136,6 +143,12 @@ class _Layout:
         """
         others = (set(self.dimensions[carry.current].values()) for carry in self.loop.carries)
         return any(found not in dims and not dims.isdisjoint(lanes) for dims in others)
+
+    def repeats_its_largest_carry(self) -> bool:
+        """As where the lanes are those of the masses' gradient, beside the state of all bodies."""
+        carried = (self.dimensions[carry.current].values() for carry in self.loop.carries)
+        largest = max(carried, key=_extent, default=())
+        return bool(self.widest) and not any(found in self.coordinate for found in largest)
 
     def _own_terms(self, vote: Var) -> Coordinates:
         """A thread's part of the flags in a vote."""
