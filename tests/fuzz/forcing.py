@@ -65,7 +65,7 @@ def forced_planning(seed):
     wants_teams = family_of(seed) in ("teams", "fields") and rng.random() < 0.9
     wants_grids = Random(f"grids {seed}").random() < (0.8 if family_of(seed) == "fields" else 0.2)
 
-    def partials_for(reduction, _):
+    def partials_for(reduction, *_):
         choose = Random(f"{seed} {reduction.operand.shape} {reduction.dims}").choice
         return choose([1, 2, 3, 5]) if reduction.has_one_pass and reduction.length > 1 else 1
 

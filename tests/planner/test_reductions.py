@@ -34,7 +34,7 @@ EDGES = np.array(
 @pytest.fixture(params=[1, 3], ids=["whole", "in parts"])
 def parts(request, monkeypatch):
     monkeypatch.setattr(
-        materialize, "partials_for", lambda r, _: request.param if r.has_one_pass else 1
+        materialize, "partials_for", lambda r, *_: request.param if r.has_one_pass else 1
     )
 
 
@@ -140,10 +140,18 @@ def test_narrow_floats_accumulate_in_float32(backend, launches, parts):
 
 def test_reductions_in_different_numbers_of_parts(backend, launches, monkeypatch):
     monkeypatch.setattr(
-        materialize, "partials_for", lambda r, _: 2 if r.node.kind == "reduce_sum" else 3
+        materialize, "partials_for", lambda r, *_: 2 if r.node.kind == "reduce_sum" else 3
     )
     assert_as_in_jax(lambda x: (x.sum(0), x.max(0)), whole_numbers(40, 6))
     assert [plan.partials for plan in launches[0].plans] == [2, 3]
+
+
+def test_a_long_sum_over_many_arrays_gets_more_blocks():
+    def blocks(arrays):
+        first, _ = kernels_of(lambda *xs: sum(map(jnp.sin, xs)).sum(), *[array(1 << 17)] * arrays)
+        return first.launch.grid
+
+    assert blocks(1) == blocks(3) < blocks(12)
 
 
 def test_a_mean_that_a_variance_finds_again_is_found_once():

@@ -137,7 +137,7 @@ class Materialization:
         self.in_memory.update(task.results)
 
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
-        node, count = reduction.node, partials_for(reduction, self.gpu)
+        node, count = reduction.node, partials_for(reduction, leaves, self.gpu)
         if count == 1:
             result, pools = node.output, reduction.length <= limits.POOLED_TERMS
             optional = pools and self._spread[result] <= result.size and result not in self.wanted

@@ -7,6 +7,7 @@ which are taken to be words.
 import itertools
 import math
 import operator
+from collections.abc import Set
 
 from jaxfuse.ir.gpu import LARGEST_BLOCK, VECTOR_WORDS, WORD, Gpu
 from jaxfuse.planner.graph.nodes import Var
@@ -16,13 +17,14 @@ from jaxfuse.planner.rules.reductions import Reduction
 SEARCH_DEPTH = 32  # nodes, which keeps planning linear
 
 
-def partials_for(reduction: Reduction, gpu: Gpu) -> int:
+def partials_for(reduction: Reduction, leaves: Set[Var], gpu: Gpu) -> int:
     """How many partial results a reduction needs to fill the GPU; 1 to leave it whole."""
     if not reduction.has_one_pass:
         return 1
     results, order = reduction.node.output.size, _memory_order(reduction.operand)
     if _contiguous_dimension(reduction.operand, order, gpu) in reduction.dims:
-        return _partials_of_rows(results // _neighbours(reduction, order), reduction.length, gpu)
+        rows, loads = results // _neighbours(reduction, order), sum(x.size > 1 for x in leaves)
+        return _partials_of_rows(rows, reduction.length, loads, gpu)
     return _partials_of_columns(results, reduction.length, gpu)
 
 
@@ -41,15 +43,16 @@ def has_ragged_columns(reduction: Reduction, gpu: Gpu) -> bool:
     return reduction.length > thread_holds and neighbours % alignment != 0
 
 
-def _partials_of_rows(rows: int, length: int, gpu: Gpu) -> int:
+def _partials_of_rows(rows: int, length: int, loads: int, gpu: Gpu) -> int:
     """A row that a cluster streams in one iteration is done sooner without a second launch.
 
-    A single row has only a block.
+    A single row has only a block. A thread takes fewer terms if each `loads` many arrays.
     """
     points = gpu.tuning.streamed_points
     threads = LARGEST_BLOCK * (gpu.largest_cluster if rows > 1 else 1)
     if rows >= gpu.filling_blocks or length <= threads * points:
         return 1
+    points = max(points // max(math.ceil(loads / gpu.tuning.batch.loads), 1), 1)
     return min(math.ceil(length / (gpu.row_block * points)), math.ceil(gpu.wave_blocks / rows))
 
 
