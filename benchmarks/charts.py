@@ -106,7 +106,7 @@ def mappings(run, path):
 
 def _time_axis(axes):
     axes.set(yscale="log", ylabel="microseconds; dotted: the memory floor")
-    axes.set_ylim(bottom=10)
+    axes.set_ylim(10, 4 * axes.get_ylim()[1])  # room for the legend
     axes.grid(axis="y", alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
