@@ -407,6 +407,7 @@ PROGRAMS = {
 # How many of the first arguments to differentiate by.
 _PARAMETERS = {
     "heat_2d": 1,
+    "heat_3d": 1,
     "dirichlet": 1,
     "neumann": 1,
     "red_black": 1,
@@ -414,8 +415,10 @@ _PARAMETERS = {
     "gray_scott": 2,
     "burgers_rk4": 1,
     "receivers": 2,
+    "boltzmann": 1,
     "cg": 1,
     "kuramoto": 2,
+    "diffeqsolve": 2,
     "n_body": 3,
     "gru": 2,
     "spiking": 1,
