@@ -24,6 +24,9 @@ HOST_CALL = "pure_callback"
 LOOPS = frozenset(["scan", "while"])
 MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])
 CONVOLUTION = "conv_general_dilated"
+LIBRARY_CALLS = MATRIX_PRODUCTS | {
+    CONVOLUTION, "fft", "sort", "top_k", "cholesky", "lu", "qr", "eigh", "svd", "triangular_solve"
+}  # fmt: skip
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 JOINS = frozenset(["concatenate", "stack"])
 SUMMING_SCATTERS = frozenset(["scatter-add", "scatter-sub"])

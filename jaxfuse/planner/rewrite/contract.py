@@ -1,7 +1,8 @@
-"""The last touches to a graph: products contract into FMAs, and repeated results get a node each.
+"""The last touches to a graph: products contract into FMAs, and repeated work is merged.
 
-Contraction is decided once, on the whole graph, so a value is the same in every kernel that
-recomputes it. It defines arrays anew where other passes replace them, because mappings name them.
+Contraction is decided once, on the whole graph as it was written, so a value is the same in every
+kernel that recomputes it. It defines arrays anew where other passes replace them, because
+mappings name them.
 """
 
 from collections import Counter
@@ -11,11 +12,17 @@ from dataclasses import replace
 from jaxfuse.ir.dtypes import F32, F64
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
+from jaxfuse.planner.rewrite.repeats import without_repeats
 
 PRODUCTS = frozenset(["mul", "square", "integer_pow"])  # the kinds that may contract
 
 
 def finished(graph: Graph) -> Graph:
+    graph = replace(graph, nodes=_contracted(graph.nodes, graph.outputs))
+    return _with_distinct_results(without_repeats(graph))
+
+
+def _with_distinct_results(graph: Graph) -> Graph:
     nodes, outputs, seen = list(graph.nodes), list(graph.outputs), set()
     for number, var in enumerate(outputs):
         # A kernel can write an array twice for less than XLA's copy of it would cost.
@@ -23,7 +30,7 @@ def finished(graph: Graph) -> Graph:
             nodes.append(Node("duplicate", (var,), (var.like(),)))
             outputs[number] = nodes[-1].output
         seen.add(var)
-    return replace(graph, nodes=_contracted(nodes, outputs), outputs=outputs)
+    return replace(graph, nodes=nodes, outputs=outputs)
 
 
 def _contracted(nodes: Sequence[Node], results: Iterable[Var]) -> list[Node]:
