@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from jaxfuse.ir.code_size import op_size
 from jaxfuse.ir.gpu import WORD, Gpu
@@ -25,13 +26,44 @@ TRIVIAL_CODE = 8  # of an array that is always inlined into a loop: a cast or tw
 
 
 @dataclass(frozen=True)
+class _Window:
+    """The part of an array in memory that is read by way of one slice, or all of it."""
+
+    leaf: Var
+    size: float
+    through: Var | None = None
+
+
+@dataclass(frozen=True)
 class _Cone:
     """All that is inlined into an array. A value reached twice counts twice, as it may shift."""
 
     cost: int
-    leaves: frozenset[Var]
+    windows: frozenset[_Window]
     code_size: int = 0
     splits: int = 1  # how often an index can come to stand in the position of a load
+
+    @cached_property
+    def reads(self) -> dict[Var, float]:
+        """How many elements of each leaf: all of `x`, for `x[0::2] * x[1::2]`."""
+        sizes: dict[Var, float] = {}
+        for window in self.windows:
+            sizes[window.leaf] = min(sizes.get(window.leaf, 0) + window.size, window.leaf.size)
+        return sizes
+
+    @property
+    def leaves(self) -> frozenset[Var]:
+        return frozenset(self.reads)
+
+    def sliced(self, whole: Var, part: Var) -> "_Cone":
+        share = part.size / whole.size
+        windows = (_Window(leaf, share * size, part) for leaf, size in self.reads.items())
+        return replace(self, windows=frozenset(windows))
+
+    def traffic(self, var: Var) -> float:
+        """The bytes read to recompute all of `var`."""
+        sizes = {leaf: max(size, min(leaf.size, var.size)) for leaf, size in self.reads.items()}
+        return sum(size * leaf.dtype.itemsize for leaf, size in sizes.items())
 
 
 class Materialization:
@@ -110,27 +142,33 @@ class Materialization:
             self.work.append(node)
             return
         inputs = [self._cone(var) for var in node.inputs]
-        leaves = frozenset().union(*(cone.leaves for cone in inputs))
+        windows = frozenset().union(*(cone.windows for cone in inputs))
+        leaves = frozenset(window.leaf for window in windows)
         if isinstance(node, MappedLoop):
             self._add(Task(Kind.LOOP, node, node.outputs, leaves))
             return
         cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
         size = _code_size(node) + sum(c.code_size for c in inputs)
-        cone = _Cone(cost, leaves, size, _splits(node) * max((c.splits for c in inputs), default=1))
+        splits = _splits(node) * max((c.splits for c in inputs), default=1)
+        cone = _Cone(cost, windows, size, splits)
         if family_of(node) is Family.REDUCTION:
             reduction = Reduction(node)
             cone = replace(cone, cost=cost * reduction.length, code_size=size * reduction.length)
             if not _is_unrolled(reduction, cone):
                 self._add_reduction(reduction, leaves)
                 return
+        whole = max(node.inputs, key=lambda var: var.size, default=node.output)
         for var in node.outputs:
-            self._cones[var] = cone
-            self._decide(var, node, cone)
+            is_slice = family_of(node) in MOVES and var.size < whole.size
+            self._cones[var] = cone.sliced(whole, var) if is_slice else cone
+            self._decide(var, node, self._cones[var])
 
     def _cone(self, var: Var) -> _Cone:
         if var.constant is not None:
             return _Cone(0, frozenset())
-        return _Cone(0, frozenset([var])) if self.is_in_memory(var) else self._cones[var]
+        if self.is_in_memory(var):
+            return _Cone(0, frozenset([_Window(var, var.size)]))
+        return self._cones[var]
 
     def _add(self, task: Task) -> None:
         self.work.append(task)
@@ -155,7 +193,7 @@ class Materialization:
         is_literal = not cone.leaves and cone.cost <= FEWEST_REPEATED  # as `eye(3)` is, unrolled
         bloats_a_loop = cone.code_size > self._allowance.get(var, math.inf) and not is_literal
         firm = var in self._pinned or bloats_a_loop or self._repeats_costly_work(var, cone)
-        traffic = _traffic(cone.leaves, var)
+        traffic = cone.traffic(var)
         if wanted:
             loaded = firm or too_large or (not broadcast and traffic >= var.nbytes)
         else:
@@ -200,8 +238,3 @@ def _splits(node: Node) -> int:
         while before and before[end] == after[end]:
             del before[end], after[end]
     return max(len(before), 1)
-
-
-def _traffic(leaves: Iterable[Var], var: Var) -> int:
-    """The bytes read to recompute all of `var`."""
-    return sum(min(leaf.size, var.size) * leaf.dtype.itemsize for leaf in leaves)
