@@ -51,6 +51,7 @@ from jaxfuse.compat.own_rules import (
     define_taylor_rule,
     donated_operands,
     emit_python_callback,
+    for_module,
     instantiate_zeros,
 )
 from jaxfuse.compat.reading import (

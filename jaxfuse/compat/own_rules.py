@@ -162,6 +162,11 @@ def define_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
     mlir.register_lowering(primitive, lower, cacheable=False)
 
 
+def for_module(ctx: Any, make: Callable[[], Any]) -> Any:
+    """The one result of `make` that all lowering rules of a module share."""
+    return ctx.module_context.cached_primitive_lowerings.setdefault(make, make())
+
+
 def donated_operands(args: Sequence[Any]) -> Iterator[int]:
     """The positions of the operands of a lowering rule that the enclosing `jit` itself donates."""
     attributes_of: dict[Any, Any] = {}

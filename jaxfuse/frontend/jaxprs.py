@@ -36,7 +36,7 @@ class Builder:
             operands, source = read(eqn.invars), eqn.source_info
             if caller is not None:  # a cached jaxpr remembers the line of its first caller only
                 source = caller.replace(name_stack=caller.name_stack + source.name_stack)
-            if is_donation_marker(eqn):
+            if is_marker(eqn, DONATED):
                 results = operands
             elif self._flatten and (callee := _plain_callee(eqn)) is not None:
                 results = self.inline(callee, operands, source)
@@ -116,14 +116,14 @@ def holds(jaxpr: Jaxpr, primitive: Any) -> bool:
     return any(eqn.primitive is primitive for eqn in all_equations(jaxpr))
 
 
-def is_donation_marker(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is compat.name_p and eqn.params["name"] == DONATED
+def is_marker(eqn: JaxprEqn, name: str) -> bool:
+    return eqn.primitive is compat.name_p and eqn.params["name"] == name
 
 
 def donated_inputs(jaxpr: Jaxpr) -> set[int]:
     """The positions of the inputs that pass through a donation marker."""
     body, _ = compat.open_jaxpr(jaxpr)
-    marked = {id(eqn.invars[0]) for eqn in body.eqns if is_donation_marker(eqn)}
+    marked = {id(eqn.invars[0]) for eqn in body.eqns if is_marker(eqn, DONATED)}
     return {position for position, var in enumerate(body.invars) if id(var) in marked}
 
 
@@ -143,7 +143,7 @@ def mark_donated(jaxpr: Jaxpr, positions: Iterable[int]) -> Jaxpr:
 
 def without_donation(jaxpr: Jaxpr) -> Jaxpr:
     """The same jaxpr with no input marked as donated."""
-    marked = any(map(is_donation_marker, jaxpr.eqns))
+    marked = any(is_marker(eqn, DONATED) for eqn in jaxpr.eqns)
     return _cached_copy(jaxpr) if marked else jaxpr
 
 

@@ -15,6 +15,7 @@ from jaxfuse.frontend import backends, jaxprs, sharding
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.custom.elementwise_primitive import with_references
 from jaxfuse.frontend.exported import run_where_it_fits
+from jaxfuse.frontend.gradients.rejoin import ForwardPasses
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding.devices import read
 from jaxfuse.planner.program import plan_program
@@ -22,7 +23,17 @@ from jaxfuse.planner.sequence.steps import KernelStep, Program
 from jaxfuse.planner.setting import Setting
 
 
-def _lower(
+def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
+    passes = compat.for_module(ctx, ForwardPasses)
+    jaxpr, operands = passes.joined(call_jaxpr, args)
+    if jaxpr is not call_jaxpr:
+        ctx = ctx.replace(avals_in=jaxpr.in_avals)
+    results = _lower_call(platform, ctx, *operands, call_jaxpr=jaxpr, **params)
+    passes.note(jaxpr, operands, results)
+    return results
+
+
+def _lower_call(
     platform: str,
     ctx: Any,
     *args: Any,

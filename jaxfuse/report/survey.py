@@ -11,6 +11,7 @@ from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.custom.source_primitive import source_kernel_p
+from jaxfuse.frontend.gradients.rejoin import with_forward_passes
 from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.primitive import fuse_p
 from jaxfuse.frontend.sharding import PARTLY_MANUAL
@@ -47,7 +48,7 @@ class Survey:
 
     def outside(self, jaxpr: Jaxpr, args: Sequence[Flow]) -> list[Flow]:
         """Code that XLA runs as it is, apart from the fused calls in it."""
-        body, _ = compat.open_jaxpr(jaxpr)
+        body, _ = compat.open_jaxpr(with_forward_passes(jaxpr, fuse_p))
         flows = dict(zip(body.invars, args, strict=True))
 
         def read(atoms: Iterable[Any]) -> list[Flow]:

@@ -164,7 +164,7 @@ def test_a_recomputed_product_rounds_as_the_original_did(backend):
 
     x, scale = np.float32([[1.1, 7.7, 3.3], [9.3, 2.9, 0.1]]), np.float32(1.2345e10)
     jaxpr = jax.make_jaxpr(jax.grad(jaxfuse.fuse(loss)))(x, scale)
-    assert [primitives(eqn.params["call_jaxpr"])["name"] for eqn in jaxpr.eqns] == [1, 1]
+    assert [str(eqn.params["call_jaxpr"]).count("jaxfuse_rounded") for eqn in jaxpr.eqns] == [1, 1]
     gradient = jax.grad(jaxfuse.fuse(loss))(x, scale)
     np.testing.assert_array_equal(gradient, [[scale, -scale, 0], [0, 0, 0]])
 

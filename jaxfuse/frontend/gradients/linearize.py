@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend.gradients.rejoin import mark_residuals
 from jaxfuse.frontend.gradients.residuals import Forward
 from jaxfuse.frontend.jaxprs import Atom, Builder, fresh_vars
 from jaxfuse.planner.graph import kinds
@@ -88,6 +89,8 @@ def _split(
     new = [var for var in saved if id(var) not in position_of]
     position_of |= {id(var): at for at, var in enumerate(new, len(invars) + count)}
     positions = tuple(position_of[id(var)] for var in saved)
+    if loop is None:
+        new = mark_residuals(first.eqns, new)
     # An input that the backward pass reads must stay intact, so it is not donated after all.
     donated = jaxprs.donated_inputs(jaxpr).difference(positions)
     return _Split(
