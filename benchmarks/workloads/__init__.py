@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.workloads import chains, loops, rows, trees
 from benchmarks.workloads.base import Workload
+from benchmarks.workloads.fields import FIELDS
 from benchmarks.workloads.programs import PROGRAMS
 from benchmarks.workloads.variety import VARIETY
 
@@ -44,7 +45,7 @@ def select(filters: list[str], small: bool = False) -> list[Workload]:
 
     A filter is "all", a family, a whole name, or else a part of a name.
     """
-    candidates = [*WORKLOADS, *VARIETY, *PROGRAMS]
+    candidates = [*WORKLOADS, *VARIETY, *PROGRAMS, *FIELDS]
     families = {w.name: w.family for w in candidates} | dict.fromkeys(MODEL_NAMES, "model")
     names = set() if filters else {w.name for w in WORKLOADS}
     for word in filters:
