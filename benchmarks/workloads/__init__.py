@@ -13,7 +13,7 @@ from benchmarks.workloads.fields import FIELDS
 from benchmarks.workloads.programs import PROGRAMS
 from benchmarks.workloads.variety import VARIETY
 
-__all__ = ["PROGRAMS", "PROGRAM_TARGETS", "TARGETS", "WORKLOADS", "Workload", "select"]
+__all__ = ["FIELDS", "PROGRAMS", "PROGRAM_TARGETS", "TARGETS", "WORKLOADS", "Workload", "select"]
 
 WORKLOADS = [*chains.WORKLOADS, *trees.WORKLOADS, *loops.WORKLOADS, *rows.WORKLOADS]
 MODEL_NAMES = ("transformer", "resnet")

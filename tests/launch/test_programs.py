@@ -12,9 +12,10 @@ from benchmarks import checks, workloads
 from common import slow
 
 QUICK = ["optx_newton", "interp_table", slow("hmm_forward_32"), "wave_1024", "nbody_32", "dtw"]
+FIELDS = [slow(program.name) for program in workloads.FIELDS]
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", QUICK + FIELDS)
 def test_matches_jax(name):
     (program,) = workloads.select([name])
     for module in program.needs:

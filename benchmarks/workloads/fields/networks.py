@@ -86,7 +86,7 @@ def two_tower_step(params, user_ids, item_ids):
 
 
 def flow_args(d, s):
-    n, half, hidden, depth = s((2048, 8, 128, 6), (8, 2, 6, 2))
+    n, half, hidden, depth = s((128, 2, 64, 6), (8, 2, 6, 2))
     couplings = [layers(d, half, hidden, 2 * half) for _ in range(depth)]
     return adam_state(couplings), d.normal(n, 2 * half)
 

@@ -86,7 +86,7 @@ def nonnegative_factors(v, w, h):
     return lax.fori_loop(0, 10, improve, (w, h))
 
 
-@PROGRAMS.add(lambda d, s: (dense(d, *s((2000, 1000), (12, 6))), d.normal(s(2000, 12))))
+@PROGRAMS.add(lambda d, s: (dense(d, *s((200, 100), (12, 6))), d.normal(s(200, 12))))
 @exact
 def lasso(a, y):
     def shrink(_, x):
@@ -148,12 +148,3 @@ def page_rank(rank, sources, targets):
         return 0.15 + 0.85 * jax.ops.segment_sum(shares, targets, len(rank))
 
     return lax.fori_loop(0, 10, spread, rank)
-
-
-@PROGRAMS.add(lambda d, s: (d.normal(s(3000, 9), 2), d.uniform(0, 1, *[s(3000, 9)] * 2)))
-def t_sne_step(y, affinities):
-    p = (affinities + affinities.T) / (2 * affinities.sum())
-    closeness = (1 - jnp.eye(len(y))) / (1 + ((y[:, None] - y) ** 2).sum(-1))
-    pull = (p - closeness / closeness.sum()) * closeness
-    y = y - 400 * (pull.sum(1)[:, None] * y - pull @ y)
-    return y - y.mean(0)
