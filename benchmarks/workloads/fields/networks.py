@@ -135,17 +135,18 @@ def denoising_unet_step(params, images, key):
 def mixer_args(d, s):
     n, patches, width, depth = s((64, 196, 250, 3), (2, 7, 10, 1))
     block = lambda: (layers(d, patches, width, patches), layers(d, width, 3 * width, width))
-    blocks = [block() for _ in range(depth)]
-    return adam_state(blocks), d.normal(n, patches, width), d.ints(width, n)
+    params = [block() for _ in range(depth)], layers(d, width, width)
+    return adam_state(params), d.normal(n, patches, width), d.ints(width, n)
 
 
 @PROGRAMS.add(mixer_args)
 @trained
-def mixer_step(blocks, x, labels):
+def mixer_step(params, x, labels):
+    blocks, head = params
     for over_patches, over_channels in blocks:
         x += mlp(over_patches, nn.standardize(x).mT, nn.gelu).mT
         x += mlp(over_channels, nn.standardize(x), nn.gelu)
-    return cross_entropy(x.mean(1), labels)
+    return cross_entropy(mlp(head, x.mean(1)), labels)
 
 
 # ---- inference ----
