@@ -33,6 +33,8 @@ class Gpu:
     launch_us: float = 1.5  # that one more kernel adds, behind others
     xla_step_us: float = 6.0  # of a loop that XLA runs, at the low end of what was measured
     readback_us: float = 10.0  # that XLA waits to read a predicate, likewise
+    call_us: float = 30.0  # that the host takes for a jitted call, at the low end
+    tensor_bytes_per_us: float = 7e8  # multiply-adds of the tensor cores, times a factor's bytes
     bytes_per_us: float = 3e6  # to or from device memory
     instructions_per_us: float = 3e7  # of all threads together
     instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself

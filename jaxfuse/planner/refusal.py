@@ -47,6 +47,8 @@ class Cause(Enum):
     MERGES_WITH_PRODUCER = auto()
     MERGES_WITH_CONSUMER = auto()
     EPILOGUE = auto()
+    BARRIER = auto()
+    NO_GAIN = auto()
     SHARES_A_TIE = auto()
     LIBRARY_IS_FASTER = auto()
     MAY_CROSS_DEVICES = auto()

@@ -46,6 +46,8 @@ _WORDS = {
     Cause.MERGES_WITH_PRODUCER: "XLA merges it with the {primitive} before it",
     Cause.MERGES_WITH_CONSUMER: "XLA merges it into the {primitive} after it",
     Cause.EPILOGUE: "XLA merges it into the matrix product beside it",
+    Cause.BARRIER: "XLA fuses it with the {primitive} beside it, which outweighs a kernel's gain",
+    Cause.NO_GAIN: "XLA does it in as few passes over memory as a kernel would",
     Cause.SHARES_A_TIE: "XLA also computes one of its values, and a comparison needs the same bits",
     Cause.LIBRARY_IS_FASTER: "a kernel would be no faster than XLA's libraries",
     Cause.MAY_CROSS_DEVICES: "on several devices, a kernel takes only sequences that a team holds",

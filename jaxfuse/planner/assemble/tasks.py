@@ -23,6 +23,7 @@ class Task:
     leaves: frozenset[Var]
     optional: bool = False  # it may be inlined after all, if that turns out to be cheaper
     only_reads: bool = False  # its kernel is a poor place to write an array of its size
+    transposes: bool = False  # it needs a kernel that goes through tiles
 
     @property
     def swept(self) -> Var:

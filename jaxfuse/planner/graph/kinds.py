@@ -21,6 +21,7 @@ RECHECK = "recheck"  # control flow of the planner's own, whose bodies XLA runs 
 TRAP = "trap"  # hands on its first input, but only XLA knows the result where its second holds
 HOST_CALL = "pure_callback"
 
+CUSTOM_OP = "jaxfuse_elementwise"
 LOOPS = frozenset(["scan", "while"])
 MATRIX_PRODUCTS = frozenset(["dot_general", "ragged_dot_general", "scaled_dot"])
 CONVOLUTION = "conv_general_dilated"

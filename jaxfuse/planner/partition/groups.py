@@ -79,6 +79,12 @@ class Partition:
             unit.assembly = assemble(unit.tasks, self.arrays.is_in_memory)
         return unit.assembly
 
+    def is_optional(self, var: Var) -> bool:
+        """Whether it is in memory by choice, and XLA might compute it where it is read."""
+        tasks = self.owner[var].tasks if var in self.owner else ()
+        is_map = any(task.kind is Kind.MAP and var in task.results for task in tasks)
+        return is_map and var not in self.arrays.wanted
+
     def _values(self, group: Unit) -> int:
         return self.assembly(group).evaluator.values.weight
 
@@ -228,6 +234,8 @@ def _might_fit(group: Unit, newcomer: Unit, link: Var) -> bool:
 
 def _must_not_write(reader: Unit, writer: Unit) -> bool:
     sizes = {task.size for task in reader.tasks if task.only_reads}
+    if reader.has(Kind.REDUCE) and any(task.transposes for task in writer.tasks):
+        return True  # threads along a row cannot be neighbours both where it is read and written
     return any(task.kind is Kind.MAP and task.size in sizes for task in writer.tasks)
 
 

@@ -15,7 +15,7 @@ from jaxfuse.planner.assemble.tasks import Kind, Task
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
 from jaxfuse.planner.mapping.mapping import MappedLoop, OperandUse
-from jaxfuse.planner.partition.split_reductions import has_ragged_columns, partials_for
+from jaxfuse.planner.partition.split_reductions import has_ragged_columns, needs_tiles, partials_for
 from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
@@ -204,7 +204,8 @@ class Materialization:
                 too_large or bloats_a_loop or (family_of(node) not in MOVES and (firm or shared))
             )
         if wanted or loaded:
-            self.work.append(Task(Kind.MAP, node, (var,), cone.leaves, not (wanted or firm)))
+            optional, tiled = not (wanted or firm), needs_tiles(var, self.gpu)
+            self.work.append(Task(Kind.MAP, node, (var,), cone.leaves, optional, transposes=tiled))
         if loaded:
             self.in_memory.add(var)
 

@@ -4,13 +4,16 @@ A kernel is a fusion barrier: XLA fuses nothing across it and passes its operand
 rule here names a neighbour that XLA would have done better with than a separate kernel can.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
+from jaxfuse.planner.partition.balance import Balance, Scales
 from jaxfuse.planner.partition.groups import Partition, Unit
+from jaxfuse.planner.partition.neighbours import is_fusible
+from jaxfuse.planner.partition.ties import connected, ties_of, with_tied_groups
 from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
@@ -19,13 +22,6 @@ from jaxfuse.planner.setting import Setting, Target
 
 SCALAR_SIZE = 2  # elements: a scalar, or the words of a key
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
-
-# What XLA fuses with elementwise neighbours, beyond the kinds that jaxfuse has rules for.
-_XLA_MERGES = frozenset({
-    "reduce", "reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min",
-    "select_and_scatter_add", "igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta",
-    "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp",
-})  # fmt: skip
 
 
 def left_to_xla(
@@ -52,7 +48,48 @@ def left_to_xla(
         for task in unit.tasks:
             if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in refusals:
                 refusals[unit] = refusals[first]
+    if not judge.stands_alone:
+        refusals = with_tied_groups(graph, partition, refusals)
+        refusals |= _estimated_losses(graph, partition, refusals, setting, target.gpu)
     return refusals
+
+
+def _estimated_losses(
+    graph: Graph, partition: Partition, in_xla: Mapping[Unit, Refusal], setting: Setting, gpu: Gpu
+) -> dict[Unit, Refusal]:
+    scales, refusals = Scales(graph, partition, in_xla.keys(), gpu), {}
+    if not setting.is_body and scales.program_us() < gpu.call_us:
+        return {}  # the GPU waits for the host, so a pass more or less does not show
+    for island in _islands(graph, partition, in_xla):
+        if any(map(_needs_no_estimate, island)):
+            continue
+        if (balance := scales.balance(island)).saved_us <= balance.lost_us:
+            refusals |= dict.fromkeys(island, _refusal_for(balance))
+    return refusals
+
+
+def _needs_no_estimate(group: Unit) -> bool:
+    """What has moved out of a loop was ranked with it. Of a user's op XLA has only a reference."""
+    is_beside_a_loop = any(other.has(Kind.LOOP) for other in (*group.needs, *group.users))
+    return is_beside_a_loop or any(node.kind == kinds.CUSTOM_OP for node in group.nodes())
+
+
+def _islands(graph: Graph, partition: Partition, in_xla: Container[Unit]) -> Iterator[list[Unit]]:
+    """Groups that stay or go together: XLA would not cut their work where they do."""
+    links = {
+        group: ties for group, ties in ties_of(graph, partition).items() if group not in in_xla
+    }
+    optional = {var for group in links for var in group.results if partition.is_optional(var)}
+    for group, ties in links.items():
+        ties += optional.intersection([*group.leaves, *group.results])
+    return connected(links)
+
+
+def _refusal_for(balance: Balance) -> Refusal:
+    worst = max(balance.barriers, key=lambda barrier: barrier.us, default=None)
+    if worst and worst.us > balance.overhead_us:
+        return Refusal(Cause.BARRIER, eqn=worst.node.eqn)
+    return Refusal(Cause.NO_GAIN)
 
 
 class _Judge:
@@ -93,7 +130,7 @@ class _Judge:
         after = [node for var in results for node in self.xla_users.get(var, ())]
         if any(node.kind == kinds.CONVOLUTION for node in (*before, *after)):
             return Refusal(Cause.NEAR_CONVOLUTION)
-        if merging := next((n for n in before if _xla_merges(n) and n.kind not in UPDATES), None):
+        if merging := next((n for n in before if is_fusible(n) and n.kind not in UPDATES), None):
             return Refusal(Cause.MERGES_WITH_PRODUCER, eqn=merging.eqn)
         if unit.has(Kind.REDUCE, Kind.PARTIAL):
             return None
@@ -101,7 +138,7 @@ class _Judge:
         only_xla_uses = self.outputs.isdisjoint(results) and all(
             cause is Cause.MERGES_WITH_CONSUMER for cause in causes
         )
-        if after and only_xla_uses and all(map(_xla_merges, after)):
+        if after and only_xla_uses and all(map(is_fusible, after)):
             return Refusal(Cause.MERGES_WITH_CONSUMER, eqn=after[0].eqn)
         simple = all(_suits_an_epilogue(node, unit.size) for node in nodes)
         if simple and any(node.kind in kinds.MATRIX_PRODUCTS for node in (*before, *after)):
@@ -129,9 +166,3 @@ def _large(arrays: Iterable[Var], unit: Unit) -> Iterator[Var]:
         for var in sorted(arrays, key=lambda v: (v.shape, v.node.kind if v.node else ""))
         if 4 * var.size >= size
     )
-
-
-def _xla_merges(node: Node) -> bool:
-    if node.kind in kinds.MATRIX_PRODUCTS or not any(var.size for var in node.outputs):
-        return False
-    return node.kind in _XLA_MERGES or (node.kind in RULES and not kinds.is_random(node.kind))

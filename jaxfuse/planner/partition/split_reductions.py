@@ -43,6 +43,14 @@ def has_ragged_columns(reduction: Reduction, gpu: Gpu) -> bool:
     return reduction.length > thread_holds and neighbours % alignment != 0
 
 
+def needs_tiles(var: Var, gpu: Gpu) -> bool:
+    """Whether a large array has another long dimension innermost than what it is computed from."""
+    read = [d for d in _memory_order(var) if var.shape[d] > 1]
+    if gpu.memory_us(var.nbytes) < gpu.launch_us / 2 or read[0] == max(read):
+        return False
+    return min(var.shape[read[0]], var.shape[max(read)]) >= gpu.line_bytes // WORD
+
+
 def _partials_of_rows(rows: int, length: int, loads: int, gpu: Gpu) -> int:
     """A row that a cluster streams in one iteration is done sooner without a second launch.
 

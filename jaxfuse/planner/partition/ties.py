@@ -7,7 +7,7 @@ Likewise `sqrt(y - min(y))` would be a NaN. So a kernel that shares such a value
 XLA too. A loop is worth more than that, and loads the value instead.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 from jaxfuse.planner.analyse.rounding import compares, keeps_bits, rounds
 from jaxfuse.planner.assemble.tasks import Kind
@@ -22,20 +22,32 @@ def with_tied_groups(
     """`refusals`, and one for each group that must follow those to XLA."""
     if not refusals:
         return refusals
+    tied = (each for each in connected(ties_of(graph, partition)) if refusals.keys() & each)
+    return {group: Refusal(Cause.SHARES_A_TIE) for each in tied for group in each} | refusals
+
+
+def ties_of(graph: Graph, partition: Partition) -> dict[Unit, list[Hashable]]:
+    """For each group, what it must do on the same side as others."""
     compared = _deciding(graph, partition)
-    groups = [unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP)]
-    links = {group: list(_links(group, compared)) for group in groups}
-    sharing: dict[Node, list[Unit]] = {}
-    for group in groups:
-        for link in links[group]:
+    groups = (unit for unit in partition.units() if unit.tasks and not unit.has(Kind.LOOP))
+    return {group: list(_links(group, compared)) for group in groups}
+
+
+def connected(links: Mapping[Unit, Sequence[Hashable]]) -> Iterator[list[Unit]]:
+    """The groups, gathered by the links that they have in common."""
+    sharing: dict[Hashable, list[Unit]] = {}
+    for group, own in links.items():
+        for link in own:
             sharing.setdefault(link, []).append(group)
-    refusals, stack = dict(refusals), list(refusals)
-    while stack:
-        for link in links.get(stack.pop(), ()):
-            followers = [group for group in sharing.pop(link, ()) if group not in refusals]
-            refusals.update(dict.fromkeys(followers, Refusal(Cause.SHARES_A_TIE)))
-            stack += followers
-    return refusals
+    seen: set[Unit] = set()
+    for first in (group for group in links if group not in seen):
+        members = [first]
+        seen.add(first)
+        for link in (link for member in members for link in links[member]):
+            reached = [group for group in dict.fromkeys(sharing.pop(link, ())) if group not in seen]
+            seen.update(reached)
+            members += reached
+        yield members
 
 
 def tied_to_loops(graph: Graph, partition: Partition, in_xla: Collection[Unit]) -> set[Var]:
@@ -63,6 +75,6 @@ def _deciding(graph: Graph, partition: Partition) -> set[Node]:
 
 
 def _links(group: Unit, compared: set[Node]) -> Iterator[Node]:
-    """What the group must do on the same side as others. The halves of a reduction are such."""
+    """The halves of a reduction belong together too."""
     yield from compared.intersection(group.nodes())
     yield from (task.node for task in group.tasks if task.kind in (Kind.PARTIAL, Kind.FINISH))

@@ -7,6 +7,7 @@ from jaxfuse.ir.affine import Position
 from jaxfuse.ir.dtypes import BOOL, F32, I32
 from jaxfuse.ir.ops import HALF_POWERS, OPS, Op
 from jaxfuse.ir.values import Const, Value
+from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules.parameters import is_none, understands
@@ -50,7 +51,7 @@ _PARAMETERS = {
     "conj": understands("input_dtype"),
     "mul": understands("out_dtype"),
     "round": understands(rounding_method=lambda method: method in range(len(_ROUNDING))),
-    "jaxfuse_elementwise": understands("op reference"),
+    kinds.CUSTOM_OP: understands("op reference"),
 }
 # The ops that only other rules expand into.
 _HELPERS = {"select", "threefry", "reduce_precision", "logaddexp", *_ROUNDING}

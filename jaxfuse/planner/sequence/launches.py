@@ -14,15 +14,19 @@ from jaxfuse.planner.partition.groups import Unit
 Launch = list[tuple[Unit, Plan]]
 
 
+def shares_launches(group: Unit, gpu: Gpu) -> bool:
+    """For a small reduction a launch saved counts for more than a tuned block."""
+    is_small = gpu.memory_us(WORD * group.size) <= gpu.launch_us or group.has(Kind.FINISH)
+    return not group.has(Kind.LOOP) and (is_small or not group.has(Kind.REDUCE, Kind.PARTIAL))
+
+
 def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
     shared: Launch = []
     pointers, codes = 0, dict[Hashable, int]()
     # A quarter of the budget lets each thread still take a wide group of points.
     room = gpu.tuning.code_budget // 4
     for unit, plan in groups:
-        # For a small plan a launch saved counts for more than a tuned block.
-        is_small = gpu.memory_us(WORD * plan.size) <= gpu.launch_us or unit.has(Kind.FINISH)
-        if len(groups) == 1 or plan.loops or plan.team or (plan.reductions and not is_small):
+        if len(groups) == 1 or not shares_launches(unit, gpu):
             yield [(unit, plan)]
             continue
         count, key = len(plan.inputs) + len(plan.outputs), code_key(plan)
