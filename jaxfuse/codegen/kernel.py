@@ -49,7 +49,9 @@ def _head(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
 def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> Function:
     (plan,) = kernel.plans
     index_type = C_TYPES[INDEX_TYPES[schedule.index_bits]]
-    lines = [f"[[maybe_unused]] const {index_type} block = blockIdx.x;"]
+    # Not in a shared launch, where the wait would keep loads off the read-only path.
+    lines = ["jf::ptx::wait_for_predecessors();"]
+    lines.append(f"[[maybe_unused]] const {index_type} block = blockIdx.x;")
     body = write_function(plan, schedule, in_place=kernel.in_place)
     parameters = parameters_of(kernel, plan)
     if body.shared_bytes:

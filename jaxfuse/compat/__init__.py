@@ -55,6 +55,7 @@ from jaxfuse.compat.own_rules import (
     instantiate_zeros,
 )
 from jaxfuse.compat.reading import (
+    HAS_RECORD_STAGE,
     SCAN_HOISTS_RESIDUALS,
     XLA_JOINS_FACTORS,
     DropVar,

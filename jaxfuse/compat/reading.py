@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import jaxlib.version
 from jax._src import ad_checkpoint, core, util
 from jax._src.sharding_impls import UnspecifiedValue
 
@@ -19,6 +20,10 @@ SCAN_HOISTS_RESIDUALS = jax.__version_info__ < (0, 12, 2)
 
 # Whether XLA computes `(x * 0.1) * 3` as `x * (0.1 * 3)`.
 XLA_JOINS_FACTORS = jax.__version_info__ < (0, 12)
+
+# Whether the FFI's record stage is the one that the launcher knows. It changes with each release,
+# and from 0.12 takes kernels only from a registry whose header jaxlib does not ship.
+HAS_RECORD_STAGE = jaxlib.version.__version_info__ == (0, 11, 2)
 
 DropVar = core.DropVar
 abstractify = core.shaped_abstractify

@@ -12,6 +12,8 @@ _ENTRY = re.compile(rb"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 _BOUND = re.compile(rb"\.maxntid\s+([\d, ]+)")
 _SHARED_ARRAY = re.compile(rb"^\s+\.shared\s+\.align\s+\d+\s+\.b8\s+[\w$]+\[(\d+)\]", re.MULTILINE)
 _PARAMETER = re.compile(rb"\.param[^,]*?\.([busf])(\d+)\b[^,\[]*(?:\[(\d+)\])?")
+_OPCODE = re.compile(rb"^\s*(?:@\S+\s+)?([a-z][\w.:]*)", re.MULTILINE)
+_ONLY_REGISTERS = (b"ld.param", b"mov.", b"cvta.", b"add.")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,15 @@ class Binary:
     def static_shared_bytes(self) -> int:
         """Those of the arrays that only this kernel uses, so at most all that it needs."""
         return sum(map(int, _SHARED_ARRAY.findall(self._own_ptx)))
+
+    @cached_property
+    def waits_for_predecessors(self) -> bool:
+        """Whether it may start before the kernel ahead of it has ended, as XLA's own kernels do.
+
+        Only the compiled code can tell: the compiler is free to move a read-only load past a wait.
+        """
+        prologue, wait, _ = self._own_ptx.partition(b"{")[2].partition(b"griddepcontrol.wait")
+        return bool(wait) and all(x.startswith(_ONLY_REGISTERS) for x in _OPCODE.findall(prologue))
 
     @cached_property
     def _own_ptx(self) -> bytes:

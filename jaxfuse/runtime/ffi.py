@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfuse import compat
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import limits
 from jaxfuse.runtime.binary import Binary
@@ -43,13 +44,27 @@ def launcher() -> ctypes.CDLL | None:
 def register() -> None:
     """Lets XLA run jaxfuse's calls, also those of saved programs. Starts no backend."""
     if library := launcher():
-        jax.ffi.register_ffi_target(TARGET_NAME, jax.ffi.pycapsule(library.jaxfuse_launch), "CUDA")
+        jax.ffi.register_ffi_target(TARGET_NAME, handlers(library), "CUDA")
+
+
+def handlers(library: ctypes.CDLL) -> dict[str, Any]:
+    """The launcher's handler for each stage that this jaxlib can run."""
+    stages = {"prepare": library.jaxfuse_prepare, "execute": library.jaxfuse_launch}
+    if compat.HAS_RECORD_STAGE:
+        stages["record"] = library.jaxfuse_record
+    return {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}
 
 
 def loaded_modules() -> int:
     """How many CUDA modules the launcher holds, over all devices."""
     library = launcher()
     return int(library.jaxfuse_loaded_modules()) if library else 0
+
+
+def recorded_launches() -> int:
+    """How many launches have become plain nodes of XLA's CUDA graphs."""
+    library = launcher()
+    return int(library.jaxfuse_recorded_launches()) if library else 0
 
 
 def attributes(code: DeviceCode, binary: Binary, buffers: int) -> dict[str, Any]:
@@ -71,7 +86,7 @@ def attributes(code: DeviceCode, binary: Binary, buffers: int) -> dict[str, Any]
         "buffers": np.int64(buffers),
     }
     if not code.is_cooperative:
-        return plain
+        return plain | {"early": np.int64(binary.waits_for_predecessors)}
     return plain | {
         "version": np.int64(COOPERATIVE_FORMAT),
         "barrier_bytes": np.int64(code.barrier_bytes),

@@ -19,6 +19,7 @@ struct FakeFunction {
 };
 
 thread_local int capture_mode = 0;
+thread_local bool is_preparing = false;
 thread_local const XLA_FFI_CallFrame* current_frame = nullptr;
 thread_local struct { void* start; size_t bytes; } zeroed;
 void* const kStream = reinterpret_cast<void*>(0x57);
@@ -31,8 +32,9 @@ extern "C" {
 // Mirrored by `State` in fake_driver.py.
 struct {
   std::atomic<int64_t> device, arch, has_context, load_result, launch_result, lacks_function;
-  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative;
+  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative, record_version;
   std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, occupancy_queries, zeroed_bytes;
+  std::atomic<int64_t> late_loads, nodes, node_image, starts_early;
   std::atomic<int64_t> launch[7];
 } fake_state;
 
@@ -69,6 +71,7 @@ int cuModuleLoadData(FakeFunction** module, const char* image) {
   std::this_thread::sleep_for(std::chrono::milliseconds(10));
   fake_state.loaded_ptx = std::strncmp(image, "\177ELF", 4) != 0;
   ++fake_state.loads;
+  fake_state.late_loads += !is_preparing;
   return *module = new FakeFunction{fake_state.device, 48 * 1024}, 0;
 }
 int cuModuleUnload(FakeFunction* module) { return delete module, ++fake_state.unloads, 0; }
@@ -125,9 +128,19 @@ int cuLaunchCooperativeKernel(FakeFunction* function, unsigned gx, unsigned gy, 
   return cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, nullptr);
 }
 
-// The CPU back end has no stream to hand out, so this supplies one.
-XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
+}  // extern "C"
+
+#ifdef HAS_RECORD_STAGE
+#include "fake_graph.h"
+#endif
+
+// The CPU back end has only an execute stage, and no stream. This runs the stages of a GPU's.
+extern "C" XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start) return jaxfuse_launch(frame);
+  is_preparing = true;
+  XLA_FFI_Error* unprepared = jaxfuse_prepare(frame);
+  is_preparing = false;
+  if (unprepared) return unprepared;
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
     return args->stream = kStream, nullptr;
@@ -135,8 +148,9 @@ XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
   XLA_FFI_CallFrame with_stream = *frame;
   with_stream.api = &api;
   current_frame = frame;
+#ifdef HAS_RECORD_STAGE
+  if (fake_state.record_version) return fake_graph::Run(with_stream, api);
+#endif
   return jaxfuse_launch(&with_stream);
 }
-
-}  // extern "C"
 #pragma GCC visibility pop

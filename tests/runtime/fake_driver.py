@@ -6,16 +6,18 @@ from pathlib import Path
 
 import jax
 
+from jaxfuse import compat
 from jaxfuse.runtime import ffi
 
 SETTINGS = ("device", "arch", "has_context", "load_result", "launch_result", "lacks_function")
-LIMITS = ("multiprocessors", "shared_kib", "is_cooperative")
+LIMITS = ("multiprocessors", "shared_kib", "is_cooperative", "record_version")
 RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters", "occupancy_queries", "zeroed_bytes")
+STAGES = ("late_loads", "nodes", "node_image", "starts_early")
 
 
 class State(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in SETTINGS + LIMITS + RECORDS),
+        *((name, ctypes.c_int64) for name in SETTINGS + LIMITS + RECORDS + STAGES),
         ("launch", ctypes.c_int64 * 7),
     )
 
@@ -30,6 +32,7 @@ def install(folder):
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
     command += ["-isystem", jax.ffi.include_dir(), "-I", Path(ffi.__file__).with_name("launcher")]
     command += [f'-DJAXFUSE_DRIVER_LIBRARY="{path}"', Path(__file__).with_suffix(".cc")]
+    command += ["-DHAS_RECORD_STAGE"] * compat.HAS_RECORD_STAGE
     subprocess.run([*command, "-o", path, "-ldl"], check=True)
     library = ctypes.CDLL(str(path))
     jax.ffi.register_ffi_target(ffi.TARGET_NAME, jax.ffi.pycapsule(library.fake_launch), "cpu")

@@ -5,11 +5,14 @@ import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import jaxfuse
 from common import needs_nvrtc, run_python
 from jaxfuse import runtime
 from jaxfuse.__main__ import main
+from jaxfuse.codegen.headers import included
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.runtime import compiler, disk_cache, nvrtc
 from runtime.kernels import axpy_code
@@ -53,6 +56,17 @@ def test_products_do_not_contract_and_subnormals_stay():
     assert b"mul.rn.f32" in binary.ptx
     assert b"fma" not in binary.ptx
     assert b"ftz" not in binary.ptx
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("arch", "waits"), [(80, False), (90, True)])
+def test_a_generated_kernel_first_waits_for_its_predecessors(arch, waits):
+    (kernel,) = jaxfuse.explain(lambda x: x * x + 1, np.ones(1000, np.float32)).kernels
+    code = dataclasses.replace(
+        axpy_code(), name=kernel.name, source=kernel.source, headers=included(kernel.source)
+    )
+    generated, written = runtime.compile_all([code, axpy_code()], arch)
+    assert (generated.waits_for_predecessors, written.waits_for_predecessors) == (waits, False)
 
 
 @needs_nvrtc

@@ -1,11 +1,12 @@
 """Environment variables, the choice of GPU, and the doctor."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from common import needs_nvrtc
-from jaxfuse import runtime, settings
+from jaxfuse import compat, runtime, settings
 from jaxfuse.__main__ import main
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.runtime import devices, ffi, nvrtc
@@ -60,7 +61,16 @@ def test_target(present, asked, expected, monkeypatch):
     gpus = [SimpleNamespace(compute_capability=arch, core_count=count) for arch, count in present]
     monkeypatch.setattr(devices, "cuda_devices", lambda: gpus)
     monkeypatch.setenv("JAXFUSE_CUDA_ARCH", asked)
-    assert runtime.target() == expected
+    found = runtime.target()
+    assert (found and replace(found, host_launch_us=0)) == expected
+
+
+@pytest.mark.parametrize(("stage", "gpus", "us"), [(True, 1, 0), (True, 2, 0.8), (False, 1, 0.8)])
+def test_a_launch_that_is_not_recorded_costs_the_host(stage, gpus, us, monkeypatch):
+    gpu = SimpleNamespace(compute_capability="9.0", core_count=132)
+    monkeypatch.setattr(devices, "cuda_devices", lambda: [gpu] * gpus)
+    monkeypatch.setattr(compat, "HAS_RECORD_STAGE", stage)
+    assert runtime.target().host_launch_us == us
 
 
 @needs_nvrtc

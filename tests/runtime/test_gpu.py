@@ -15,7 +15,7 @@ from jax import lax
 
 import jaxfuse
 from common import run_python
-from jaxfuse import runtime
+from jaxfuse import compat, runtime
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi, limits
 from runtime.kernels import (
@@ -83,7 +83,43 @@ def test_a_struct_of_1501_pointers(options):
     np.testing.assert_array_equal(total.lower(*pair).compile(options)(*pair), expected)
 
 
-def test_more_than_48_kb_of_shared_memory():
+def test_a_chain_of_nodes_follows_its_buffers_and_keeps_its_order():
+    """Each kernel reads what other blocks of the one before wrote, and may start early."""
+    step = lambda x: (x[::-1] * 3 + jnp.roll(x, 1001)) % 8191
+
+    def chain(step):
+        def run(x):
+            for i in range(30):
+                x = lax.optimization_barrier(step(x) if i % 4 else x[::-1] + 1)
+            return x
+
+        return jax.jit(run)
+
+    for size in (2048, 1 << 22):
+        inputs = [jnp.arange(size, dtype=np.int32) + i for i in range(40)]
+        before, fused = ffi.recorded_launches(), chain(jaxfuse.fuse(step))
+        results, plain = [fused(x) for x in inputs], chain(step)
+        assert all(jnp.array_equal(y, plain(x)) for x, y in zip(inputs, results))
+        assert (ffi.recorded_launches() > before) == compat.HAS_RECORD_STAGE
+
+
+@pytest.mark.parametrize("unrolls", [False, True])
+def test_nodes_in_a_loop_of_the_graph_follow_their_buffers(unrolls):
+    def loop(x, y):
+        return lax.fori_loop(0, 5, lambda _, x: launch(axpy_code(), x, y) + 1, x)
+
+    options = GRAPHS | {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,WHILE",
+        "xla_gpu_command_buffer_unroll_loops": unrolls,
+    }
+    compiled = jax.jit(loop).lower(X, X).compile(options)
+    inputs = [jnp.asarray(X + i) for i in range(5)]
+    results = [compiled(x, x) for x in inputs]
+    np.testing.assert_array_equal(results, 11 * np.array(inputs) + 5)
+
+
+@pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
+def test_more_than_48_kb_of_shared_memory(options):
     source = """
     extern "C" __global__ void flip(const float* x, float* y) {
       extern __shared__ float tile[];
@@ -92,7 +128,8 @@ def test_more_than_48_kb_of_shared_memory():
       y[threadIdx.x] = tile[(255 - threadIdx.x) * 60];
     }"""
     code = DeviceCode("flip", source, (), (1, 1, 1), (256, 1, 1), shared_bytes=256 * 60 * 4)
-    np.testing.assert_array_equal(jax.jit(lambda x: launch(code, x))(X), X[::-1])
+    flip = jax.jit(lambda x: launch(code, x)).lower(X).compile(options)
+    np.testing.assert_array_equal(flip(X), X[::-1])
 
 
 @pytest.mark.parametrize("options", [{}, GRAPHS], ids=["stream", "graph"])
@@ -105,7 +142,8 @@ def test_clusters(options):
     }"""
     code = DeviceCode("ranks", source, (), (256, 1, 1), (1, 1, 1), cluster=4)
     ranks = jax.jit(lambda x: launch(code, x)).lower(X).compile(options)
-    np.testing.assert_array_equal(ranks(X), X % 4)
+    results = [ranks(X) for _ in range(3)]  # new addresses update the graph
+    np.testing.assert_array_equal(results, [X % 4] * 3)
 
 
 def test_threads():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxfuse import runtime
+from jaxfuse import compat, runtime
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi
@@ -43,9 +43,18 @@ def driver(installed):
         yield installed
 
 
-def new_binary(buffers=2, arch=90):
+@pytest.fixture
+def graph(driver):
+    """The driver, in a program that XLA records as a graph."""
+    if not compat.HAS_RECORD_STAGE:
+        pytest.skip("this jaxlib has no record stage that the launcher knows")
+    driver.record_version = 1
+    return driver
+
+
+def new_binary(buffers=2, arch=90, body=""):
     """A kernel that the launcher has not seen."""
-    ptx = f".entry probe(.param .align 8 .b8 p[{8 * buffers}]) // {uuid.uuid4()}"
+    ptx = f".entry probe(.param .align 8 .b8 p[{8 * buffers}]) {{\n{body}}} // {uuid.uuid4()}"
     return runtime.Binary("probe", arch, b"\x7fELF\0\xff", ptx.encode())
 
 
@@ -66,7 +75,7 @@ def failure(function, *arguments):
 
 
 def test_the_built_launcher_is_accepted_by_this_jaxlib(driver):
-    jax.ffi.register_ffi_target("probe", jax.ffi.pycapsule(ffi.launcher().jaxfuse_launch), "cpu")
+    jax.ffi.register_ffi_target("probe", ffi.handlers(ffi.launcher()), "cpu")
     call = jax.ffi.ffi_call("probe", SCALAR)
     assert "'version' is missing" in failure(lambda: call(ONE, name="probe"))
 
@@ -91,7 +100,7 @@ def test_one_module_for_each_kernel_and_device(driver):
         assert run(binary) == 1
     assert driver.loads == 2
     assert run(new_binary()) == 1
-    assert driver.loads == 3
+    assert (driver.loads, driver.late_loads) == (3, 0)
 
 
 def test_threads_that_meet_a_cold_kernel_load_it_once(driver):
@@ -204,7 +213,7 @@ def test_each_cooperative_launch_zeroes_its_counters_and_the_gpu_is_asked_once(d
         driver.zeroed_bytes = 0
         assert (launch(ONE).item(), driver.zeroed_bytes) == (1, 256)
     assert list(driver.launch) == [132, 1, 1, 1024, 1, 1, 150_000]
-    assert (driver.loads, driver.occupancy_queries) == (2, 2)
+    assert (driver.loads, driver.late_loads, driver.occupancy_queries) == (2, 0, 2)
 
 
 @pytest.mark.parametrize(
@@ -269,12 +278,65 @@ def test_wrong_cooperative_attributes_launch_nothing(driver, change, last, messa
     assert not any(driver.launch)
 
 
+def test_a_recorded_call_is_one_node_that_follows_its_buffers(graph):
+    launch = jitted(new_binary(4), shared_bytes=100_000, cluster=8)
+    assert launch(ONE, 10 * ONE, 100 * ONE).item() == 321
+    assert list(graph.launch) == [32, 5, 6, 7, 8, 9, 100_000]
+    assert (graph.nodes, graph.late_loads) == (1, 0)
+
+
+@pytest.mark.parametrize("built", [90, 80], ids=["cubin", "ptx"])
+def test_all_nodes_of_a_kernel_share_one_image(graph, built):
+    binary = new_binary(arch=built)
+    images = {(run(binary, grid=(n, 1, 1)), graph.node_image) for n in (1, 2, 3)}
+    assert (len(images), graph.nodes) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("body", "early"),
+    [
+        ("ld.param.u64 %rd1, [p];\n// inline\ngriddepcontrol.wait;\nld.global.f32 %f1, [%rd1];", 1),
+        ("ld.global.nc.f32 %f1, [%rd1];\ngriddepcontrol.wait;", 0),
+        ("@%p1 bra $L;\ngriddepcontrol.wait;", 0),
+        ("ld.param.u64 %rd1, [p];", 0),
+    ],
+)
+def test_only_a_kernel_that_first_waits_starts_early(graph, body, early):
+    assert (run(new_binary(body=body)), graph.nodes, graph.starts_early) == (1, 1, early)
+
+
+def test_what_no_node_can_express_is_captured(graph):
+    assert run(new_binary(), cluster=16) == 1
+    binary = new_binary(3)
+    assert fits(binary) and cooperative(binary)(ONE).item() == 1
+    assert (graph.nodes, graph.large_clusters, graph.zeroed_bytes) == (0, 1, 256)
+
+
+def test_a_kernel_on_several_devices_is_captured(graph):
+    binary = new_binary()
+    for graph.device in (1, 0, 1):
+        assert run(binary) == 1
+    assert graph.nodes == 1
+
+
+def test_another_version_of_the_record_stage_launches_nothing(graph):
+    graph.record_version = 2
+    assert "install the plugin of the same release" in failure(jitted(new_binary()), ONE)
+    assert not any(graph.launch)
+
+
 def test_saved_program_of_format_1_still_launches(driver):
     saved = jax.export.deserialize(bytearray(SAVED_PROGRAM.read_bytes()))
     x = np.full(256, 3, np.float32)
     assert saved.call(x, 2 * x)[0] == 15
     assert list(driver.launch) == [2, 1, 1, 128, 1, 1, 0]
     assert driver.loaded_ptx
+
+
+def test_saved_program_of_format_1_is_recorded_and_does_not_start_early(graph):
+    saved = jax.export.deserialize(bytearray(SAVED_PROGRAM.read_bytes()))
+    graph.starts_early, x = 1, np.full(256, 3, np.float32)
+    assert (saved.call(x, 2 * x)[0], graph.nodes, graph.starts_early) == (15, 1, 0)
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,13 @@ JF_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A kernel that begins with this may be launched while the one before it is still ending.
+JF_INLINE void wait_for_predecessors() {
+#if JF_ARCH >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // The same value, which the optimizer cannot see through. It is no instruction itself.
 template <class T>
 JF_INLINE T opaque(T x) {

@@ -1,4 +1,4 @@
-// Reads and checks the attributes of a call. docs/install.md describes the format, and
+// Reads and checks the frame of a call. docs/install.md describes the format of its attributes, and
 // jaxfuse/runtime/ffi.py writes it. Saved programs hold it, so every version must stay readable.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "xla/ffi/api/c_api.h"
 
@@ -20,6 +21,15 @@ struct InvalidCall : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// An error that XLA made, on its way back to XLA.
+struct FfiError {
+  XLA_FFI_Error* error;
+};
+
+inline void CheckFfi(XLA_FFI_Error* error) {
+  if (error) throw FfiError{error};
+}
+
 using Extent = std::array<unsigned, 3>;
 
 inline uint64_t Volume(const Extent& extent) { return uint64_t{extent[0]} * extent[1] * extent[2]; }
@@ -27,6 +37,8 @@ inline uint64_t Volume(const Extent& extent) { return uint64_t{extent[0]} * exte
 class Attributes {
  public:
   explicit Attributes(const XLA_FFI_Attrs& attributes) : attributes_(attributes) {}
+
+  bool Has(std::string_view name) const { return IndexOf(name) < attributes_.size; }
 
   std::string_view Bytes(std::string_view name) const {
     auto* span = Find<XLA_FFI_ByteSpan>(name, XLA_FFI_AttrType_STRING);
@@ -53,14 +65,20 @@ class Attributes {
   }
 
  private:
+  int64_t IndexOf(std::string_view name) const {
+    int64_t i = 0;
+    for (; i < attributes_.size; ++i) {
+      if (name == std::string_view(attributes_.names[i]->ptr, attributes_.names[i]->len)) break;
+    }
+    return i;
+  }
+
   template <typename T>
   const T* Find(std::string_view name, XLA_FFI_AttrType type) const {
-    for (int64_t i = 0; i < attributes_.size; ++i) {
-      if (name != std::string_view(attributes_.names[i]->ptr, attributes_.names[i]->len)) continue;
-      if (attributes_.types[i] != type) Reject(name, "has the wrong type");
-      return static_cast<const T*>(attributes_.attrs[i]);
-    }
-    Reject(name, "is missing");
+    const int64_t i = IndexOf(name);
+    if (i == attributes_.size) Reject(name, "is missing");
+    if (attributes_.types[i] != type) Reject(name, "has the wrong type");
+    return static_cast<const T*>(attributes_.attrs[i]);
   }
 
   static unsigned InRange(std::string_view name, int64_t value, int64_t least, int64_t most) {
@@ -83,9 +101,29 @@ struct Call {
   std::string_view name, hash, cubin, ptx;
   Extent grid, block;
   unsigned arch, shared_bytes, cluster, buffers;
+  bool may_start_early;        // because it waits for the kernels before it by itself
   unsigned barrier_bytes = 0;  // at the start of the last result; if any, the launch is cooperative
   bool is_probe = false;       // only asks whether that launch would fit on the GPU
 };
+
+inline void* StreamOf(const XLA_FFI_CallFrame& frame) {
+  XLA_FFI_Stream_Get_Args args{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, nullptr};
+  CheckFfi(frame.api->XLA_FFI_Stream_Get(&args));
+  return args.stream;
+}
+
+// The operands' and then the results'. They last until this thread's next call.
+inline std::vector<void*>& PointersOf(const XLA_FFI_CallFrame& frame) {
+  thread_local std::vector<void*> pointers;
+  pointers.clear();
+  for (int64_t i = 0; i < frame.args.size; ++i) {
+    pointers.push_back(static_cast<const XLA_FFI_Buffer*>(frame.args.args[i])->data);
+  }
+  for (int64_t i = 0; i < frame.rets.size; ++i) {
+    pointers.push_back(static_cast<const XLA_FFI_Buffer*>(frame.rets.rets[i])->data);
+  }
+  return pointers;
+}
 
 inline const XLA_FFI_Buffer& LastResult(const XLA_FFI_CallFrame& frame) {
   if (frame.rets.size == 0) throw InvalidCall("the call has no result");
@@ -108,8 +146,16 @@ inline void CheckCooperative(const XLA_FFI_CallFrame& frame, const Call& call) {
   }
 }
 
-inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
-  const Attributes attributes(frame.attrs);
+// For an error message, so it must not fail itself.
+inline std::string_view NameOf(const XLA_FFI_CallFrame& frame) {
+  try {
+    return Attributes(frame.attrs).Bytes("name");
+  } catch (const InvalidCall&) {
+    return "without a name";
+  }
+}
+
+inline unsigned ReadVersion(const Attributes& attributes) {
   const unsigned version = attributes.Integer("version", 0);
   if (version != kPlainFormat && version != kCooperativeFormat) {
     throw InvalidCall("the program uses call format " + std::to_string(version) +
@@ -117,9 +163,21 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
                       std::to_string(kCooperativeFormat) +
                       ": upgrade jaxfuse, or build the program again");
   }
+  return version;
+}
+
+inline std::string_view ReadHash(const Attributes& attributes) {
+  const std::string_view hash = attributes.Bytes("hash");
+  if (hash.size() != kHashLength) throw InvalidCall("attribute 'hash' is no SHA-256 digest");
+  return hash;
+}
+
+inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
+  const Attributes attributes(frame.attrs);
+  const unsigned version = ReadVersion(attributes);
   Call call;
   call.name = attributes.Bytes("name");
-  call.hash = attributes.Bytes("hash");
+  call.hash = ReadHash(attributes);
   call.cubin = attributes.Bytes("cubin");
   call.ptx = attributes.Bytes("ptx");
   call.grid = attributes.Triple("grid");
@@ -128,7 +186,7 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
   call.shared_bytes = attributes.Integer("shared_bytes", 0);
   call.cluster = attributes.Integer("cluster", 1, 16);
   call.buffers = attributes.Integer("buffers", 1, kMaxBuffers);
-  if (call.hash.size() != kHashLength) throw InvalidCall("attribute 'hash' is no SHA-256 digest");
+  call.may_start_early = attributes.Has("early") && attributes.Integer("early", 0, 1);
   if (call.grid[0] % call.cluster) throw InvalidCall("the grid is no whole number of clusters");
   if (int64_t given = frame.args.size + frame.rets.size; given != call.buffers) {
     throw InvalidCall("it takes " + std::to_string(call.buffers) + " buffers, but the call has " +

@@ -97,6 +97,22 @@ class Driver {
     if (result) throw DriverError(std::string("cannot ") + action + ": " + Describe(result));
   }
 
+  Context CurrentContext() const {
+    Context context = nullptr;
+    Check(cuCtxGetCurrent(&context), "get the CUDA context");
+    return context;
+  }
+
+  // The context of a stream of XLA's, which XLA has usually made current already.
+  Context Enter(Stream stream) const {
+    Context context = CurrentContext();
+    if (!context) {
+      Check(cuStreamGetCtx(stream, &context), "get the stream's CUDA context");
+      Check(cuCtxSetCurrent(context), "enter the stream's CUDA context");
+    }
+    return context;
+  }
+
   // An attribute of the current device.
   int Query(int attribute) const {
     Device device = 0;

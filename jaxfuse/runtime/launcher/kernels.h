@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <shared_mutex>
 #include <string>
 #include <string_view>
@@ -20,12 +21,29 @@ namespace jaxfuse {
 
 inline std::atomic<int64_t> loaded_modules{0};
 
+constexpr unsigned kPortableClusterSize = 8;
+
+// What the driver loads. As a copy it is aligned, and ends with the zero byte that PTX needs.
+struct Image {
+  std::string bytes;
+  bool is_ptx;
+};
+
 class Kernel {
  public:
+  bool IsLoaded() const { return shared_bytes_.load(std::memory_order_acquire) >= 0; }
+
   // The function, ready for this call on the current device.
   Function Prepare(const Driver& driver, const Call& call) {
     if (call.shared_bytes > shared_bytes_.load(std::memory_order_acquire)) SetUp(driver, call);
     return function_;
+  }
+
+  // XLA knows a module by the address of its image, so all calls of a kernel must give the same.
+  const Image& LastingImage(const Driver& driver, const Call& call) {
+    const std::lock_guard lock(mutex_);
+    if (!image_) image_ = ImageFor(CurrentArch(driver), call);
+    return *image_;
   }
 
   // Why the current device cannot hold all blocks of this call at once, or nothing if it can.
@@ -45,8 +63,6 @@ class Kernel {
  private:
   using Shape = std::tuple<Extent, Extent, unsigned>;
 
-  static constexpr unsigned kPortableClusterSize = 8;
-
   void CheckResidency(const Driver& driver, const Call& call) {
     if (!driver.Query(kDeviceCooperativeLaunch)) {
       throw DoesNotFit("this GPU or its driver has no cooperative launch");
@@ -64,8 +80,7 @@ class Kernel {
     }
   }
 
-  // The lock is this kernel's alone. Loading may wait for the device, which may wait in a
-  // collective for another device, whose thread must therefore be free to load and launch.
+  // The lock is this kernel's alone: loading may wait for the device, and must hold up no other.
   void SetUp(const Driver& driver, const Call& call) {
     const std::lock_guard lock(mutex_);
     if (call.shared_bytes <= shared_bytes_.load(std::memory_order_relaxed)) return;
@@ -103,16 +118,19 @@ class Kernel {
     const std::string mismatch = "it was built for sm_" + std::to_string(call.arch) +
                                  ", and this GPU is sm_" + std::to_string(arch);
     if (arch < call.arch) throw DoesNotFit(mismatch);
-    // A cubin runs on later GPUs of its own generation; beyond that the driver compiles the PTX.
-    // The copy aligns the image and ends it with the zero byte that PTX needs.
-    const std::string image(arch / 10 == call.arch / 10 ? call.cubin : call.ptx);
     Module module = nullptr;
-    const Result loaded = driver.cuModuleLoadData(&module, image.c_str());
+    const Result loaded = driver.cuModuleLoadData(&module, ImageFor(arch, call).bytes.c_str());
     if (loaded && arch != call.arch) {
       throw DriverError(mismatch + ", where loading it failed: " + driver.Describe(loaded));
     }
     driver.Check(loaded, "load it");
     return module;
+  }
+
+  // A cubin runs on later GPUs of its own generation; beyond that the driver compiles the PTX.
+  static Image ImageFor(unsigned arch, const Call& call) {
+    const bool is_ptx = arch / 10 != call.arch / 10;
+    return {std::string(is_ptx ? call.ptx : call.cubin), is_ptx};
   }
 
   static unsigned CurrentArch(const Driver& driver) {
@@ -121,6 +139,7 @@ class Kernel {
 
   std::mutex mutex_;
   Function function_ = nullptr;
+  std::optional<Image> image_;
   // The dynamic shared memory that launches may use. It only grows, and is -1 until loaded.
   std::atomic<int64_t> shared_bytes_{-1};
   std::mutex misfits_mutex_;
@@ -136,9 +155,7 @@ class KernelTable {
   }
 
   Kernel& Find(Context context, std::string_view hash) {
-    Key key;
-    std::memcpy(key.data(), hash.data(), kHashLength);
-    key.back() = reinterpret_cast<uintptr_t>(context);
+    const Key key = KeyOf(context, hash);
     {
       const std::shared_lock lock(mutex_);
       if (auto found = kernels_.find(key); found != kernels_.end()) return found->second;
@@ -147,8 +164,24 @@ class KernelTable {
     return kernels_[key];
   }
 
+  bool IsOnOtherDevices(Context context, std::string_view hash) {
+    const Key own = KeyOf(context, hash);
+    const std::shared_lock lock(mutex_);
+    for (auto at = kernels_.lower_bound(KeyOf(nullptr, hash));
+         at != kernels_.end() && at->first.first == own.first; ++at) {
+      if (at->first != own) return true;
+    }
+    return false;
+  }
+
  private:
-  using Key = std::array<uint64_t, kHashLength / sizeof(uint64_t) + 1>;
+  using Key = std::pair<std::array<uint64_t, kHashLength / sizeof(uint64_t)>, uintptr_t>;
+
+  static Key KeyOf(Context context, std::string_view hash) {
+    Key key{{}, reinterpret_cast<uintptr_t>(context)};
+    std::memcpy(key.first.data(), hash.data(), kHashLength);
+    return key;
+  }
 
   std::shared_mutex mutex_;
   std::map<Key, Kernel> kernels_;

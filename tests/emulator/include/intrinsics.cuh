@@ -84,6 +84,8 @@ namespace jf::ptx {
 // Reads a byte, so that an address outside its buffer is caught like any other.
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
+inline void wait_for_predecessors() {}
+
 template <class T> inline T opaque(T x) { return x; }
 
 inline float flush(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
