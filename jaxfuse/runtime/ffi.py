@@ -43,15 +43,17 @@ def launcher() -> ctypes.CDLL | None:
 @functools.cache
 def register() -> None:
     """Lets XLA run jaxfuse's calls, also those of saved programs. Starts no backend."""
-    if library := launcher():
-        jax.ffi.register_ffi_target(TARGET_NAME, handlers(library), "CUDA")
+    if not (library := launcher()):
+        return
+    if compat.HAS_RECORD_STAGE:  # first, since XLA keeps the first registration of a name
+        registrar = jax.ffi.pycapsule(library.jaxfuse_register_stages)
+        jax.ffi.register_ffi_target("jaxfuse_register_stages", registrar, "CUDA")
+    jax.ffi.register_ffi_target(TARGET_NAME, handlers(library), "CUDA")
 
 
 def handlers(library: ctypes.CDLL) -> dict[str, Any]:
-    """The launcher's handler for each stage that this jaxlib can run."""
+    """The launcher's handlers for the stages that JAX itself can register."""
     stages = {"prepare": library.jaxfuse_prepare, "execute": library.jaxfuse_launch}
-    if compat.HAS_RECORD_STAGE:
-        stages["record"] = library.jaxfuse_record
     return {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}
 
 

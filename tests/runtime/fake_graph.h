@@ -47,7 +47,23 @@ XLA_FFI_Error* Create(XLA_FFI_RecordContext* node, const char* name, const void*
   return Update(node, *created, args);
 }
 
+// The handlers that the launcher registers when XLA asks its registrar for metadata.
+XLA_FFI_Handler_Bundle Registered(XLA_FFI_Api api) {
+  thread_local XLA_FFI_Handler_Bundle bundle;
+  api.XLA_FFI_Handler_Register = [](XLA_FFI_Handler_Register_Args* args) -> XLA_FFI_Error* {
+    if (args->struct_size < XLA_FFI_Handler_Register_Args_STRUCT_SIZE || args->traits) std::abort();
+    return bundle = args->bundle, nullptr;
+  };
+  XLA_FFI_Metadata metadata{};
+  XLA_FFI_Metadata_Extension query{{0, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
+  XLA_FFI_CallFrame frame{0, &query.extension_base, &api};
+  jaxfuse_register_stages(&frame);
+  return bundle;
+}
+
 XLA_FFI_Error* Run(XLA_FFI_CallFrame frame, XLA_FFI_Api& api) {
+  const XLA_FFI_Handler_Bundle stages = Registered(api);
+  if (stages.prepare != jaxfuse_prepare) std::abort();
   XLA_FFI_RecordApi entries{Create, Update};
   entries.request_stream_capture = [](XLA_FFI_RecordContext* node) -> XLA_FFI_Error* {
     return node->wants_capture = true, nullptr;
@@ -68,12 +84,12 @@ XLA_FFI_Error* Run(XLA_FFI_CallFrame frame, XLA_FFI_Api& api) {
   std::vector<void*> nulls(frame.args.size, &null);
   XLA_FFI_CallFrame earlier = frame;
   earlier.args.args = nulls.data();
-  if (XLA_FFI_Error* error = jaxfuse_record(&earlier)) return error;
+  if (XLA_FFI_Error* error = stages.record(&earlier)) return error;
   const bool wanted_capture = std::exchange(node.wants_capture, false);
   record.action = XLA_FFI_RecordAction_Update;
-  if (XLA_FFI_Error* error = jaxfuse_record(&frame)) return error;
+  if (XLA_FFI_Error* error = stages.record(&frame)) return error;
   if (node.wants_capture != wanted_capture || count != !wanted_capture) std::abort();
-  if (wanted_capture) return jaxfuse_launch(&frame);
+  if (wanted_capture) return stages.execute(&frame);
 
   std::vector<void*> parameters;
   for (auto& argument : node.arguments) parameters.push_back(argument.data());

@@ -94,6 +94,26 @@ XLA_FFI_Error* jaxfuse_record(XLA_FFI_CallFrame* frame) {
   return jaxfuse::Handle(*frame, jaxfuse::Record);
 }
 
+// JAX passes no record stage on to its CUDA plugin. But the plugin shows its own FFI to a handler
+// that it registers, and this one, which no program calls, registers all three stages there.
+XLA_FFI_Error* jaxfuse_register_stages(XLA_FFI_CallFrame* frame) {
+  namespace record = jaxfuse::record;
+  if (!jaxfuse::AnswerMetadataQuery(*frame)) {
+    return jaxfuse::Report(*frame, XLA_FFI_Error_Code_UNIMPLEMENTED, "this target runs nothing");
+  }
+  if (!frame->api || frame->api->api_version.minor_version != record::kFfiMinor) return nullptr;
+  constexpr std::string_view name = "jaxfuse_launch", platform = "CUDA";
+  record::Registration stages{};
+  stages.struct_size = sizeof(stages);
+  stages.name = {name.data(), name.size()};
+  stages.platform = {platform.data(), platform.size()};
+  stages.prepare = jaxfuse_prepare;
+  stages.execute = jaxfuse_launch;
+  stages.record = jaxfuse_record;
+  return frame->api->XLA_FFI_Handler_Register(
+      reinterpret_cast<XLA_FFI_Handler_Register_Args*>(&stages));
+}
+
 int64_t jaxfuse_loaded_modules() { return jaxfuse::loaded_modules; }
 int64_t jaxfuse_recorded_launches() { return jaxfuse::recorded_launches; }
 

@@ -11,6 +11,7 @@ namespace jaxfuse::record {
 
 constexpr int64_t kExtensionType = 128;
 constexpr int32_t kMajor = 0, kMinor = 1;
+constexpr int kFfiMinor = 4;  // of the FFI that came with it
 
 struct Context;
 struct Command;
@@ -58,6 +59,15 @@ struct Extension {
   int32_t major_version, minor_version;
   const Extension* next;
   const Frame* frame;
+};
+
+// XLA_FFI_Handler_Register_Args, whose bundle has grown by one stage.
+struct Registration {
+  size_t struct_size;
+  void* extension_start;
+  XLA_FFI_ByteSpan name, platform;
+  XLA_FFI_Handler *instantiate, *prepare, *initialize, *execute, *record;
+  XLA_FFI_Handler_Traits traits;
 };
 
 // The entry that follows those of jaxlib 0.10.2 in XLA_FFI_Api.
