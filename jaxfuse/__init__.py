@@ -6,6 +6,7 @@ from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import lowering as _lowering  # noqa: F401 (registers the rules)
 from jaxfuse.frontend.custom.elementwise import elementwise
 from jaxfuse.frontend.custom.source_kernel import source_kernel
+from jaxfuse.frontend.enable import enable
 from jaxfuse.frontend.fuse import fuse
 from jaxfuse.report.explain import Report, explain
 from jaxfuse.timing import Timing, benchmark
@@ -16,6 +17,7 @@ __all__ = [
     "Timing",
     "benchmark",
     "elementwise",
+    "enable",
     "explain",
     "fuse",
     "source_kernel",

@@ -62,7 +62,8 @@ class Comparison:
                 outputs = compat.eval_jaxpr(*compat.open_jaxpr(jaxpr), *arrays)
                 return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-            return jax.jit(run).lower(*self.arrays).compile(options)
+            with compat.no_rewrite():
+                return jax.jit(run).lower(*self.arrays).compile(options)
 
         plain, shapes = trace(unfused(fun))
         given = plain if unfused(fun) is fun else trace(fun)[0]

@@ -18,6 +18,11 @@ def disabled() -> bool:
     return _SWITCH[value.lower()]
 
 
+def check_fallback(fallback: str) -> None:
+    if fallback not in FALLBACKS:
+        raise ValueError(f'fallback must be "numpy", "xla" or "error", not {fallback!r}.')
+
+
 def default_fallback() -> str | None:
     """What JAXFUSE_FALLBACK says should run on the CPU."""
     value = _read("JAXFUSE_FALLBACK")

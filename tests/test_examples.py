@@ -5,18 +5,24 @@ import re
 import runpy
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+import emulator
 from common import import_nnx, slow
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
-    slow(path) if path.stem == "diffrax_sweep" else path
+    slow(path) if path.stem in ("diffrax_sweep", "one_line") else path
     for path in sorted((ROOT / "examples").glob("*.py"))
 ]
-LOOP_KERNELS = {"custom_cell": 2, "policy_rollouts": 1}  # as their docstrings promise
+LOOP_KERNELS = {
+    "custom_cell": 2,
+    "one_line": 3,
+    "policy_rollouts": 1,
+}  # as their docstrings promise
 
 # An example that configures JAX must do so before JAX starts, and must not affect other tests.
 NEEDS_OWN_PROCESS = re.compile(r"jax\.config\.update|os\.environ|jax\.distributed|jax\.set_mesh")
@@ -41,7 +47,8 @@ def test_example_runs(path, monkeypatch, capsys, launches, untimed):
         assert done.stdout
     else:
         monkeypatch.setattr(sys, "argv", [str(path)])
-        runpy.run_path(str(path), run_name="__main__")
+        with emulator.kernels() if "jaxfuse.enable" in text else nullcontext():
+            runpy.run_path(str(path), run_name="__main__")
         assert capsys.readouterr().out and launches
         loops = {kernel.name for kernel in launches if any(plan.loops for plan in kernel.plans)}
         assert len(loops) >= LOOP_KERNELS.get(path.stem, 0)

@@ -37,6 +37,8 @@ from jaxfuse.compat.foreign_rules import ignores_vmap, is_elementwise, lowered_f
 from jaxfuse.compat.origins import (
     all_under_vmaps,
     called_from,
+    function_name,
+    is_jitted_by_jax,
     is_users_loop,
     library_line,
     under_vmaps,
@@ -53,6 +55,12 @@ from jaxfuse.compat.own_rules import (
     emit_python_callback,
     for_module,
     instantiate_zeros,
+)
+from jaxfuse.compat.programs import (
+    follow_process,
+    no_rewrite,
+    rewrite_in_process,
+    rewrite_in_thread,
 )
 from jaxfuse.compat.reading import (
     SCAN_HOISTS_RESIDUALS,

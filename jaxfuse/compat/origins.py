@@ -1,15 +1,19 @@
 """Where an equation comes from: the line that wrote it, and the `vmap`s around it."""
 
+import inspect
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax._src import source_info_util
 
 from jaxfuse.compat.reading import Jaxpr, cache_while_alive, open_jaxpr
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")  # what is under it is a library
+_JAX = os.path.dirname(jax.__file__) + os.sep
 _CONTROL_FLOW = os.path.join("jax", "_src", "lax", "control_flow", "")
 _VMAP = source_info_util.Transform("vmap")
 
@@ -61,6 +65,22 @@ def _files(eqn: Any) -> Iterator[str]:
     """Of an equation's traceback, from the innermost frame."""
     traceback = eqn.source_info.traceback
     return (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+
+
+def function_name(jaxpr: Jaxpr) -> str:
+    return str(open_jaxpr(jaxpr)[0].debug_info.func_name)
+
+
+def is_jitted_by_jax(jaxpr: Jaxpr) -> bool:
+    """Whether a program is one that JAX runs for an eager operation, such as `jnp.mean(x)`.
+
+    `jax.jit(jax.nn.softmax)` is not: in its module that function is still a plain one.
+    """
+    file_name = open_jaxpr(jaxpr)[0].debug_info.func_filename or ""
+    if not file_name.startswith(_JAX):
+        return False
+    module = "jax." + file_name.removeprefix(_JAX).removesuffix(".py").replace(os.sep, ".")
+    return not inspect.isfunction(getattr(sys.modules.get(module), function_name(jaxpr), None))
 
 
 def vmaps_around(eqn: Any) -> int:

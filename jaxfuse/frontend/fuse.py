@@ -79,8 +79,7 @@ def fuse(
         fallback: What runs on the CPU: "numpy" interprets the kernels' plans, to check results;
             "xla" is plain `jax.jit`; "error" refuses. `JAXFUSE_FALLBACK` sets the default.
     """
-    if fallback not in settings.FALLBACKS:
-        raise ValueError(f'fallback must be "numpy", "xla" or "error", not {fallback!r}.')
+    settings.check_fallback(fallback)
 
     def decorate(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fun):
