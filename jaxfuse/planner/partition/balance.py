@@ -24,7 +24,7 @@ XLA_ROW = 16_384  # elements, up to which XLA has one kernel for the softmax or 
 
 @dataclass(frozen=True)
 class Barrier:
-    """The pass that XLA makes over an array for `node`, only because a kernel reads or writes it."""
+    """A pass that XLA makes over an array for `node`, only because a kernel has that array."""
 
     us: float
     node: Node
