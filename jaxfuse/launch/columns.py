@@ -24,16 +24,21 @@ def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]
         for load in plan.loads
     ):
         return True
-    if _ends_in_short_run(row, gpu):
+    if _ends_in_short_run(plan, lanes, row, gpu):
         along = row[-2]
     elif extent_of(lane) <= tuning.short_run and extent_of(along) > tuning.short_reduced_run:
         return False
     leader = traffic.heavy(plan)[0]
-    return 0 < traffic.stride(leader, lane[-1]) < traffic.stride(leader, along[-1])
+    apart = traffic.stride(leader, lane[-1])
+    if along[-1] in leader.axes and not traffic.stride(leader, along[-1]):
+        return apart == 1  # rows of a table are looked up and summed, as in a bag of embeddings
+    return 0 < apart < traffic.stride(leader, along[-1])
 
 
-def _ends_in_short_run(row: tuple[Run, ...], gpu: Gpu) -> bool:
-    return len(row) > 1 and extent_of(row[-1]) <= gpu.tuning.short_reduced_run
+def _ends_in_short_run(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> bool:
+    """As when pictures are pooled with their channels first. With those last, lanes are closer."""
+    is_short = len(row) > 1 and extent_of(row[-1]) <= gpu.tuning.short_reduced_run
+    return is_short and traffic.stride(traffic.heavy(plan)[0], lanes[-1][-1]) != 1
 
 
 def schedule_columns(
@@ -41,7 +46,7 @@ def schedule_columns(
 ) -> Schedule:
     """Neighbouring threads take neighbouring lanes, and the rest of the block shares their rows."""
     tuning, partials = gpu.tuning, plan.partials or 1
-    if _ends_in_short_run(row, gpu):
+    if _ends_in_short_run(plan, lanes, row, gpu):
         lane_width, row_width = 1, extent_of(row[-1])
     else:
         # Few lanes go to as many blocks as they can.

@@ -82,7 +82,13 @@ def _islands(graph: Graph, partition: Partition, in_xla: Container[Unit]) -> Ite
     optional = {var for group in links for var in group.results if partition.is_optional(var)}
     for group, ties in links.items():
         ties += optional.intersection([*group.leaves, *group.results])
+        ties += (node for node in group.nodes() if _is_bulk_of(group, node))
     return connected(links)
+
+
+def _is_bulk_of(group: Unit, node: Node) -> bool:
+    """If XLA computed that for another group, both would pay for it."""
+    return family_of(node) is Family.ARITHMETIC and 4 * node.output.size >= group.size > 1
 
 
 def _refusal_for(balance: Balance) -> Refusal:

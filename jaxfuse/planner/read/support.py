@@ -11,6 +11,7 @@ import numpy as np
 from jaxfuse import compat
 from jaxfuse.ir.dtypes import C_TYPES, U64
 from jaxfuse.planner.graph.kinds import CONVOLUTION, MATRIX_PRODUCTS
+from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in, producers
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.rules import RULES, Family, family_of
@@ -88,8 +89,18 @@ def wanted_from(var: Var, user: Node | None) -> Var:
     while (node := var.node) and node.refusal is None:
         if family_of(node) is not Family.RESHAPE and node.kind not in folded:
             break
+        if node.kind == "transpose" and _reorders_rows_of_a_loop(node):
+            break
         var = node.inputs[0]
     return var
+
+
+def _reorders_rows_of_a_loop(transpose: Node) -> bool:
+    """As from time-major to batch-major. XLA would copy them, while the loop can store them so."""
+    source, order = transpose.inputs[0], transpose.params["permutation"]
+    while source.node and family_of(source.node) is Family.RESHAPE:
+        source = source.node.inputs[0]
+    return order[-1] == len(order) - 1 and isinstance(source.node, LoopNode)
 
 
 def _writes_all_anyway(update: Node) -> bool:
