@@ -55,6 +55,8 @@ class _Printer:
                 return [f"__syncwarp({_mask(converged)});"]
             case s.Barrier(scope):
                 return [_BARRIERS[scope]]
+            case s.GhostBarrier():
+                return [f"{GRID}.{statement.value}();"]
             case s.Jump():
                 return [f"{statement.value};"]
             case s.If():

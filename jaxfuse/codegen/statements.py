@@ -70,7 +70,7 @@ class Array:
     stride: int = 1  # between its elements, where those of other threads lie in between
     is_in_shared_memory: bool = False
     is_stash: bool = False  # it stands in for registers, so each use loads from it again
-    has_own_barriers: bool = False  # so that no pass need order the threads that share it
+    holds_ghosts: bool = False  # so `GhostBarrier`s order the threads that share it, and no pass
     takes: Array | None = None  # the operand whose buffer it has, if other threads read that too
 
     @property
@@ -357,6 +357,17 @@ class Barrier:
     converged: int = WARP  # as for an `Exchange`
 
 
+class GhostBarrier(Enum):
+    """The waits of a grid around a refresh of ghosts, in order. Each is a method of `grid.cuh`.
+
+    Unlike a `Barrier` it is put in by lowering, and stands in a branch that all threads take alike.
+    """
+
+    BEFORE_STORES = "wait_for_readers"
+    BEFORE_LOADS = "sync"
+    AFTER_LOADS = "done_reading"
+
+
 class Jump(Enum):
     BREAK = "break"
     CONTINUE = "continue"
@@ -394,7 +405,7 @@ class Forever:
 
 Statement = (
     Let | Declare | Assign | Allocate | Discard | Load | Store | Prefetch | Intrinsic
-    | Barrier | Jump | If | For | Forever
+    | Barrier | GhostBarrier | Jump | If | For | Forever
 )  # fmt: skip
 Body = Sequence[Statement]
 

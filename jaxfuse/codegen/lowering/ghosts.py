@@ -10,17 +10,13 @@ from jaxfuse.codegen.guards import ALWAYS
 from jaxfuse.codegen.lowering.builder import holds, negated
 from jaxfuse.codegen.lowering.shared_memory import SharedMemory
 from jaxfuse.codegen.lowering.tiles import TileShare
-from jaxfuse.codegen.signature import GRID
 from jaxfuse.ir.dtypes import BOOL, I32
 from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.ops import OPS
 
 
 class Ghosts:
-    """Of one loop. All threads of a team count its steps alike, so all take the branch or none.
-
-    No pass knows that, so its barriers are plain calls, and its arrays are marked as having them.
-    """
+    """Of one loop. All threads of a team count its steps alike, so all refresh them or none."""
 
     def __init__(
         self, tile: TileShare, memory: SharedMemory, state: list[s.Variable], period: int
@@ -41,16 +37,16 @@ class Ghosts:
     def refresh(self) -> None:
         builder, places = self.builder, self.places
         inner, owned, reached = (holds(builder.guards(self.tile.within(n))) for n in (-1, 0, 1))
-        builder.add(s.Intrinsic(f"{GRID}.wait_for_readers", ()))
+        builder.add(s.GhostBarrier.BEFORE_STORES)
         with builder.branch(self._between(inner, owned)):
             values = [builder.let(variable.type, variable) for variable in places]
             builder.body += (s.Store(at, (x,)) for at, x in zip(places.values(), values))
-        builder.add(s.Intrinsic(f"{GRID}.sync", ()))
+        builder.add(s.GhostBarrier.BEFORE_LOADS)
         with builder.branch(self._between(owned, reached)):
             loaded = [s.Register(variable.type, "m") for variable in places]
             builder.body += map(s.Load, loaded, places.values())
             builder.body += map(s.Assign, places, loaded)
-        builder.add(s.Intrinsic(f"{GRID}.done_reading", ()))
+        builder.add(s.GhostBarrier.AFTER_LOADS)
 
     def _between(self, inner: s.Operand, outer: s.Operand) -> s.Operand:
         return self.builder.let(BOOL, s.Logical((outer, negated(inner)), s.Logical.Kind.ALL))
@@ -64,7 +60,7 @@ def _places(
         assert isinstance(dtype, np.dtype)
         alike = [variable for variable in state if variable.type == dtype]
         width = math.gcd(len(alike), WIDEST_ACCESS // dtype.itemsize)
-        array, start = memory.in_scratch(dtype, len(alike) * tile.points, has_own_barriers=True)
+        array, start = memory.in_scratch(dtype, len(alike) * tile.points, holds_ghosts=True)
         for number, variable in enumerate(alike):
             vector, k = divmod(number, width)
             offset = start + (tile.number + vector * tile.points) * width + k

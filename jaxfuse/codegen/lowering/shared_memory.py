@@ -62,11 +62,11 @@ class SharedMemory:
         self._bytes += _aligned(size * dtype.itemsize)
         return array
 
-    def in_scratch(self, dtype: np.dtype, size: int, has_own_barriers: bool = False) -> Place:
+    def in_scratch(self, dtype: np.dtype, size: int, holds_ghosts: bool = False) -> Place:
         """An array for each team of a grid."""
         stride = _aligned(size * dtype.itemsize) // dtype.itemsize
         size = stride * self.lanes.spread.blocks
-        array = s.Array(dtype, size, None, True, Scope.GRID, has_own_barriers=has_own_barriers)
+        array = s.Array(dtype, size, None, True, Scope.GRID, holds_ghosts=holds_ghosts)
         self.allocations.append(s.Allocate(array, s.Global(self._scratch_bytes)))
         self._scratch_bytes += size * dtype.itemsize
         return array, self.lanes.block * stride

@@ -83,7 +83,7 @@ class _Converter:
                 self._add_reads(summary, *values)
             case s.Prefetch(access):
                 summary.writes = {_accessed(summary, access)}
-            case s.Barrier() | s.Intrinsic(operands=()):  # as the barriers of ghosts are
+            case s.Barrier() | s.GhostBarrier():
                 summary.writes = {MEMORY}
             case s.Jump():
                 summary.jumps = True

@@ -77,7 +77,7 @@ class SharedAccess(NamedTuple):
 def shared_accesses(body: Body) -> frozenset[SharedAccess]:
     accesses = (s for s in walk(body) if isinstance(s, Load | Store))
     found = (SharedAccess(s.access.array, isinstance(s, Store)) for s in accesses)
-    return frozenset(x for x in found if x.scope > Scope.THREAD and not x.array.has_own_barriers)
+    return frozenset(x for x in found if x.scope > Scope.THREAD and not x.array.holds_ghosts)
 
 
 def _elements(access: Access) -> tuple[Affine, range]:
