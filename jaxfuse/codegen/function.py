@@ -28,10 +28,10 @@ def write_function(
 ) -> Function:
     statements = optimize(lower(plan, schedule, resized, in_place), plan, schedule)
 
-    def end_of(kind: type[s.Shared | s.Global], start: int = 0) -> int:
+    def end_of(kind: type[s.Shared | s.GridScratch], start: int = 0) -> int:
         allocated = (x for x in statements if isinstance(x, s.Allocate))
         ends = (x.home.offset + x.array.nbytes for x in allocated if isinstance(x.home, kind))
         return max(ends, default=start)
 
-    scratch_bytes = end_of(s.Global, reserved_scratch(plan, schedule))
+    scratch_bytes = end_of(s.GridScratch, reserved_scratch(plan, schedule))
     return Function(print_body(statements), end_of(s.Shared), scratch_bytes)

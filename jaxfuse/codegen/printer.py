@@ -74,10 +74,10 @@ class _Printer:
                 name = self.named(array, "table")
                 listed = ", ".join(map(self.text, entries))
                 return f"static {space} const {c_type} {name}[] = {{{listed}}};"
-            case s.Scratch(block_bytes, offset):
+            case s.OwnScratch(block_bytes, offset):
                 start = f"jf::own_scratch<{c_type}>({SCRATCH}, {block_bytes}, {offset})"
                 return f"{c_type}* const {self.named(array, 'own')} = {start};"
-            case s.Shared(offset) | s.Global(offset):
+            case s.Shared(offset) | s.GridScratch(offset):
                 memory = SHARED if array.is_in_shared_memory else SCRATCH
                 start = f"reinterpret_cast<{c_type}*>({memory} + {offset})"
                 name = self.named(array, "stash" if array.is_stash else "team")
@@ -176,18 +176,16 @@ def _mask(threads: int) -> str:
 def _exchange(node: s.Exchange, value: str) -> str:
     c_type = C_TYPES[node.dtype]
     combine = f"[]({c_type} a, {c_type} b) {{ return {node.op.cuda.format('a', 'b', T=c_type)}; }}"
+    peers = node.peers
+    span, is_part_of_warp = peers.stride * peers.threads, peers.converged < WARP
+    mask = _mask(peers.converged) if is_part_of_warp else "~0u"
     if isinstance(node, s.PrefixExchange):
-        span, mask = (
-            node.stride * node.threads,
-            _mask(node.converged) if node.converged < WARP else "~0u",
-        )
-        function = f"jf::prefix<{node.stride}, {span}, {str(node.reverse).lower()}>"
+        function = f"jf::prefix<{peers.stride}, {span}, {str(node.reverse).lower()}>"
         return f"{function}({value}, {combine}, {mask})"
-    if node.converged < WARP:
-        function = f"jf::butterfly<{node.stride}, {node.stride * node.threads}>"
-        return f"{function}({value}, {combine}, {_mask(node.converged)})"
-    if node.cluster > 1:
-        function = f"jf::across_cluster<{node.cluster}, {node.block}, {node.site}>"
+    if is_part_of_warp:
+        return f"jf::butterfly<{peers.stride}, {span}>({value}, {combine}, {mask})"
+    if peers.cluster > 1:
+        function = f"jf::across_cluster<{peers.cluster}, {peers.block}, {peers.site}>"
     else:
-        function = f"jf::across_threads<{node.threads}, {node.stride}, {node.block}>"
+        function = f"jf::across_threads<{peers.threads}, {peers.stride}, {peers.block}>"
     return f"{function}({value}, {combine})"

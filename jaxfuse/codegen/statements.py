@@ -7,7 +7,7 @@ more of the same, and the printer spells it.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -64,7 +64,8 @@ class Array:
 
     dtype: np.dtype
     size: int
-    parameter: str | None
+    parameter: str | None = None
+    _: KW_ONLY
     is_rewritten: bool = False  # an element may be written twice, or read after it is written
     shared_by: Scope = Scope.THREAD  # the threads that read what another of them has written
     stride: int = 1  # between its elements, where those of other threads lie in between
@@ -166,25 +167,31 @@ class Choice(Expression):
     """Evaluates its second operand if the first holds, and otherwise its third."""
 
 
+class Peers(NamedTuple):
+    """Threads of a block that combine their values: so many, which lie `stride` apart."""
+
+    threads: int
+    stride: int
+    block: int  # threads in all
+    cluster: int = 1  # blocks whose peers join in
+    site: int = 0  # tells the exchanges across a cluster apart, as each has its own memory
+    converged: int = WARP  # neighbouring threads that are sure to come to the exchange together
+
+
 @dataclass(frozen=True)
 class Exchange(Expression):
-    """Its operand combined over `threads` that lie `stride` apart, and over a `cluster`."""
+    """Its operand combined over some threads, each of which gets the result."""
 
     op: Op
     dtype: np.dtype
-    threads: int
-    stride: int
-    block: int
-    cluster: int = 1
-    site: int = 0  # tells the exchanges across a cluster apart, as each has its own memory
-    converged: int = WARP  # neighbouring threads that are sure to come to it together
+    peers: Peers
 
 
 @dataclass(frozen=True)
 class PrefixExchange(Exchange):
     """Within a warp, over only the threads before this one. Its second operand is the identity."""
 
-    reverse: bool = False
+    reverse: bool
 
 
 # Indices stay in the affine algebra for as long as passes reason about them ...
@@ -289,14 +296,14 @@ class Constants(NamedTuple):
     is_uniform: bool
 
 
-class Scratch(NamedTuple):
-    """A place in the kernel's global scratch, in bytes."""
+class OwnScratch(NamedTuple):
+    """A place in the kernel's global scratch for a thread's own array, in bytes."""
 
     block_bytes: int
     offset: int
 
 
-class Global(NamedTuple):
+class GridScratch(NamedTuple):
     """A place in that scratch for what the blocks of a grid share, in bytes."""
 
     offset: int
@@ -311,7 +318,7 @@ class Shared(NamedTuple):
 @dataclass(frozen=True)
 class Allocate:
     array: Array
-    home: Constants | Scratch | Global | Shared | None = None  # None: the thread's local memory
+    home: Constants | OwnScratch | GridScratch | Shared | None = None  # None: local memory
 
 
 @dataclass(frozen=True)
@@ -354,7 +361,7 @@ class Intrinsic:
 @dataclass(frozen=True)
 class Barrier:
     scope: Scope
-    converged: int = WARP  # as for an `Exchange`
+    converged: int = WARP  # as for `Peers`
 
 
 class GhostBarrier(Enum):

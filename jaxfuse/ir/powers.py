@@ -7,6 +7,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
+
+
 def power_above(n: float) -> int:
     """The least power of two that is at least `n`."""
     return 1 << (max(math.ceil(n), 1) - 1).bit_length()

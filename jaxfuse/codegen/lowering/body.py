@@ -4,40 +4,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from jaxfuse.codegen import statements as s
-from jaxfuse.codegen.guards import Guards
-from jaxfuse.codegen.lowering.across_warps import in_pairs
+from jaxfuse.codegen.lowering.arrays import declare_arrays
 from jaxfuse.codegen.lowering.branches import LazyOperands
 from jaxfuse.codegen.lowering.builder import Builder, holds, negated
 from jaxfuse.codegen.lowering.loops import Loops
-from jaxfuse.codegen.lowering.points import Point, Share, shares_of
+from jaxfuse.codegen.lowering.points import Point, shares_of
 from jaxfuse.codegen.lowering.records import emit_staged
 from jaxfuse.codegen.lowering.shared_memory import SharedMemory
 from jaxfuse.codegen.lowering.thread import LOADS_AHEAD, Thread
 from jaxfuse.codegen.lowering.tiles import TileShare
-from jaxfuse.codegen.signature import INDEX_TYPES, pointers_of
+from jaxfuse.codegen.lowering.totals import Totals
+from jaxfuse.codegen.signature import INDEX_TYPES
 from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.hierarchy import Scope
-from jaxfuse.ir.order import rewritten_buffers
-from jaxfuse.ir.plan import Plan, TeamForm
+from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.sweeps import sweep_numbers
-from jaxfuse.ir.values import (
-    AfterLoop,
-    Buffer,
-    Load,
-    Monoid,
-    Partial,
-    Prefix,
-    Reduce,
-    Value,
-    extent_of,
-    innermost_step,
-    steps_in,
-    stride_in,
-)
-from jaxfuse.launch.schedule import Schedule, Spread, converged_threads
-from jaxfuse.launch.scratch import block_scratch, scratch_offsets
+from jaxfuse.ir.values import AfterLoop, Buffer, Load, Partial, Reduce, Value, innermost_step
+from jaxfuse.launch.schedule import Schedule, Spread
 
-Totals = dict[tuple[Partial, Point], s.Variable]
+PartialTotals = dict[tuple[Partial, Point], s.Variable]
 
 
 def lower(
@@ -63,19 +48,17 @@ class _Body:
         self.sweep_of = sweep_numbers(plan)
         self.partials = [store for store in plan.stores if isinstance(store, Partial)]
         self.splits_lanes = plan.splits_lanes
-        self.sites = 0  # how many exchanges across a cluster have been emitted
+        self.totals = Totals(self.thread, schedule)
 
     def emit(self, in_place: Mapping[Buffer, Buffer]) -> None:
-        self._name_parameters(in_place)
-        self._allocate_local_arrays()
-        self._define_tables()
+        declare_arrays(self.thread, self.schedule, in_place)
         if self.splits_lanes:
             self._enter_row(self.row.block)
         else:
             self._enter_lanes(self.lanes.block)
             self._leave_if_outside()
-        totals: Totals = {
-            (partial, point): self._accumulator(partial.monoid)
+        totals: PartialTotals = {
+            (partial, point): self.totals.declare(partial.monoid)
             for partial in self.partials
             for point in self.thread.distinct(partial.axes, self.thread.points())
         }
@@ -89,24 +72,6 @@ class _Body:
             self._emit_stores(totals)
         self._store_totals(totals)
 
-    def _name_parameters(self, in_place: Mapping[Buffer, Buffer]) -> None:
-        """Where threads have the same element of a result, one writes it and all may read it."""
-        plan, arrays, row = self.plan, self.thread.arrays, self.row.spread
-        rewritten, team = (
-            rewritten_buffers(plan),
-            (plan.team or TeamForm(row.blocks)).scope(row.threads),
-        )
-        replicated = {x.buffer for x in plan.stores if plan.tiles or not x.axes >= row.axes}
-        taken = {in_place[b]: b for b in plan.inputs if in_place.get(b) in replicated}
-        read_back = {load.buffer for load in plan.loads if load.after}
-        shared = {*taken, *taken.values(), *read_back.intersection(replicated)}
-        for buffer, name in pointers_of(plan).items():
-            scope = team if buffer in shared else Scope.THREAD
-            takes = arrays[taken[buffer], Point()] if buffer in taken else None
-            arrays[buffer, Point()] = s.Array(
-                buffer.dtype, buffer.size, name, buffer in rewritten, scope, takes=takes
-            )
-
     def _enter_team(self) -> None:
         plan, thread = self.plan, self.thread
         if self.schedule.cluster > 1:  # a block can be written to only once it has started
@@ -118,26 +83,6 @@ class _Body:
         for first in range(0, len(stashed), LOADS_AHEAD):
             thread.evaluate(some := stashed[first : first + LOADS_AHEAD], thread.points())
             thread.shared.stash((weight, thread.operand(weight, Point())) for weight in some)
-
-    def _allocate_local_arrays(self) -> None:
-        plan, schedule, thread = self.plan, self.schedule, self.thread
-        offsets, stretch = scratch_offsets(plan, schedule), block_scratch(plan, schedule)
-        for buffer in plan.local_buffers:
-            for owner in thread.distinct(buffer.owners, thread.points()):
-                home = s.Scratch(stretch, next(offsets[buffer])) if buffer in offsets else None
-                stride = schedule.threads if home else 1
-                array = s.Array(buffer.dtype, buffer.size, None, is_rewritten=True, stride=stride)
-                thread.arrays[buffer, owner] = array
-                self.builder.add(s.Allocate(array, home))
-
-    def _define_tables(self) -> None:
-        plan, thread = self.plan, self.thread
-        for table in plan.tables:
-            thread.arrays[table, Point()] = array = s.Array(table.dtype, table.size, None)
-            indexed_by = (load.axes for load in plan.loads if load.buffer is table)
-            is_uniform = all(axes == steps_in(axes) for axes in indexed_by)
-            entries = tuple(map(s.Literal.of, table.entries))
-            self.builder.add(s.Allocate(array, s.Constants(entries, is_uniform)))
 
     # ---- Walking the domain ----
 
@@ -217,7 +162,7 @@ class _Body:
         self.thread.load(self._streamed(loads)[: max(1, 2 * LOADS_AHEAD // len(points))], points)
 
     def _prefetch_later_rows(self) -> None:
-        """A block whose row fills the registers overlaps with no other, so it helps a later one."""
+        """A block that takes all registers has no other to hide its waits, so it fetches ahead."""
         if not self.schedule.prefetch_blocks:
             return
         thread, builder, last = self.thread, self.builder, self.lanes.spread.chunks - 1
@@ -232,7 +177,7 @@ class _Body:
 
     # ---- Stores ----
 
-    def _emit_stores(self, totals: Totals) -> None:
+    def _emit_stores(self, totals: PartialTotals) -> None:
         """Stores come in the last sweep, so that an output can take over an input's buffer."""
         thread, points = self.thread, self.thread.points()
         if self.schedule.staged:
@@ -252,16 +197,16 @@ class _Body:
                 thread.store(along_row, batch)
             share = self.lanes if self.splits_lanes else self.row
             for (partial, point), total in totals.items():
-                self._accumulate(total, partial.monoid, partial.value, point, share)
+                self.totals.accumulate(total, partial.monoid, partial.value, point, share)
 
         stored = [value for store in (*along_row, *self.partials) for value in store.operands]
         self._sweep(stored, points, visit)
 
-    def _store_totals(self, totals: Totals) -> None:
+    def _store_totals(self, totals: PartialTotals) -> None:
         split, kept = (self.lanes, self.row) if self.splits_lanes else (self.row, self.lanes)
         stores = []
         for (partial, point), own in totals.items():
-            total = self._across(own, partial.monoid, split)
+            total = self.totals.across(own, partial.monoid, split)
             slot = point.row if self.splits_lanes else point.lane
             if (guards := self.builder.guards([-split.thread, *kept.inside(slot)])) is not None:
                 start = split.block * (partial.buffer.size // self.plan.partials)
@@ -285,7 +230,7 @@ class _Body:
             reductions = [r for r, sweep in self.sweep_of.items() if sweep == self.sweep_of[value]]
             rows = thread.points()
         totals = {
-            (reduction, point): self._accumulator(reduction.monoid)
+            (reduction, point): self.totals.declare(reduction.monoid)
             for reduction in reductions
             for point in thread.missing(reduction, rows)
         }
@@ -295,60 +240,11 @@ class _Body:
             for batch in thread.batches(rows):
                 thread.evaluate(operands, batch)
             for (reduction, point), total in totals.items():
-                self._accumulate(total, reduction.monoid, reduction.operand, point, self.row)
+                self.totals.accumulate(total, reduction.monoid, reduction.operand, point, self.row)
 
         self._sweep(operands, rows, visit)
         for (reduction, point), total in totals.items():
             if self.plan.team:
-                thread.bind(reduction, point, self._within_warp(total, reduction))
+                thread.bind(reduction, point, self.totals.in_team(total, reduction))
             else:
-                thread.bind(reduction, point, self._across(total, reduction.monoid, self.row))
-
-    def _accumulator(self, monoid: Monoid) -> s.Variable:
-        identity = monoid.identity
-        return self.builder.variable(identity.dtype, s.Literal.of(identity.scalar), "total")
-
-    def _accumulate(
-        self, total: s.Variable, monoid: Monoid, term: Value, point: Point, share: Share
-    ) -> None:
-        """Add a term at each of the thread's points in `share`, but for those past the end."""
-        by_guards: dict[Guards, list[s.Operand]] = {}
-        for slot in share.slots:
-            at = point._replace(lane=slot) if share is self.lanes else point._replace(row=slot)
-            if (guards := self.builder.guards(share.inside(slot))) is not None:
-                by_guards.setdefault(guards, []).append(self.thread.operand(term, at))
-        for guards, terms in by_guards.items():
-            added = s.Assign(total, _combined(monoid, total, in_pairs(self.builder, monoid, terms)))
-            self.builder.add(s.If(holds(guards), [added]) if guards else added)
-
-    def _within_warp(self, total: s.Variable, reduction: Reduce) -> s.Operand:
-        over, op, dtype = reduction.over, reduction.monoid.op, reduction.dtype
-        stride = stride_in(self.plan.row, over) * (2 if self.schedule.paired else 1)
-        shape = extent_of(over), stride, self.schedule.threads
-        converged = converged_threads(self.plan, self.schedule)
-        exchange = s.Exchange((total,), op, dtype, *shape, converged=converged)
-        if isinstance(reduction, Prefix):
-            operands = total, s.Literal.of(reduction.monoid.identity.scalar)
-            exchange = s.PrefixExchange(
-                operands, op, dtype, *shape, converged=converged, reverse=reduction.reverse
-            )
-        return self.builder.let(dtype, exchange)
-
-    def _across(self, total: s.Variable, monoid: Monoid, share: Share) -> s.Operand:
-        """Combine the totals of all the threads that have a share of the same thing."""
-        schedule, dtype, threads = self.schedule, monoid.identity.dtype, share.spread.threads
-        cluster = schedule.cluster if share is self.row else 1
-        if cluster == threads == 1:
-            return self.builder.let(dtype, total)
-        if cluster > 1:
-            if self.sites == 0:
-                self.builder.add(s.Barrier(Scope.CLUSTER))
-            self.sites += 1
-        adjacent = (share is self.lanes) == schedule.lanes_adjacent
-        stride = 1 if adjacent else schedule.threads // threads
-        shape = threads, stride, schedule.threads, cluster, self.sites
-        return self.builder.let(dtype, s.Exchange((total,), monoid.op, dtype, *shape))
-
-
-def _combined(monoid: Monoid, a: s.Operand, b: s.Operand) -> s.Call:
-    return s.Call((a, b), monoid.op, monoid.identity.dtype)
+                thread.bind(reduction, point, self.totals.across(total, reduction.monoid, self.row))

@@ -17,7 +17,7 @@ from jaxfuse.ir.affine import ZERO, Affine
 from jaxfuse.ir.gpu import WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Plan
-from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.powers import round_up
 from jaxfuse.ir.values import Buffer, Load, SharedBuffer, Store, Value
 from jaxfuse.launch.halos import halos_of
 from jaxfuse.launch.schedule import Schedule
@@ -56,19 +56,30 @@ class SharedMemory:
             if load not in near:
                 self.far_loads.setdefault(load.buffer, []).append(load)
 
-    def _allocate(self, dtype: np.dtype, size: int, scope: Scope, is_stash: bool) -> s.Array:
-        array = s.Array(dtype, size, None, True, scope, is_in_shared_memory=True, is_stash=is_stash)
+    def _allocate(
+        self, dtype: np.dtype, size: int, scope: Scope, *, is_stash: bool = False
+    ) -> s.Array:
+        array = s.Array(
+            dtype,
+            size,
+            is_rewritten=True,
+            shared_by=scope,
+            is_in_shared_memory=True,
+            is_stash=is_stash,
+        )
         self.allocations.append(s.Allocate(array, s.Shared(self._bytes)))
-        self._bytes += _aligned(size * dtype.itemsize)
+        self._bytes += round_up(array.nbytes, WIDEST_ACCESS)
         return array
 
     def in_scratch(self, dtype: np.dtype, size: int, holds_ghosts: bool = False) -> Place:
         """An array for each team of a grid."""
-        stride = _aligned(size * dtype.itemsize) // dtype.itemsize
+        stride = round_up(size * dtype.itemsize, WIDEST_ACCESS) // dtype.itemsize
         size = stride * self.lanes.spread.blocks
-        array = s.Array(dtype, size, None, True, Scope.GRID, holds_ghosts=holds_ghosts)
-        self.allocations.append(s.Allocate(array, s.Global(self._scratch_bytes)))
-        self._scratch_bytes += size * dtype.itemsize
+        array = s.Array(
+            dtype, size, is_rewritten=True, shared_by=Scope.GRID, holds_ghosts=holds_ghosts
+        )
+        self.allocations.append(s.Allocate(array, s.GridScratch(self._scratch_bytes)))
+        self._scratch_bytes += array.nbytes
         return array, self.lanes.block * stride
 
     def _once(self, key: Hashable, point: Point, dtype: np.dtype, size: int, scope: Scope) -> Place:
@@ -77,7 +88,7 @@ class SharedMemory:
             if scope is Scope.GRID:
                 place = self.in_scratch(dtype, size)
             else:
-                array = self._allocate(dtype, size * self.lanes.spread.threads, scope, False)
+                array = self._allocate(dtype, size * self.lanes.spread.threads, scope)
                 place = array, self.lanes.thread * size
             self._copies[key, point, scope] = place
         return self._copies[key, point, scope]
@@ -85,11 +96,11 @@ class SharedMemory:
     # ---- Published arrays ----
 
     def written(self, buffer: SharedBuffer, point: Point) -> Place:
-        return self._once(buffer, point, buffer.dtype, self._stride(buffer), self.scope)
+        return self._once(buffer, point, buffer.dtype, self._team_stride(buffer), self.scope)
 
     def read(self, buffer: SharedBuffer, point: Point) -> Place:
         scope = Scope.BLOCK if buffer in self.mirrored else self.scope
-        return self._once(buffer, point, buffer.dtype, self._stride(buffer), scope)
+        return self._once(buffer, point, buffer.dtype, self._team_stride(buffer), scope)
 
     def in_tile(self, buffer: Buffer, point: Point) -> s.Array:
         """An element for each thread of the block."""
@@ -117,8 +128,8 @@ class SharedMemory:
                 stores.append(s.Store(s.Access(copy, at, guards), (value,)))
         builder.body += stores
 
-    def _stride(self, buffer: SharedBuffer) -> int:
-        """An odd number of wide accesses puts the teams of a warp into different banks."""
+    def _team_stride(self, buffer: SharedBuffer) -> int:
+        """From one team's copy to the next: an odd number of wide accesses, for different banks."""
         width = WIDEST_ACCESS // buffer.dtype.itemsize
         return (buffer.size // width | (self.lanes.spread.threads > 1)) * width
 
@@ -136,7 +147,7 @@ class SharedMemory:
         thread = self.row.thread + (ZERO if are_common else self.lanes.thread * threads)
         owners, width = threads * (1 if are_common else teams), WIDEST_ACCESS // dtype.itemsize
         scope = Scope.BLOCK if are_common and teams > 1 else Scope.THREAD
-        array = self._allocate(dtype, ceil_div(len(weights), width) * width * owners, scope, True)
+        array = self._allocate(dtype, round_up(len(weights), width) * owners, scope, is_stash=True)
         for first in range(0, len(weights), width):
             vector = _Vector(weights[first : first + width], array, thread * width + first * owners)
             self._places |= dict.fromkeys(vector.weights, vector)
@@ -159,10 +170,6 @@ class SharedMemory:
                 bound[array, each, when] = target = s.Register(each.dtype, "w")
                 self.builder.add(s.Load(target, s.Access(array, start + number, (ALWAYS,))))
         return bound[array, weight, when]
-
-
-def _aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, WIDEST_ACCESS) * WIDEST_ACCESS
 
 
 def _vector_of(load: Load) -> Hashable:

@@ -11,7 +11,7 @@ from jaxfuse.ir.values import Carry, Final, Loop, Monoid, Store, Value, axes_of,
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.places import InMemory, InRegisters
 from jaxfuse.planner.assemble.running import running_results
-from jaxfuse.planner.assemble.sharing import combined
+from jaxfuse.planner.assemble.sharing import team_total
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.mapping import Mapping, Placement
 from jaxfuse.planner.mapping.teams import partial_sums
@@ -140,6 +140,6 @@ class Phases:
                     inside, accumulate(total, elements, term), total or monoid.identity
                 )
 
-            return combined(values, team, monoid, (yield from own(monoid, if_inside)), sides)
+            return team_total(values, team, monoid, (yield from own(monoid, if_inside)), sides)
 
         return reduction.result(values, with_the_team if sides else own)

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from jaxfuse.ir.affine import ZERO, Position, bounds_checks
 from jaxfuse.ir.values import Value
-from jaxfuse.planner.assemble.sharing import combined
+from jaxfuse.planner.assemble.sharing import team_total
 from jaxfuse.planner.mapping.teams import Cyclic, Team
 from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.rules.values import Values
@@ -41,7 +41,7 @@ def running_results(
             own = within(stretch)
             if dealt:
                 before = values.prefix(monoid, own[-1], dealt.axes, running.reverse)
-                total = combined(values, team, monoid, own[-1], [dealt.side])
+                total = team_total(values, team, monoid, own[-1], [dealt.side])
                 if earlier:
                     before, total = combine(earlier, before), combine(earlier, total)
                 own, earlier = [combine(before, x) for x in own], total

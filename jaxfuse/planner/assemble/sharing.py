@@ -64,11 +64,15 @@ class Neighbours:
         return self.values.load(self._published[slot].buffer, at, self._published[slot])
 
 
-def combined(
+def team_total(
     values: Values, team: Team, monoid: Monoid, own: Value, sides: Sequence[Side]
 ) -> Value:
-    """The totals of the threads along some sides, as one. Each of those threads gets it."""
-    if team.scope is Scope.GRID:  # whose totals meet in each block first
+    """The totals of the threads along some sides, as one. Each of those threads gets it.
+
+    A grid has too many warps for each thread to load all their totals, and a plan does not show
+    which threads share a block. So that is left to `codegen.lowering.across_warps`.
+    """
+    if team.scope is Scope.GRID:
         return values.reduce(monoid, own, frozenset(axis for side in sides for axis in side.axes))
     if within := frozenset(side.within for side in sides if side.within.extent > 1):
         own = values.reduce(monoid, own, within)
@@ -81,4 +85,4 @@ def combined(
         team, [*(side.threads for side in kept), warps.extent], {(*row, along(warps)): own}
     )
     loads = [values.load(totals.buffer, (*row, Affine(n)), totals) for n in range(warps.extent)]
-    return values.in_pairs(monoid, loads)
+    return values.by_halves(monoid, loads)

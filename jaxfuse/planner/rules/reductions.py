@@ -181,7 +181,7 @@ class Reduction:
                 chain = number * chains // len(terms)
                 elements = yield from ask_all(self.elements(position, term))
                 totals[chain] = accumulate(totals.get(chain), elements, term)
-            total = values.in_pairs(monoid, list(totals.values()))
+            total = values.by_halves(monoid, list(totals.values()))
             # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
             has_zeros = self.node.kind == "reduce_sum" and dtypes.kind(total.dtype) in _INEXACT
             return (

@@ -97,12 +97,12 @@ class Values:
         made = (monoid, operand, over, reverse)
         return self._once(made, lambda: Prefix(operand.dtype, operand.axes | over, *made))
 
-    def in_pairs(self, monoid: Monoid, terms: Sequence[Value]) -> Value:
-        """Some terms combined as a tree, whose branches overlap."""
+    def by_halves(self, monoid: Monoid, terms: Sequence[Value]) -> Value:
+        """Combines the totals of the first and the second half, which so can overlap."""
         if len(terms) == 1:
             return terms[0]
         halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
-        return self.apply(monoid.op, *(self.in_pairs(monoid, half) for half in halves))
+        return self.apply(monoid.op, *(self.by_halves(monoid, half) for half in halves))
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:
