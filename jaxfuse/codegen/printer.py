@@ -7,6 +7,7 @@ import numpy as np
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.literals import literal
 from jaxfuse.codegen.signature import GRID, SCRATCH, SHARED
+from jaxfuse.ir.affine import format_sum
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
@@ -133,7 +134,7 @@ class _Printer:
             case s.Member():
                 return f"{operands[0]}[{node.number}]"
             case s.Linear():
-                return _linear(node, operands)
+                return format_sum(zip(node.coefficients, operands, strict=True), node.offset)
             case s.Dereference(width=1):
                 return f"{operands[0]}[{node.offset}]"
             case s.Dereference():
@@ -156,17 +157,6 @@ class _Printer:
                 return "{} ? {} : {}".format(*operands)
         assert isinstance(node, s.Exchange), "an index has not been spelled out"
         return _exchange(node, ", ".join(operands))
-
-
-def _linear(node: s.Linear, operands: list[str]) -> str:
-    terms = [
-        (c < 0, operand if abs(c) == 1 else f"{abs(c)} * {operand}")
-        for c, operand in zip(node.coefficients, operands, strict=True)
-    ]
-    if node.offset or not terms:
-        terms.append((node.offset < 0, str(abs(node.offset))))
-    text = "".join(f" {'-' if negative else '+'} {term}" for negative, term in terms)
-    return f"-{text[3:]}" if terms[0][0] else text[3:]
 
 
 def _mask(threads: int) -> str:

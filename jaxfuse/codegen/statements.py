@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfuse.codegen.guards import Guards, guards_for
-from jaxfuse.ir.affine import Affine, Atom
+from jaxfuse.ir.affine import Affine, Atom, atoms_in
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.ops import Op
@@ -449,8 +449,7 @@ def unmarked(operand: Operand) -> Operand:
 
 
 def symbols_in(affines: Iterable[Affine]) -> Iterator[Symbol]:
-    atoms = (atom for affine in affines for part in affine.parts() for atom in part.terms)
-    return (atom for atom in atoms if isinstance(atom, Symbol))
+    return (atom for atom in atoms_in(affines) if isinstance(atom, Symbol))
 
 
 def substituted(affine: Affine, symbols: Mapping[Atom, Affine]) -> Affine:

@@ -6,13 +6,12 @@ and shared work off the same algebra once it has put thread coordinates in place
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import cast
 
 
@@ -197,7 +196,7 @@ class Affine:
 
     @property
     def weight(self) -> int:
-        """Its atoms when written out in full. Each division by a reshape can double them."""
+        """How many atoms it has, those inside divisions too. Each reshape can double them."""
         return sum(atom.weight for atom in self.terms)
 
     @property
@@ -224,9 +223,8 @@ class Affine:
         offset, terms = self.offset, dict[Atom, int]()
         for atom, coefficient in self.terms.items():
             if isinstance(atom, Division):
-                new = divmod(atom.operand.substitute(replace), atom.divisor)[
-                    isinstance(atom, Remainder)
-                ]
+                quotient, remainder = divmod(atom.operand.substitute(replace), atom.divisor)
+                new = remainder if isinstance(atom, Remainder) else quotient
             else:
                 new = replace(atom)
             offset += new.offset * coefficient
@@ -235,7 +233,7 @@ class Affine:
         return Affine(offset, terms)
 
     def recombined(self) -> Affine:
-        """Write out each remainder that then cancels its quotient or shows a wider alignment."""
+        """With `x % n` as `x - n * (x / n)`, where that cancels a quotient or widens alignment."""
         for atom, coefficient in self.terms.items():
             if isinstance(atom, Remainder):
                 other = self + (atom.definition - Affine.of(atom)) * coefficient
@@ -245,14 +243,7 @@ class Affine:
         return self
 
     def format(self, name: Callable[[Atom], str]) -> str:
-        terms = [
-            (c < 0, name(atom) if abs(c) == 1 else f"{abs(c)} * {name(atom)}")
-            for atom, c in self.terms.items()
-        ]
-        if self.offset or not terms:
-            terms.append((self.offset < 0, str(abs(self.offset))))
-        text = "".join(f" {'-' if negative else '+'} {term}" for negative, term in terms)
-        return f"-{text[3:]}" if terms[0][0] else text[3:]
+        return format_sum(((c, name(atom)) for atom, c in self.terms.items()), self.offset)
 
 
 ZERO = Affine()
@@ -265,8 +256,22 @@ def along(axis: Axis) -> Affine:
     return Affine.of(axis)
 
 
+def atoms_in(affines: Iterable[Affine]) -> Iterator[Atom]:
+    """Also those inside divisions."""
+    return (atom for affine in affines for part in affine.parts() for atom in part.terms)
+
+
+def format_sum(terms: Iterable[tuple[int, str]], offset: int) -> str:
+    """Coefficients with their names, as in `4 * i - j + 1`."""
+    signed = [(c < 0, name if abs(c) == 1 else f"{abs(c)} * {name}") for c, name in terms]
+    if offset or not signed:
+        signed.append((offset < 0, str(abs(offset))))
+    text = "".join(f" {'-' if is_negative else '+'} {term}" for is_negative, term in signed)
+    return f"-{text[3:]}" if signed[0][0] else text[3:]
+
+
 def all_positions(shape: Sequence[int]) -> list[Position]:
-    return list(itertools.product(*(map(Affine, range(n)) for n in shape)))
+    return list(product(*(map(Affine, range(n)) for n in shape)))
 
 
 def flatten(position: Sequence[Affine], shape: Sequence[int]) -> Affine:

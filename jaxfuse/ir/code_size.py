@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxfuse.ir.affine import Affine, Axis, Division, flatten
+from jaxfuse.ir.affine import Affine, Axis, Division, atoms_in, flatten
 from jaxfuse.ir.dtypes import BF16, E4M3, E5M2, F16, F64, kind
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.keys import plan_key
@@ -56,8 +56,7 @@ def op_size(op: Op, *dtypes: np.dtype) -> int:
 
 
 def _index_size(affines: Iterable[Affine]) -> int:
-    atoms = {atom for affine in affines for part in affine.parts() for atom in part.terms}
-    return _INDEX_STEP * sum(isinstance(atom, Division) for atom in atoms)
+    return _INDEX_STEP * len({atom for atom in atoms_in(affines) if isinstance(atom, Division)})
 
 
 class CodeSize:

@@ -54,5 +54,13 @@ def bits_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}")
 
 
+def is_integer(dtype: np.dtype) -> bool:
+    return kind(dtype) in ("signed", "unsigned")
+
+
 def is_exact(dtype: np.dtype) -> bool:
     return kind(dtype) in ("bool", "signed", "unsigned")
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    return not is_exact(dtype)

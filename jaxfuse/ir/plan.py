@@ -13,7 +13,7 @@ from jaxfuse.ir.affine import Affine, Axis
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.ops import OPS, Op
-from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.powers import round_up
 from jaxfuse.ir.values import (
     WHILE_STEPS,
     Apply,
@@ -65,7 +65,7 @@ class TeamForm:
     def threads_in_block(self, threads: int) -> int:
         """Of a team of so many. A tile is filled up to whole warps."""
         if self.tiles:
-            return ceil_div(math.prod(tile.threads for tile in self.tiles), WARP) * WARP
+            return round_up(math.prod(tile.threads for tile in self.tiles), WARP)
         return threads // self.blocks
 
 
@@ -185,7 +185,10 @@ class Plan:
 
     @property
     def teams_part(self) -> bool:
-        """Whether they may leave a loop at different times, as spare ones do beside a lone one."""
+        """Whether the teams of a warp may leave a `while` at different times.
+
+        That is so even with one problem: the teams that only fill up its warp leave at once.
+        """
         has_while = any(loop.condition for loop in self.loops)
         return self.team is not None and has_while and (self.diverges or not self.lanes)
 

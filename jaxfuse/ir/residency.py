@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxfuse.ir.gpu import MOST_REGISTERS, VECTOR_WORDS, WARP, WORD, Gpu
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import TeamForm
-from jaxfuse.ir.powers import ceil_div, power_below
+from jaxfuse.ir.powers import ceil_div, power_below, round_up
 
 _REGISTER_GRAIN = 8  # a thread gets registers in multiples of it
 _RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for each block
@@ -89,13 +89,13 @@ class Residency:
 
     def _most_registers(self, blocks: int) -> int:
         """Warps are dealt out to the schedulers, each of which has registers of its own."""
-        threads = _rounded_up(blocks * self.block, self.gpu.small_block)
+        threads = round_up(blocks * self.block, self.gpu.small_block)
         most = self.gpu.registers // threads // _REGISTER_GRAIN * _REGISTER_GRAIN
         return min(most, MOST_REGISTERS)
 
     @cached_property
     def registers(self) -> int:
-        return min(_rounded_up(self._wanted_registers, _REGISTER_GRAIN), self._most_registers(1))
+        return min(round_up(self._wanted_registers, _REGISTER_GRAIN), self._most_registers(1))
 
     @property
     def steps_ahead(self) -> int:
@@ -116,10 +116,10 @@ class Residency:
     @cached_property
     def stashed(self) -> Stashed:
         excess = max(self._wanted_registers - self.registers, 0)
-        excess = _rounded_up(excess + excess // _LOADED_AHEAD, VECTOR_WORDS)
+        excess = round_up(excess + excess // _LOADED_AHEAD, VECTOR_WORDS)
         room = max(self.gpu.shared_bytes - _BANK_PADDING * self.team_bytes, 0) // WORD
         common = min(excess, self.common_weights, _whole_vectors(room // self._common_threads))
-        room -= _rounded_up(common, VECTOR_WORDS) * self._common_threads
+        room -= round_up(common, VECTOR_WORDS) * self._common_threads
         own = self.own_weights if self.form.problems == 1 else 0
         return Stashed(common, min(excess - common, own, _whole_vectors(room // self.block)))
 
@@ -136,7 +136,7 @@ class Residency:
 
     @property
     def stash_bytes(self) -> int:
-        common, own = (_rounded_up(words, VECTOR_WORDS) for words in self.stashed)
+        common, own = (round_up(words, VECTOR_WORDS) for words in self.stashed)
         return WORD * (common * self._common_threads + own * self.block)
 
     @property
@@ -162,10 +162,6 @@ class Residency:
             gpu.resident_blocks,
         )
         return max(min(room, self.busiest), 1)
-
-
-def _rounded_up(count: int, grain: int) -> int:
-    return ceil_div(count, grain) * grain
 
 
 def _whole_vectors(words: int) -> int:

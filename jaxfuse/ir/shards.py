@@ -13,6 +13,7 @@ from typing import TypeVar, cast
 from jaxfuse.ir.affine import Affine, Atom, Axis, Position, along
 from jaxfuse.ir.dtypes import I32
 from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.values import (
     AfterLoop,
     Apply,
@@ -44,7 +45,7 @@ def divisible_axes(plan: Plan) -> tuple[Axis, ...]:
 
 def piece(extent: int, count: int) -> int:
     """The extent of each of `count` shards. The last ones are padded if they must be."""
-    return -(-extent // count)
+    return ceil_div(extent, count)
 
 
 class Split:

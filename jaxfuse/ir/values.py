@@ -16,7 +16,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, bounds_checks, flatten
+from jaxfuse.ir.affine import Affine, Atom, Axis, Position, Step, atoms_in, bounds_checks, flatten
 from jaxfuse.ir.ops import Op
 
 WHILE_STEPS = 100  # what estimates take for a while loop, whose steps nobody knows
@@ -349,8 +349,7 @@ def needs_its_own_end(stores: Iterable[Store], others: Iterable[Store] = ()) -> 
 
 
 def computed_in(affines: Iterable[Affine]) -> tuple[Value, ...]:
-    atoms = (atom for affine in affines for part in affine.parts() for atom in part.terms)
-    return tuple(atom.value for atom in atoms if isinstance(atom, Computed))
+    return tuple(atom.value for atom in atoms_in(affines) if isinstance(atom, Computed))
 
 
 def postorder(

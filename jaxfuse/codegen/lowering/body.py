@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.lowering.arrays import declare_arrays
-from jaxfuse.codegen.lowering.branches import LazyOperands
 from jaxfuse.codegen.lowering.builder import Builder, holds, negated
+from jaxfuse.codegen.lowering.lazy_operands import LazyOperands
 from jaxfuse.codegen.lowering.loops import Loops
 from jaxfuse.codegen.lowering.points import Point, shares_of
 from jaxfuse.codegen.lowering.records import emit_staged
@@ -162,7 +162,7 @@ class _Body:
         self.thread.load(self._streamed(loads)[: max(1, 2 * LOADS_AHEAD // len(points))], points)
 
     def _prefetch_later_rows(self) -> None:
-        """A block that takes all registers has no other to hide its waits, so it fetches ahead."""
+        """A block that fills the registers runs alone, so it asks for the row of a later one."""
         if not self.schedule.prefetch_blocks:
             return
         thread, builder, last = self.thread, self.builder, self.lanes.spread.chunks - 1

@@ -48,11 +48,11 @@ class Loops:
                 self._streams.setdefault(innermost_step(value.axes), []).append(value)
         self._ghosts: dict[Loop, Ghosts] = {}
         self._temporaries = temporaries_of(plan)
-        self._varying = {innermost_step(value.axes) for value in plan.values if plan.loops}
-        self._parents = {loop.step.parent for loop in plan.loops}
+        self._with_values = {innermost_step(value.axes) for value in plan.values if plan.loops}
+        self._around_loops = {loop.step.parent for loop in plan.loops}
         # Few teams cannot hide each other's waits, so a step loads ahead even if it has phases.
         inner = (x for x in plan.loops if not (plan.team and (x.is_phase or x.reduces)))
-        self._outer = {loop.step.parent for loop in inner}
+        self._around_serial_loops = {loop.step.parent for loop in inner}
 
     def emit_storing(self, parent: Step | None) -> None:
         """Emit the loops directly inside `parent` that store, unless a value has needed them."""
@@ -92,8 +92,8 @@ class Loops:
     def _rolled(self, loop: Loop, inits: State) -> State:
         variable = self.builder.variable
         carries = {(c, point): variable(c.dtype, init, "s") for (c, point), init in inits.items()}
-        steps = 1 if loop.step in self._parents else self.schedule.steps
-        if loop.is_phase and loop.step not in self._varying:  # it fills, so its stores can be wide
+        steps = 1 if loop.step in self._around_loops else self.schedule.steps
+        if loop.is_phase and loop.step not in self._with_values:  # as `zeros`: stores can be wide
             steps = max(steps, BATCH)
         ghosts = self._ghosts_of(loop, carries)
         if loop.condition:
@@ -128,9 +128,8 @@ class Loops:
                     if self.plan.teams_part:
                         # A team past the last problem is still here, and might never end.
                         inside = holds(builder.guards(thread.lanes.inside(0)))
-                        goes_on = builder.let(
-                            BOOL, s.Logical((goes_on, inside), s.Logical.Kind.ALL)
-                        )
+                        both = s.Logical((goes_on, inside), s.Logical.Kind.ALL)
+                        goes_on = builder.let(BOOL, both)
                     builder.add(s.If(negated(goes_on), [s.Jump.BREAK]))
                     self._assign(carries, self._steps(loop, carries, 1))
         builder.add(s.Forever(body))
@@ -145,12 +144,11 @@ class Loops:
         self, loop: Loop, carries: CarryVariables, first: int, iterations: int, steps: int
     ) -> None:
         thread, builder = self.thread, self.builder
-        is_main = loop.step not in self._outer and iterations > 1 and first == 0
+        is_main = loop.step not in self._around_serial_loops and iterations > 1 and first == 0
         pipelined = is_main and self.schedule.loads_ahead
-        prefetch = (
-            self.schedule.prefetch_iterations if pipelined or (is_main and self.plan.team) else 0
-        )
-        copies = self.schedule.steps if loop.step in self._parents else 1
+        prefetches = pipelined or (is_main and self.plan.team)
+        prefetch = self.schedule.prefetch_iterations if prefetches else 0
+        copies = self.schedule.steps if loop.step in self._around_loops else 1
         is_small = steps == 1 and copies * self.plan.instructions < SMALL_STEP
         with builder.loop(
             s.Symbol(builder.index_type, "t", iterations - 1),
@@ -183,7 +181,7 @@ class Loops:
         """Whole steps, one after the other. Only what no step can change is computed early."""
         thread, reads = self.thread, self.order.reads(loop)
         following = dict(zip(loop.carries, loop.nexts, strict=True))
-        # A grid would need one more barrier for that, where otherwise the step's own will do.
+        # To publish early would cost a grid one more barrier, where else the step's own will do.
         is_ahead = count > 1 and (self.plan.scope is not Scope.GRID or loop.reduces)
         early = _free_of_state(reads, loop.step) if is_ahead else []
         if self.plan.team and not (loop.is_phase or loop.reduces):

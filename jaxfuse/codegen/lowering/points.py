@@ -1,4 +1,7 @@
-"""The points that one thread owns, and their coordinates in terms of its own number."""
+"""The points that one thread owns, and their coordinates in terms of its own number.
+
+A *check* is an index that must be at least zero, as `n - 1 - i` is for `i < n`.
+"""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -15,7 +18,7 @@ from jaxfuse.launch.schedule import Schedule, Spread
 LARGEST_INDEX = (1 << 31) - 1
 
 Home = Mapping[Axis, int]
-"""Where tiles overlap: the coordinates of the thread that does a store which others could do."""
+"""In tiles, the thread that stores what varies over fewer axes, such as the probe `u[100]`."""
 
 
 class Point(NamedTuple):
@@ -63,11 +66,11 @@ class Share:
             self.coordinates.append(coordinates)
 
     def inside(self, slot: int) -> list[Affine]:
-        """What is at least zero for a point that exists: one past the start, one before the end."""
+        """Two checks that a point exists: it is neither before the start nor past the end."""
         return [self.flat[slot], self.extent - 1 - self.flat[slot]]
 
     def writes(self, slot: int, axes: frozenset[Axis], home: Home | None = None) -> list[Affine]:
-        """What is at least zero for the one point that stores a value varying over `axes`."""
+        """The checks that pick the one point which stores a value that varies over `axes`."""
         if not axes & self.axes:
             return [-self.thread, -self.block]
         absent = [run[-1] for run in self.spread.runs if not axes.intersection(run)]

@@ -110,7 +110,7 @@ class SharedMemory:
         return self._once(reduction, point, reduction.dtype, count, scope)
 
     def may_be_read(self, store: Store) -> Iterator[Affine]:
-        """What holds if some load may read an element. A grid writes no others: `u[0]` is few."""
+        """Checks that some load may read an element. For `u[0]`, a grid so writes just that one."""
         loads = self.far_loads.get(store.buffer, ()) if self.scope is Scope.GRID else ()
         for at, read in zip(store.position, zip(*(load.position for load in loads))):
             yield from (at - min(c.lo for c in read), max(c.hi for c in read) - at)

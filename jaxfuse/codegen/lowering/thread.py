@@ -12,9 +12,9 @@ import numpy as np
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import ALWAYS
 from jaxfuse.codegen.lowering.across_warps import AcrossWarps, Total
-from jaxfuse.codegen.lowering.branches import Column, LazyOperands
 from jaxfuse.codegen.lowering.builder import holds
 from jaxfuse.codegen.lowering.folding import folded
+from jaxfuse.codegen.lowering.lazy_operands import Column, LazyOperands
 from jaxfuse.codegen.lowering.ordering import with_fast_paths_together, with_shared_loads_used_up
 from jaxfuse.codegen.lowering.points import Point
 from jaxfuse.codegen.lowering.shared_memory import SharedMemory

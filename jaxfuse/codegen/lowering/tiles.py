@@ -44,7 +44,7 @@ class TileShare(Share):
         return [*self.within(0), *(check for gap in gaps for check in (gap, -gap))]
 
     def within(self, margins: int) -> list[Affine]:
-        """What is at least zero in the owned threads, grown by so many times the ghosts' depth."""
+        """Checks for the owned threads (0), those and their ghosts (1), or the inner ones (-1)."""
         checks = []
         for axis, tile, local, at in zip(self.row, self.tiles, self.local, self.unwrapped):
             margin, own = margins * tile.ghosts, local - tile.ghosts

@@ -138,7 +138,7 @@ class _Speller:
         condition, zero = self.condition(_of_all(access)), s.Zero(access.array.dtype)
         if condition == s.TRUE:
             return whole
-        if _is_uniform(access):
+        if _has_one_guard(access):
             return s.Choice((condition, whole, s.Zero(access.type)))
         pieces = (
             zero if guards is None else s.Choice((self.condition(guards), _one(whole, k), zero))
@@ -152,7 +152,7 @@ class _Speller:
             access.array, whole, s.Packed(values) if access.width > 1 else values[0]
         )
         condition = self.condition(_of_all(access))
-        if _is_uniform(access):
+        if _has_one_guard(access):
             self.add_if(condition, at_once)
             return
         apart = _Speller(self.index_type, self.cluster)
@@ -183,7 +183,7 @@ def _of_all(access: s.Access) -> Guards | None:
     return guards_for(check for guards in touched for check in guards) if touched else None
 
 
-def _is_uniform(access: s.Access) -> bool:
+def _has_one_guard(access: s.Access) -> bool:
     return len(set(access.guards) - {None}) <= 1
 
 

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.passes.demand import (
-    ALWAYS,
     MEMORY,
+    UNCONDITIONAL,
     Demand,
     Implications,
-    Place,
+    Location,
     Summary,
     both,
     demands_in,
@@ -52,9 +52,9 @@ class _Converter:
         }
         outside = {condition for condition in outside if own.isdisjoint(registers_in(condition))}
         for each, demand in demands.items():
-            for place, when in each.reads.items():
-                if place not in own:
-                    whole.read(place, both(demand, when) & outside)
+            for location, when in each.reads.items():
+                if location not in own:
+                    whole.read(location, both(demand, when) & outside)
             whole.writes |= each.writes - own
             whole.cost += each.cost
             whole.jumps |= each.jumps
@@ -107,7 +107,9 @@ class _Converter:
             assert isinstance(statement, s.Forever), "addresses have been spelled too early"
             summary.cost = math.inf
 
-    def _add_reads(self, summary: Summary, *operands: s.Operand, when: Demand = ALWAYS) -> None:
+    def _add_reads(
+        self, summary: Summary, *operands: s.Operand, when: Demand = UNCONDITIONAL
+    ) -> None:
         for operand in operands:
             if isinstance(operand, s.OnlyIf):
                 value, condition = operand.operands
@@ -124,7 +126,7 @@ class _Converter:
                     summary.read(register, when)
 
 
-def _accessed(summary: Summary, access: s.Access) -> Place:
+def _accessed(summary: Summary, access: s.Access) -> Location:
     checks = (check for guards in access.guards for check in guards or ())
     for symbol in s.symbols_in([access.start, *checks]):
         summary.read(symbol)
@@ -157,11 +159,11 @@ class _Scheduler:
             for condition in demand:
                 cost = self._price(condition) if each.cost == math.inf else each.cost
                 self._saved[condition] = self._saved.get(condition, 0) + cost
-            for condition in ALWAYS.union(*each.reads.values()):
+            for condition in UNCONDITIONAL.union(*each.reads.values()):
                 self._first_use.setdefault(condition, number)
         self._scheduled: list[Summary] = []
-        self._placed: set[Place | None] = set()  # what those define
-        self._readers: dict[Place, list[Summary]] = {}  # and what they read
+        self._placed: set[Location | None] = set()  # what those define
+        self._readers: dict[Location, list[Summary]] = {}  # and what they read
 
     def body(self) -> s.Body:
         if all(saved < self._price(condition) for condition, saved in self._saved.items()):
@@ -169,7 +171,7 @@ class _Scheduler:
         self._before = list(_dependences(self.summaries))
         self._waiting = Counter(number for numbers in self._before for number in numbers)
         ready = [n for n in range(len(self.summaries)) if not self._waiting[n]]
-        return _statements(self._block(ready, ALWAYS, ALWAYS))
+        return _statements(self._block(ready, UNCONDITIONAL, UNCONDITIONAL))
 
     def _block(self, ready: list[int], entered: Demand, known: Demand) -> list[Summary]:
         """Takes from `ready` all that demands `entered`, and leaves the rest of what gets ready.
@@ -183,8 +185,8 @@ class _Scheduler:
             for number in ready:
                 if entered <= self.demands[number]:
                     arm = self._arm(number, known)
-                    place = number if arm is None else self._first_use.get(arm, number) - 0.5
-                    heapq.heappush(queue, (-place, -number))
+                    rank = number if arm is None else self._first_use.get(arm, number) - 0.5
+                    heapq.heappush(queue, (-rank, -number))
                 else:
                     others.append(number)
             ready.clear()
@@ -229,8 +231,8 @@ class _Scheduler:
     def _record(self, summary: Summary) -> None:
         self._scheduled.append(summary)
         self._placed.add(summary.defines)
-        for place in summary.reads:
-            self._readers.setdefault(place, []).append(summary)
+        for location in summary.reads:
+            self._readers.setdefault(location, []).append(summary)
 
     def _branch(
         self,
@@ -287,16 +289,18 @@ def _statements(summaries: Sequence[Summary]) -> list[s.Statement]:
 
 def _dependences(body: Sequence[Summary]) -> Iterator[set[int]]:
     """For each statement, the earlier ones that it must follow. Nothing crosses a jump."""
-    writer: dict[Place, int] = {}
-    readers: dict[Place, list[int]] = {}
+    writer: dict[Location, int] = {}
+    readers: dict[Location, list[int]] = {}
     last_jump = -1
     for number, each in enumerate(body):
-        before = {writer[place] for place in (*each.reads, *each.writes) if place in writer}
+        before = {
+            writer[location] for location in (*each.reads, *each.writes) if location in writer
+        }
         before.update(range(last_jump, number) if each.jumps else [last_jump])
-        for place in each.writes:
-            before.update(readers.pop(place, ()))
-            writer[place] = number
-        for place in each.reads.keys() - each.writes:
-            readers.setdefault(place, []).append(number)
+        for location in each.writes:
+            before.update(readers.pop(location, ()))
+            writer[location] = number
+        for location in each.reads.keys() - each.writes:
+            readers.setdefault(location, []).append(number)
         last_jump = number if each.jumps else last_jump
         yield before - {-1}

@@ -20,9 +20,9 @@ from jaxfuse.ir.ops import OPS
 MOST_CONDITIONS = 16  # in a demand, which keeps a long chain of selects from taking quadratic time
 
 Demand = frozenset[s.Operand]
-ALWAYS: Demand = frozenset()
+UNCONDITIONAL: Demand = frozenset()
 
-Place = s.Register | s.Array
+Location = s.Register | s.Array
 # Stands for all that is not the thread's own: a result may have taken an operand's buffer.
 MEMORY = s.Array(BOOL, 0, "memory")
 
@@ -34,32 +34,32 @@ class Summary:
     """What a statement does, as seen from the body that it stands in."""
 
     statement: s.Statement
-    reads: dict[Place, Demand] = field(default_factory=dict)  # each with when it matters
-    writes: set[Place] = field(default_factory=set)
-    defines: Place | None = None  # what comes into being here, and ends with the body
+    reads: dict[Location, Demand] = field(default_factory=dict)  # each with when it matters
+    writes: set[Location] = field(default_factory=set)
+    defines: Location | None = None  # what comes into being here, and ends with the body
     cost: float = 0  # instructions; infinite if they may never end
     jumps: bool = False  # out of the body
 
-    def read(self, place: Place, demand: Demand = ALWAYS) -> None:
-        self.reads[place] = self.reads.get(place, demand) & demand
+    def read(self, location: Location, demand: Demand = UNCONDITIONAL) -> None:
+        self.reads[location] = self.reads.get(location, demand) & demand
 
 
 def demands_in(body: Sequence[Summary]) -> dict[Summary, Demand]:
     """In the order of the body. A statement that nothing needs is left out."""
     own = {each.defines for each in body}
-    needed: dict[Place, Demand] = {}
+    needed: dict[Location, Demand] = {}
     demands: dict[Summary, Demand] = {}
     for each in reversed(body):
-        uses = [needed[place] for place in each.writes if place in needed]
+        uses = [needed[location] for location in each.writes if location in needed]
         if each.jumps or not each.writes <= own or isinstance(each.statement, s.Allocate):
-            uses = [ALWAYS]
+            uses = [UNCONDITIONAL]
         if each.defines:
             needed.pop(each.defines, None)
         if uses:
             demands[each] = demand = uses[0].intersection(*uses[1:])
-            for place, when in each.reads.items():
+            for location, when in each.reads.items():
                 wanted = both(demand, when)
-                needed[place] = needed.get(place, wanted) & wanted
+                needed[location] = needed.get(location, wanted) & wanted
     return dict(reversed(demands.items()))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.passes.dependence import Touched
-from jaxfuse.launch.traffic import WIDEST_ACCESS
+from jaxfuse.ir.gpu import WIDEST_ACCESS
 
 Members = dict[int, s.Access]
 """The accesses of single elements that a wide one stands for, by their places in it."""
@@ -19,13 +19,14 @@ Members = dict[int, s.Access]
 
 def gather_stores(body: s.Body) -> s.Body:
     """Moves the stores of an unrolled iteration's steps down to each other, so they can merge."""
-    statements = (s.with_bodies(statement, gather_stores) for statement in body)
-    return [
-        replace(loop, body=list(_gathered(loop.body, loop.store_batch)))
-        if isinstance(loop, s.For) and loop.store_batch > 1
-        else loop
-        for loop in statements
-    ]
+    result: list[s.Statement] = []
+    for statement in body:
+        statement = s.with_bodies(statement, gather_stores)
+        if isinstance(statement, s.For) and statement.store_batch > 1:
+            gathered = _gathered(statement.body, statement.store_batch)
+            statement = replace(statement, body=list(gathered))
+        result.append(statement)
+    return result
 
 
 def _gathered(body: s.Body, batch: int) -> Iterator[s.Statement]:

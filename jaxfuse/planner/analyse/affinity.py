@@ -69,7 +69,7 @@ def recurrence_of(loop: LoopNode) -> Recurrence | None:
     found = totals_in(loop)
     totals = [carry for carry in loop.carries if carry in found]
     state = [carry for carry in loop.carries if carry not in found and carry.current in loop.read]
-    rounded = (c for c in totals if not dtypes.is_exact(c.current.dtype))
+    rounded = (c for c in totals if dtypes.is_inexact(c.current.dtype))
     if any(carry.current.dtype not in _PRECISE for carry in (*state, *rounded)):
         return None
     systems = []

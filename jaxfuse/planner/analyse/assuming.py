@@ -59,7 +59,7 @@ class Assuming:
                 return values.select(test, on_true, on_false)
             case "not", (Const() as test,) if test.dtype == BOOL:
                 return values.const(not test.scalar, BOOL)
-            case "add" | "sub", (x, Const(scalar=0)) if _is_integer(x):
+            case "add" | "sub", (x, Const(scalar=0)) if dtypes.is_integer(x.dtype):
                 return x
             case "lt" | "le" | "gt" | "ge", (moved, bound):
                 if (decided := self._stays_decided(name, moved, bound)) is not None:
@@ -75,7 +75,7 @@ class Assuming:
         if not isinstance(before, Const):
             return None
         goes_up = name.startswith("g") == bool(before.scalar)
-        if _is_integer(x):
+        if dtypes.is_integer(x.dtype):
             # A shared counter that is still short of another lane's bound cannot wrap around.
             is_strict = (name in ("lt", "gt")) != bool(before.scalar)
             is_counter = isinstance(distance, Const) and distance.scalar == 1 and not x.axes
@@ -94,7 +94,3 @@ def _implied(tests: Mapping[Value, bool]) -> dict[Value, bool]:
             truths |= dict.fromkeys(test.operands, truths[test] != (test.op.name == "not"))
             stack += test.operands
     return truths
-
-
-def _is_integer(value: Value) -> bool:
-    return dtypes.kind(value.dtype) in ("signed", "unsigned")

@@ -87,6 +87,6 @@ def _keeps_adding(node: Node, total: Var, carry: Carried) -> bool:
     if node.kind == "convert_element_type":  # to a wider type, or back
         result, own = node.output.dtype, carry.current.dtype
         is_wider = dtypes.kind(result) == dtypes.kind(own) and result.itemsize > own.itemsize
-        return result == own or (is_wider and dtypes.kind(own) in ("float", "complex"))
+        return result == own or (is_wider and dtypes.is_inexact(own))
     is_subtracted = node.kind == "sub" and node.inputs[1] is total
     return node.kind in ("add", "add_any", "sub", "identity", "select_n") and not is_subtracted

@@ -33,4 +33,4 @@ def keeps_bits(node: Node) -> bool:
 def rounds(node: Node) -> bool:
     if family_of(node) is None or keeps_bits(node):
         return False
-    return dtypes.kind(node.output.dtype) in ("float", "complex")
+    return dtypes.is_inexact(node.output.dtype)

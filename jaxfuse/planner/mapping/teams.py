@@ -17,7 +17,7 @@ from jaxfuse.ir.affine import ZERO, Affine, Axis, along, distance_around, flatte
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import TeamForm
-from jaxfuse.ir.powers import ceil_div
+from jaxfuse.ir.powers import ceil_div, round_up
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.axes import Dimension
@@ -61,7 +61,7 @@ class Side:
 def stretch(extent: int, threads: int) -> int:
     """The widest that an access can move, and that leaves few slots past the end."""
     slots, width = ceil_div(extent, threads), VECTOR_WORDS
-    while ceil_div(slots, width) * width > _PADDING * slots:
+    while round_up(slots, width) > _PADDING * slots:
         width //= 2
     return width
 

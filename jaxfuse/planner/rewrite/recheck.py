@@ -38,7 +38,7 @@ def can_recheck(loop: LoopNode) -> bool:
 def rechecked(version: Version, plain: Version, notes: Notes) -> Version:
     """`version` with a test of the totals that it has sunk out of the `plain` one."""
     loop, scope = plain.loop, Rewriter(notes)
-    floats = (c for c in totals_in(loop) if dtypes.kind(c.final.dtype) in ("float", "complex"))
+    floats = (c for c in totals_in(loop) if dtypes.is_inexact(c.final.dtype))
     finals, now = {c.final for c in floats}, dict(zip(plain.results, version.results, strict=True))
     sunk = {n: now[var] for var, n in loop.written.items() if var in finals and var in now}
 

@@ -126,8 +126,8 @@ class _Sinker:
 
 def _may_overflow(node: Node, linear: Sequence[int], is_wide: bool) -> bool:
     """Whether a factor could make shares infinite. That of a mean cannot."""
-    is_inexact = dtypes.kind(node.output.dtype) in ("float", "complex")
-    if node.kind not in ("mul", "div", "dot_general") or not (linear and is_inexact):
+    is_product = node.kind in ("mul", "div", "dot_general")
+    if not (is_product and linear and dtypes.is_inexact(node.output.dtype)):
         return False
     factor = constant_in(node.inputs[1 - linear[0]])
     size, most = np.nan if factor is None else float(np.abs(factor)), 1 if is_wide else 2.0**128

@@ -136,7 +136,7 @@ def choose(values: Values, which: Value, cases: Sequence[Value]) -> Value:
 def _iota(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     yield from ()
     coordinate = position[node.params["dimension"]]
-    if dtypes.kind(out.dtype) in ("signed", "unsigned"):
+    if dtypes.is_integer(out.dtype):
         return values.index(coordinate, out.dtype)
     counter = I32 if max(out.shape) < 1 << 31 else dtypes.I64
     return values.cast(values.index(coordinate, counter), out.dtype)

@@ -34,7 +34,7 @@ _OPS = {
     "argmin": "min",
     "dot_general": "add",
 }
-_INEXACT = ("float", "complex")
+
 
 Accumulate = Callable[[Value | None, Sequence[Value], Position], Value]
 """Given the total so far, if any, the elements of a term and its position: the new total."""
@@ -45,7 +45,7 @@ Sweep = Callable[[Monoid, Accumulate], Asking[Value]]
 
 def depends_on_order(node: Node) -> bool:
     """Whether it is a reduction that rounds, so that the order of its terms shows."""
-    return _OPS.get(node.kind) in ("add", "mul") and dtypes.kind(node.output.dtype) in _INEXACT
+    return _OPS.get(node.kind) in ("add", "mul") and dtypes.is_inexact(node.output.dtype)
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class Reduction:
                 totals[chain] = accumulate(totals.get(chain), elements, term)
             total = values.by_halves(monoid, list(totals.values()))
             # Starting from the identity, as XLA does, makes a sum of negative zeros positive.
-            has_zeros = self.node.kind == "reduce_sum" and dtypes.kind(total.dtype) in _INEXACT
+            has_zeros = self.node.kind == "reduce_sum" and dtypes.is_inexact(total.dtype)
             return (
                 values.apply("add", total, monoid.identity)
                 if has_zeros and adds_identity

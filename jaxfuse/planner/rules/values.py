@@ -160,7 +160,7 @@ class Values:
             decided = all(c.lo >= 0 for c in checks) or any(c.hi < 0 for c in checks)
             return self.holds(checks) if decided else None
         result = _index_arithmetic(op.name, *affines)
-        if result is None or dtypes.kind(dtype) not in ("signed", "unsigned"):
+        if result is None or not dtypes.is_integer(dtype):
             return None
         if result.weight > limits.PLACED_WEIGHT:
             return None
@@ -171,7 +171,7 @@ class Values:
 
 def affine_of(value: Value) -> Affine | None:
     """An integer value as an index expression, if it is one."""
-    if dtypes.kind(value.dtype) not in ("signed", "unsigned"):
+    if not dtypes.is_integer(value.dtype):
         return None
     if isinstance(value, Const):
         return Affine(int(value.scalar))
