@@ -74,8 +74,7 @@ def _time(estimate: Estimate) -> str:
 def storage_words(loop: MappedLoop, plan: Plan, schedule: Schedule) -> str:
     """Shapes are those of one problem. A phase in registers is like any other value."""
     mapping = loop.mapping
-    carried = (carry.current for each in loop.nest() for carry in each.carries)
-    state = {var: mapping.state[var] for var in carried}
+    state = {carry.current: mapping.state[carry.current] for carry in loop.all_carries()}
     phrases = [*_grouped("state", state.items())]
     phrases += _grouped(
         "temporaries", (x for x in mapping.phases.items() if x[1].storage is Storage.LOCAL)

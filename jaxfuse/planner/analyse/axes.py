@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from jaxfuse.ir.affine import Axis, Position, along
-from jaxfuse.ir.values import NonNegative, Value, postorder
+from jaxfuse.ir.affine import Axis, along
+from jaxfuse.ir.values import NonNegative, postorder
 from jaxfuse.planner.analyse.invariance import computed_from
 from jaxfuse.planner.analyse.slices import Slices
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rules import RULES, Family, family_of
-from jaxfuse.planner.rules.probe import Unknown, probe
+from jaxfuse.planner.rules.probe import asked_by
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.rules.table import Element
@@ -195,7 +195,7 @@ class _Flow:
         around = {var for loop in nest for node in loop.body for var in node.outputs}
         around |= {y.whole for loop in nest for y in loop.ys}
         around -= {vote.inputs[0] for vote in self.votes}  # which are read whole
-        for inner in (node for node in nest[-1].body if isinstance(node, LoopNode)):
+        for inner in nest[-1].inner_loops:
             time = self.times[inner].root if inner in self.times else None
             if time:
                 too_late = _known_only_after(inner, nest)
@@ -238,12 +238,7 @@ def _known_only_after(scan: LoopNode, nest: list[LoopNode]) -> set[Var]:
 
 def _generic_element(node: Node, out: Var, axes: list[Axis]) -> tuple[list[Element], set[Axis]]:
     """The elements that a rule asks for, and the axes that it compares with something."""
-    asked: list[Element] = []
-
-    def answer(var: Var, position: Position) -> Value:
-        asked.append((var, position))
-        return Unknown(var.dtype, frozenset())
-
     rule = RULES[node.kind].element(Values(), node, out, tuple(map(along, axes)))
-    tests = [value for value in postorder([probe(rule, answer)]) if isinstance(value, NonNegative)]
+    asked, result = asked_by(rule)
+    tests = [value for value in postorder([result]) if isinstance(value, NonNegative)]
     return asked, {axis for test in tests for axis in test.axes}

@@ -27,7 +27,7 @@ def counter_stride(carry: Carried) -> Var | None:
 def products_of_inputs(nest: LoopNode) -> list[Node]:
     """The matrix products that need no loop, as they are made of `xs`, counters and constants."""
     counters = [carry for carry in nest.carries if counter_stride(carry)]
-    found = {c.current for loop in nest.nest() for c in loop.carries if c not in counters}
+    found = {carry.current for carry in nest.all_carries() if carry not in counters}
     found.update(var for loop in nest.nest() for var in loop.outputs)
     state = computed_from(nest.operations(), found)
     return [n for n in nest.operations() if n.kind == "dot_general" and n.output not in state]

@@ -26,5 +26,4 @@ def computed_from(nodes: Iterable[Node], sources: Iterable[Var]) -> set[Var]:
 
 def varying(loop: LoopNode, pinned: Iterable[Node] = ()) -> set[Var]:
     """The arrays that change from step to step. The results of `pinned` nodes count as such."""
-    state = [loop.control.count, *(carry.current for carry in loop.carries)]
-    return computed_from(loop.body, [*state, *(var for node in pinned for var in node.outputs)])
+    return computed_from(loop.body, [*loop.state, *(v for node in pinned for v in node.outputs)])

@@ -30,7 +30,7 @@ def slices_in(nest: LoopNode) -> dict[Carried, Slices]:
     uses.update(var for loop in loops for var in (*loop.results, *(c.init for c in loop.carries)))
     updated = {node.output.shape for node in nest.operations() if node.kind in UPDATES}
     for loop in reversed(loops):
-        inner = (c for node in loop.body if isinstance(node, LoopNode) for c in node.carries)
+        inner = (carry for each in loop.inner_loops for carry in each.carries)
         # An inner loop can write in place what nothing else reads.
         takers = {c.init: (c, found[c]) for c in inner if c in found and uses[c.init] == 1}
         for carry in loop.carries:

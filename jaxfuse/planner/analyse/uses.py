@@ -48,6 +48,16 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
     return [0] if node.kind in ("div", "convert_element_type") and not quantizes else []
 
 
+def linear_part(result: Var, linear: Mapping[Node, list[int]]) -> dict[Node, list[int]]:
+    """Of some nodes in order, each with its linear inputs, those that lead to `result` that way."""
+    wanted, found = {result}, []
+    for node, positions in reversed(list(linear.items())):
+        if not wanted.isdisjoint(node.outputs):
+            found.append(node)
+            wanted.update(node.inputs[n] for n in positions)
+    return {node: linear[node] for node in reversed(found)}
+
+
 def uses_in(loop: LoopNode, totals: Collection[Carried]) -> Mapping[Var, Use]:
     longest_sum: dict[Var, int] = {}
     _find_sums(loop, longest_sum)

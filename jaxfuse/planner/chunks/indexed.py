@@ -3,7 +3,6 @@
 A chunk can then read and write its own part. As a carry, all of `out` would be state.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -94,8 +93,7 @@ def _written(loop: LoopNode, carry: Carried) -> _Walk | None:
     update = carry.next.node
     if not update or update.refusal or update.kind not in ("dynamic_update_slice", "scatter"):
         return None
-    uses = Counter([*loop.results, *(var for node in loop.body for var in node.inputs)])
-    is_read = uses[carry.current] > 1 or uses[carry.next] > 1
+    is_read = loop.read[carry.current] > 1 or loop.read[carry.next] > 1
     if update.inputs[0] is not carry.current or is_read:
         return None
     if scattered_places(update) > 1 or batch_dims(update):

@@ -23,7 +23,7 @@ from jaxfuse.planner.chunks import steps, stretches
 from jaxfuse.planner.chunks.stretches import Peaks, Vector
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.rewrite.shares import wide, wide_dtype
+from jaxfuse.planner.rewrite.widening import wide, wide_dtype
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from jaxfuse.planner.mapping.search import Search
 from jaxfuse.planner.read.inline import Inliner, Notes
 from jaxfuse.planner.read.loops import add_loop
 from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
-from jaxfuse.planner.rewrite.shares import wide_dtype
+from jaxfuse.planner.rewrite.widening import wide_dtype
 from jaxfuse.planner.setting import Target
 
 _MOST_LEVELS = 6  # of the scan of the chunks

@@ -1,10 +1,8 @@
 """A scan's step as JAX functions again, from which the passes over its chunks are traced."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,7 +14,7 @@ from jaxfuse.planner.chunks.stretches import Vector
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.rewrite.contract import PRODUCTS
-from jaxfuse.planner.rewrite.shares import wide_dtype
+from jaxfuse.planner.rewrite.widening import on_wide, wide_dtype
 
 Arrays = Mapping[Var, Array]
 
@@ -32,12 +30,11 @@ def can_retrace(loop: LoopNode) -> bool:
 def evaluated(loop: LoopNode, given: Arrays, wanted: Sequence[Var]) -> list[Array]:
     """Some arrays of a step, as it is written."""
     arrays = dict(given)
-    uses = Counter([*loop.results, *(var for node in loop.body for var in node.inputs)])
     for node in (node for node in loop.makers(wanted) if node.kind != "step"):
         values = compat.rebind(node.eqn, [arrays[var] for var in node.inputs])
         for var, value in zip(node.outputs, values, strict=True):
             # A pass that lacks a product's other uses must not contract it, and round otherwise.
-            is_rounded = var.is_named or (node.kind in PRODUCTS and uses[var] > 1)
+            is_rounded = var.is_named or (node.kind in PRODUCTS and loop.read[var] > 1)
             arrays[var] = checkpoint_name(value, "named") if is_rounded else value
     return [arrays[var] for var in wanted]
 
@@ -70,8 +67,7 @@ def _in_type(dtype: np.dtype, node: Node, operands: Sequence[Array]) -> list[Arr
         left, right = (x.astype(dtype) for x in operands)
         return [lax.dot_general(left, right, node.params["dimension_numbers"])]
     widened = [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in operands]
-    params = node.eqn.primitive.get_bind_params(node.eqn.params)
-    return jax.tree.leaves(node.eqn.primitive.bind(*widened, **params))
+    return on_wide(node, widened)
 
 
 def as_vector(system: System, carries: Iterable[Array]) -> Vector:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,9 +88,19 @@ class LoopNode(Node):
         return _results(self.control, self.carries, self.ys)
 
     @cached_property
-    def read(self) -> frozenset[Var]:
-        """The arrays that a step of this very loop reads."""
-        return frozenset([*self.results, *(var for node in self.body for var in node.inputs)])
+    def read(self) -> Counter[Var]:
+        """The arrays that a step of this very loop reads, and how often."""
+        return Counter([*self.results, *(var for node in self.body for var in node.inputs)])
+
+    @property
+    def state(self) -> list[Var]:
+        """What a step starts from: its number, and the carries."""
+        return [self.control.count, *(carry.current for carry in self.carries)]
+
+    @property
+    def inner_loops(self) -> list[LoopNode]:
+        """Those directly in its body."""
+        return [node for node in self.body if isinstance(node, LoopNode)]
 
     @cached_property
     def defined(self) -> frozenset[Var]:
@@ -107,6 +118,11 @@ class LoopNode(Node):
         return not self.carries and self.control.length is not None
 
     @property
+    def has_while(self) -> bool:
+        """Whether it is one, or has one at any depth."""
+        return any(loop.control.predicate for loop in self.nest())
+
+    @property
     def has_traps(self) -> bool:
         return any(node.kind == kinds.TRAP for node in self.operations())
 
@@ -122,9 +138,12 @@ class LoopNode(Node):
     def nest(self) -> Iterator[LoopNode]:
         """This loop and all inside it, each before those inside it."""
         yield self
-        for node in self.body:
-            if isinstance(node, LoopNode):
-                yield from node.nest()
+        for inner in self.inner_loops:
+            yield from inner.nest()
+
+    def all_carries(self) -> Iterator[Carried]:
+        """Those of the whole nest."""
+        return (carry for loop in self.nest() for carry in loop.carries)
 
     def operations(self) -> Iterator[Node]:
         """The nodes of the nest that are no loops."""

@@ -36,15 +36,12 @@ def faults_in(nodes: Sequence[Node], results: Iterable[Var], given: Iterable[Var
 
 def _faults_in_loop(loop: LoopNode) -> Iterator[str]:
     control = loop.control
-    own = [control.count, *(carry.current for carry in loop.carries)]
-    yield from faults_in(loop.body, loop.results, [*loop.inputs, *own])
+    yield from faults_in(loop.body, loop.results, [*loop.inputs, *loop.state])
     if (control.length is None) == (control.predicate is None):
         yield "a loop must have either a length or a predicate"
     for carry in loop.carries:
-        if (
-            len({(v.shape, v.dtype) for v in (carry.init, carry.current, carry.next, carry.final)})
-            > 1
-        ):
+        arrays = carry.init, carry.current, carry.next, carry.final
+        if len({(var.shape, var.dtype) for var in arrays}) > 1:
             yield "a carry changes its type"
     for y in loop.ys:
         if (y.whole.shape, y.whole.dtype) != ((control.length, *y.element.shape), y.element.dtype):

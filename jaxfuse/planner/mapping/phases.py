@@ -84,7 +84,7 @@ class _Walk:
         self.obstacle: Bound | None = None
         self.visits = 0
         # Global memory has room for anything like the state.
-        carried = (mapping.state[c.current] for each in loop.nest() for c in each.carries)
+        carried = (mapping.state[carry.current] for carry in loop.all_carries())
         state = max((math.prod(x.own(x.shape)) for x in carried), default=0)
         self.largest_shared = max(
             limits.SHARED_PHASE, WIDEST_ACCESS * state * mapping.team.form.is_grid

@@ -59,8 +59,7 @@ def problem_of(
         return size(var) * ceil_div(var.dtype.itemsize, WORD)
 
     nodes = list(loop.operations())
-    carries = (carry for each in loop.nest() for carry in each.carries)
-    rewritten = [carry.current for carry in carries if facts.rewrites(carry)]
+    rewritten = [carry.current for carry in loop.all_carries() if facts.rewrites(carry)]
     computed = [n.output for n in nodes if family_of(n) not in MOVES or n.kind == "step"]
     products = [
         node for node in nodes if terms_of(node) >= limits.LONG_DIMENSION and size(node.output) > 1

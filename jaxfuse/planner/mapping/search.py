@@ -85,8 +85,7 @@ def _forms(loop: LoopNode, phased: Phased, gpu: Gpu) -> list[TeamForm]:
     work, team, lanes = phased.work, phased.mapping.team, extent_of(phased.mapping.lanes)
     if team.form.tiles:
         return list(tilings(team, work.path.reach / work.steps))
-    has_while = any(each.control.predicate for each in loop.nest())
-    if not team.sides or not work.common_words or has_while:
+    if not team.sides or not work.common_words or loop.has_while:
         return []
     if team.form.is_grid:
         fewest = ceil_div(lanes, gpu.multiprocessors // team.form.blocks)

@@ -267,7 +267,7 @@ def expected_steps(loop: LoopNode, is_in_while: bool = False) -> Iterator[tuple[
     """For each loop of a nest. A while loop in another mostly refines a step, and is short."""
     is_short = is_in_while or loop.is_decomposed
     yield loop, loop.control.length or (INNER_WHILE_STEPS if is_short else WHILE_STEPS)
-    for inner in (node for node in loop.body if isinstance(node, LoopNode)):
+    for inner in loop.inner_loops:
         yield from expected_steps(inner, is_in_while or not loop.control.length)
 
 

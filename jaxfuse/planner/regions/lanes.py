@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from jaxfuse.ir.affine import Axis, Position, along
-from jaxfuse.ir.values import Value
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read.decompositions import DECOMPOSED, batch_dims
 from jaxfuse.planner.rules import RULES, Family
-from jaxfuse.planner.rules.probe import Unknown, probe
+from jaxfuse.planner.rules.probe import asked_by
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.rules.table import Element
 from jaxfuse.planner.rules.values import Values
@@ -96,11 +95,5 @@ def asked_for(node: Node, out: Var, position: Position) -> list[Element]:
     if rule.family is Family.REDUCTION:
         reduction = Reduction(node)
         return reduction.elements(position, tuple(along(Axis(n)) for n in reduction.extents))
-    asked: list[Element] = []
-
-    def answer(var: Var, at: Position) -> Value:
-        asked.append((var, at))
-        return Unknown(var.dtype, frozenset())
-
-    probe(rule.element(Values(), node, out, position), answer)
+    asked, _ = asked_by(rule.element(Values(), node, out, position))
     return asked

@@ -40,8 +40,7 @@ def _after_steps(kind: str, first: Array, stride: Array, count: Array) -> list[A
 
 def _suits_a_scan(loop: LoopNode, count: Count) -> bool:
     """Steps before the counter's start are computed and dropped, so they must be harmless."""
-    inner = list(loop.nest())[1:]
-    may_harm = loop.has_traps or any(each.control.predicate for each in inner)
+    may_harm = loop.has_traps or any(inner.has_while for inner in loop.inner_loops)
     is_short = count.fewest_steps > 0 and 1 < count.most_steps <= limits.COUNTED_STEPS
     return is_short and not (may_harm and len(count.starts) > 1)
 

@@ -11,11 +11,12 @@ import jax
 from jax import Array, lax
 
 from jaxfuse.ir import dtypes
-from jaxfuse.planner.analyse.uses import linear_in
+from jaxfuse.planner.analyse.uses import linear_in, linear_part
 from jaxfuse.planner.graph.loops import Carried, LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.rewrite.rewriter import Rewriter
-from jaxfuse.planner.rewrite.shares import Shares, shares_of, wide
+from jaxfuse.planner.rewrite.shares import Shares, shares_of
+from jaxfuse.planner.rewrite.widening import wide
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,11 @@ class Deferred:
 
 def deferred(loop: LoopNode, total: Carried, has_sum: Set[Var], late: Set[Var]) -> Deferred:
     """The nodes of the `late` arrays, or none unless they are one linear function on all steps."""
-    wanted, found, lengths = {total.next}, {}, dict.fromkeys(has_sum, 1)
-    for node in reversed(loop.makers([total.next])):
-        if node.output in late and not wanted.isdisjoint(node.outputs):
-            linear = linear_in(node, lengths)
-            others = (var for n, var in enumerate(node.inputs) if n not in linear)
-            if not linear or not loop.defined.isdisjoint(others):
-                return Deferred(total)
-            found[node] = linear
-            wanted.update(node.inputs[n] for n in linear)
-    return Deferred(total, dict(reversed(found.items())))
+    lengths = dict.fromkeys(has_sum, 1)
+    nodes = (node for node in loop.makers([total.next]) if node.output in late)
+    found = linear_part(total.next, {node: linear_in(node, lengths) for node in nodes})
+    for node, linear in found.items():
+        factors = (var for n, var in enumerate(node.inputs) if n not in linear)
+        if not linear or not loop.defined.isdisjoint(factors):
+            return Deferred(total)
+    return Deferred(total, found)

@@ -4,7 +4,6 @@ The times of fixed steps are one, if all are saved. Each thread would have to ke
 reads back what it writes and cannot wait for the others.
 """
 
-from collections import Counter
 from dataclasses import replace
 
 from jaxfuse.planner import limits
@@ -40,7 +39,7 @@ def _shared_results(loop: LoopNode) -> list[Var]:
         if carry.is_used and carry in slices and carry.final.nbytes > limits.COMMON_CARRY_BYTES
     ]
     # Each part would lose some traps, and a while loop may have nothing else to end it.
-    if not large or (loop.has_traps and any(each.control.predicate for each in loop.nest())):
+    if not large or (loop.has_traps and loop.has_while):
         return []
     dimensions = dimensions_in(loop, slices, loop.votes)
     of_lanes = {
@@ -57,16 +56,14 @@ def _shared_results(loop: LoopNode) -> list[Var]:
 
 def copied(scope: Rewriter, loop: LoopNode) -> LoopNode:
     """A copy with arrays of its own, which rounds alike whatever is pruned from it."""
-    uses = Counter([*loop.results, *(var for node in loop.body for var in node.inputs)])
-    state = [loop.control.count, *(carry.current for carry in loop.carries)]
-    scope.replaced |= {var: var.like() for var in state}
+    scope.replaced |= {var: var.like() for var in loop.state}
     body = scope.inner()
     for node in loop.body:
         if isinstance(node, LoopNode):
             copied(body, node)
         else:
             for var, copy in zip(node.outputs, body.copy(node).outputs, strict=True):
-                copy.is_named |= node.kind in PRODUCTS and uses[var] > 1
+                copy.is_named |= node.kind in PRODUCTS and loop.read[var] > 1
     carries = [replace(carry, current=scope.now(carry.current)) for carry in loop.carries]
     control = replace(loop.control, count=scope.now(loop.control.count))
     return scope.add_loop(loop, body.nodes, carries, control=control)

@@ -5,6 +5,8 @@ in `softmax(weights)` or a large factorization, would otherwise cost the loop it
 moved and never copied: a copy could round otherwise, and `y == max(y)` match nothing.
 """
 
+from functools import partial
+
 from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.invariance import computed_from, varying
 from jaxfuse.planner.graph.loops import LoopNode
@@ -16,13 +18,7 @@ from jaxfuse.planner.rules.reductions import terms_of
 
 
 def hoist(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
-    body = scope.inner()
-    for node in loop.body:
-        if isinstance(node, LoopNode):
-            hoist(body, node, is_inner=True)
-        else:
-            body.keep(node)
-    draft = scope.inner().add_loop(loop, body.nodes)
+    draft = scope.draft(loop, scope.body_of(loop, partial(hoist, is_inner=True)))
     changing = varying(draft, pinned=(node for node in draft.body if not is_harmless(node)))
     moved = [node for node in draft.body if node.outputs and changing.isdisjoint(node.outputs)]
     if not is_inner:

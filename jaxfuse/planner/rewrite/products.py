@@ -7,7 +7,7 @@ it sums over steps and lanes at once. Only the order of the terms of one sum cha
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def stackable_products(loop: LoopNode, facts: Facts) -> set[Node]:
     if not loop.control.length:
         return set()
     own = {node for node in _of_changing_factors(loop) if facts.uses[node.output] is Use.TOTAL}
-    return own.union(*(stackable_products(n, facts) for n in loop.body if isinstance(n, LoopNode)))
+    return own.union(*(stackable_products(inner, facts) for inner in loop.inner_loops))
 
 
 def _of_changing_factors(loop: LoopNode) -> list[Node]:
@@ -70,39 +70,28 @@ def _of_changing_factors(loop: LoopNode) -> list[Node]:
     return [n for n in loop.body if n.kind == "dot_general" and changing.issuperset(n.inputs)]
 
 
-def stack_totals(products: Set[Node], scope: Rewriter, loop: LoopNode) -> bool:
-    """The totals to which a step adds nothing but some of these `products` leave the loop.
+def stack_totals(products: Set[Node], scope: Rewriter, loop: LoopNode) -> None:
+    """The totals to which a step adds nothing but some of these `products` leave the loop."""
+    results, may_recheck = {node.output for node in products}, can_recheck(loop)
 
-    Tells whether they need a recheck.
-    """
-    stacker = _Stacker({node.output for node in products}, can_recheck(loop))
-    stacker.stack(scope, loop)
-    return stacker.needs_recheck
+    def stack_inner(scope: Rewriter, loop: LoopNode) -> None:
+        if any(node.output in results for node in loop.operations()):
+            stack(scope, loop)
+        else:
+            scope.keep(loop)
 
-
-@dataclass
-class _Stacker:
-    results: set[Var]  # of the products. What leaves an inner scan is one of the step around it
-    can_recheck: bool
-    needs_recheck: bool = False
-
-    def stack(self, scope: Rewriter, loop: LoopNode) -> None:
-        body = scope.inner()
-        for node in loop.body:
-            if isinstance(node, LoopNode) and any(
-                n.output in self.results for n in node.operations()
-            ):
-                self.stack(body, node)
-            else:
-                body.keep(node)
-        draft = scope.inner().add_loop(loop, body.nodes)
+    def stack(scope: Rewriter, loop: LoopNode) -> None:
+        draft = scope.draft(loop, scope.body_of(loop, stack_inner))
         own = {node.output for node in _of_changing_factors(draft)}
-        own.intersection_update(map(scope.now, self.results))
+        own.intersection_update(map(scope.now, results))
         candidates = totals_in(draft)
         found = (_increment(draft, carry, own) for carry in draft.carries if carry in candidates)
-        totals = {f.total: f for f in found if f and (self.can_recheck or not f.needs_recheck)}
-        self.needs_recheck |= any(function.needs_recheck for function in totals.values())
-        self.results.update(_multiply_afterwards(totals, own, scope, draft))
+        totals = {f.total: f for f in found if f and (may_recheck or not f.needs_recheck)}
+        scope.to_recheck.update(total for total in totals if totals[total].needs_recheck)
+        # What leaves an inner scan is a product of the step around it.
+        results.update(_multiply_afterwards(totals, own, scope, draft))
+
+    stack(scope, loop)
 
 
 def _multiply_afterwards(

@@ -7,16 +7,21 @@ from jaxfuse.planner.graph.loops import Carried, Control, LoopNode, Stacked, mak
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.read.inline import Inliner, Notes
 
+Pass = Callable[["Rewriter", LoopNode], object]
+"""Adds to a scope what replaces a loop."""
+
 
 class Rewriter(Inliner):
     """Collects the nodes of one scope. It shares with its inner scopes what has been replaced."""
 
-    def __init__(self, notes: Notes, replaced: dict[Var, Var] | None = None) -> None:
+    def __init__(self, notes: Notes, outer: "Rewriter | None" = None) -> None:
         super().__init__(notes)
-        self.replaced = {} if replaced is None else replaced
+        self.replaced: dict[Var, Var] = outer.replaced if outer else {}
+        # The totals that have left their loops, and are right only if they come out finite.
+        self.to_recheck: set[Carried] = outer.to_recheck if outer else set()
 
     def inner(self) -> "Rewriter":
-        return Rewriter(self.notes, self.replaced)
+        return Rewriter(self.notes, self)
 
     def now(self, var: Var) -> Var:
         """What stands for an array."""
@@ -45,6 +50,20 @@ class Rewriter(Inliner):
     def keep_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             self.keep(node)
+
+    def body_of(self, loop: LoopNode, rewrite: Pass) -> "Rewriter":
+        """A new scope with a loop's nodes, of which the loops are rewritten."""
+        body = self.inner()
+        for node in loop.body:
+            if isinstance(node, LoopNode):
+                rewrite(body, node)
+            else:
+                body.keep(node)
+        return body
+
+    def draft(self, loop: LoopNode, body: "Rewriter") -> LoopNode:
+        """The loop with a new body, for a pass to look at before it adds the final one."""
+        return self.inner().add_loop(loop, body.nodes)
 
     def add_loop(
         self,
@@ -105,13 +124,13 @@ class Version:
     results: tuple[Var, ...]
     needs_recheck: bool = False  # a total that has left the loop is only right if it is finite
 
-    def rewritten(self, notes: Notes, rewrite: Callable[[Rewriter, LoopNode], object]) -> "Version":
-        """`rewrite` adds to a scope what replaces the loop, and returns True for a recheck."""
-        scope, needs_recheck = Rewriter(notes), self.needs_recheck
+    def rewritten(self, notes: Notes, rewrite: Pass) -> "Version":
+        scope = Rewriter(notes)
         for node in self.nodes:
             if node is self.loop:
-                needs_recheck |= rewrite(scope, self.loop) is True
+                rewrite(scope, self.loop)
             else:
                 scope.keep(node)
         *_, loop = (node for node in scope.nodes if isinstance(node, LoopNode))
+        needs_recheck = self.needs_recheck or bool(scope.to_recheck)
         return Version(tuple(scope.nodes), loop, tuple(map(scope.now, self.results)), needs_recheck)

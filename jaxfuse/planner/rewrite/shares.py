@@ -6,19 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxfuse.ir import dtypes
-from jaxfuse.ir.dtypes import C128, F64
+from jaxfuse.ir.dtypes import C128
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in
 from jaxfuse.planner.read import decompositions
+from jaxfuse.planner.rewrite.widening import on_wide, wide, wide_dtype
 from jaxfuse.planner.rules.reductions import Reduction
 
-Lanes = tuple[int, ...]
-Shares = dict[Lanes, Array]
-"""An array as the sum over some leading dimensions of others, by the extents of those."""
+LaneExtents = tuple[int, ...]
+Shares = dict[LaneExtents, Array]
+"""An array as a sum over lanes. `{(200,): a, (): b}` stands for `a.sum(0) + b`."""
 
 
 def shares_of(
@@ -82,8 +82,7 @@ def _apply(node: Node, others: Mapping[int, Array], shares: Mapping[int, Array])
         dims, mode = node.params["dimension_numbers"], node.params["mode"]
         scatter = lax.scatter_add if node.kind == "scatter-add" else lax.scatter_sub
         return [scatter(operands[0], operands[1], operands[2], dims, mode=mode)]
-    params = node.eqn.primitive.get_bind_params(node.eqn.params)
-    return jax.tree.leaves(node.eqn.primitive.bind(*operands, **params))
+    return on_wide(node, operands)
 
 
 def _of_sum(reduction: Reduction, lanes: Sequence[int], shares: Shares) -> Shares:
@@ -123,14 +122,5 @@ def _of_product(
     return {key + extents: _on_each_lane(key, multiply, x) for key, x in shares.items()}
 
 
-def _on_each_lane(key: Lanes, function: Callable[..., Any], shares: object) -> Any:
+def _on_each_lane(key: LaneExtents, function: Callable[..., Any], shares: object) -> Any:
     return reduce(lambda f, _: jax.vmap(f), key, function)(shares)
-
-
-def wide(x: Array) -> Array:
-    return lax.convert_element_type(x, wide_dtype(x.dtype))
-
-
-def wide_dtype(dtype: np.dtype) -> np.dtype:
-    """Integers wrap around alike in any order, and stay as they are."""
-    return {"float": F64, "complex": C128}.get(dtypes.kind(dtype), dtype)

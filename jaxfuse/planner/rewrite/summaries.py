@@ -59,7 +59,7 @@ def _spare(loop: LoopNode) -> list[Node]:
 
 def carried_in(loop: LoopNode) -> set[Var]:
     """The arrays that only the loop itself can compute."""
-    state = [loop.control.count, *(carry.current for carry in loop.carries), *_pinned(loop)]
+    state = [*loop.state, *_pinned(loop)]
     return computed_from((node for node in loop.body if node.kind != "step"), state)
 
 

@@ -29,9 +29,9 @@ from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rewrite.deferral import Deferred, deferred
 from jaxfuse.planner.rewrite.entries import NOWHERE, Entry, entries_of, moved_from, moved_inputs
 from jaxfuse.planner.rewrite.rewriter import Rewriter
-from jaxfuse.planner.rewrite.shares import wide, wide_dtype
 from jaxfuse.planner.rewrite.summaries import recompute_ys, stacked
 from jaxfuse.planner.rewrite.totals import accumulator
+from jaxfuse.planner.rewrite.widening import wide, wide_dtype
 from jaxfuse.planner.rules.reductions import terms_of
 
 FEWEST_LANES = 8  # along a dimension of the terms, below which one lane writes them all
@@ -65,26 +65,20 @@ def _updates(nodes: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if node.kind in updating and moved_inputs(node)]
 
 
-def sink_tables(way: Way, scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> bool:
-    """Tells whether the totals need a recheck."""
-    body = scope.inner()
-    for node in loop.body:
-        if isinstance(node, LoopNode):  # the scatters that it leaves are entries of an outer table
-            sink_tables(way, body, node, is_inner=True)
-        else:
-            body.keep(node)
-    draft = scope.inner().add_loop(loop, body.nodes)
+def sink_tables(way: Way, scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
+    # The scatters that an inner loop leaves are entries of an outer table.
+    body = scope.body_of(loop, partial(sink_tables, way, is_inner=True))
+    draft = scope.draft(loop, body)
     step = _Step(way if draft.control.length else Way.SHARE, draft, body, scope, is_inner)
     sunk = {total: finish for total in tables_in(draft) if (finish := step.sink(total))}
     if not sunk:
         scope.add_loop(draft, body.nodes)
-        return False
+        return
     carries = [*(carry for carry in draft.carries if carry not in sunk), *step.carries]
     ys = [*draft.ys, *step.ys.values()]
     recompute_ys(step.ys, scope, scope.inner().add_loop(draft, body.nodes, carries, ys))
     for total, finish in sunk.items():
         scope.replaced[total.final] = finish()
-    return step.needs_recheck
 
 
 @dataclass
@@ -106,7 +100,6 @@ class _Step:
     is_inner: bool
     carries: list[Carried] = field(default_factory=list)
     ys: dict[Var, Stacked] = field(default_factory=dict)
-    needs_recheck: bool = False
 
     def sink(self, total: Carried) -> Callable[[], Var] | None:
         """Gives the function that adds the nodes of the final value, once the loop is in place."""
@@ -121,7 +114,8 @@ class _Step:
         if found != tables or not computed_from(loop.body, [total.current]).isdisjoint(terms):
             return None
         parts = {var: self._parts(var, entries) for var, entries in tables.items()}
-        self.needs_recheck |= function.needs_recheck
+        if function.needs_recheck:
+            scope.to_recheck.add(total)
 
         def finish() -> Var:
             sums = {var: self._put_together(var, some) for var, some in parts.items()}

@@ -67,12 +67,7 @@ def trap_ahead(scope: Rewriter, loop: LoopNode, is_inner: bool = False) -> None:
     if not loop.has_traps:
         scope.keep(loop)
         return
-    body = scope.inner()
-    for node in loop.body:
-        if isinstance(node, LoopNode):
-            trap_ahead(body, node, is_inner=True)
-        else:
-            body.keep(node)
+    body = scope.body_of(loop, partial(trap_ahead, is_inner=True))
     may_be_skipped = is_inner and loop.control.predicate
     scope.add_loop(loop, body.nodes, _guarded(scope, loop) if may_be_skipped else None)
 

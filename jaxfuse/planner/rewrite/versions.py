@@ -21,7 +21,7 @@ from jaxfuse.planner.rewrite.products import (
 )
 from jaxfuse.planner.rewrite.prune import drop_dead, drop_invariants
 from jaxfuse.planner.rewrite.recheck import rechecked
-from jaxfuse.planner.rewrite.rewriter import Rewriter, Version
+from jaxfuse.planner.rewrite.rewriter import Version
 from jaxfuse.planner.rewrite.scatters import reduce_scatters
 from jaxfuse.planner.rewrite.seeds import shadow_seeds
 from jaxfuse.planner.rewrite.summaries import merges_in, sink_merges, sink_summaries
@@ -38,31 +38,31 @@ MOST_SUNK_VERSIONS = 4
 def simplified(loop: LoopNode, used: Sequence[Var], notes: Notes) -> Version:
     """The loop after the passes that always pay, for those of its outputs that are used."""
     version = Version((loop,), loop, tuple(used))
-    version = _applied(version, notes, "drop_invariants", drop_invariants)
-    version = _applied(version, notes, "shadow_seeds", shadow_seeds)
-    version = _applied(version, notes, "count_by_step", count_by_step)
-    version = _applied(version, notes, "drop_dead", partial(drop_dead, version.results))
-    version = _applied(version, notes, "hoist", hoist)
-    version = _applied(version, notes, "trap_in_any_branch", trap_in_any_branch)
-    return _applied(version, notes, "trap_ahead", trap_ahead)
+    version = _applied(version, notes, drop_invariants)
+    version = _applied(version, notes, shadow_seeds)
+    version = _applied(version, notes, count_by_step)
+    version = _applied(version, notes, drop_dead, version.results)
+    version = _applied(version, notes, hoist)
+    version = _applied(version, notes, trap_in_any_branch)
+    return _applied(version, notes, trap_ahead)
 
 
 def with_scatters_reduced(version: Version, notes: Notes) -> Version:
     """Nothing is hoisted afterwards: a mask of all places would be dearer to keep than to make."""
-    return _applied(version, notes, "reduce_scatters", reduce_scatters)
+    return _applied(version, notes, reduce_scatters)
 
 
 def with_lanes_apart(version: Version, facts: Facts, notes: Notes) -> Version:
     """It comes last, as a total that lanes share would keep them in lockstep until it is sunk."""
-    version = _applied(version, notes, "exit_early", partial(exit_early, facts))
-    return _applied(version, notes, "split_off_shared", split_off_shared)
+    version = _applied(version, notes, exit_early, facts)
+    return _applied(version, notes, split_off_shared)
 
 
 def with_products_ahead(version: Version, notes: Notes) -> Iterator[Version]:
     """As it is, and if it has products that need no loop, with those in front of it."""
     yield version
     if products_ahead(version.loop):
-        yield _applied(version, notes, "hoist_products", hoist_products)
+        yield _applied(version, notes, hoist_products)
 
 
 def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Version]:
@@ -73,7 +73,7 @@ def sunk_versions(plain: Version, facts: Facts, notes: Notes) -> Iterator[Versio
     ]
     versions = [] if _has_refusal(plain) else list(_without_sums(plain, facts, notes))
     if merges_in(plain.loop) and not _has_refusal(plain):
-        apart = _applied(plain, notes, "sink_merges", sink_merges)
+        apart = _applied(plain, notes, sink_merges)
         if _state(apart) != _state(plain):
             versions[:0] = [apart, *_without_sums(apart, analyse(apart.loop), notes)]
     versions = leanest(versions, tables, plain.loop) if tables else versions
@@ -94,7 +94,7 @@ def _without_tables(plain: Version, notes: Notes) -> list[Version]:
     if not any(map(tables_in, plain.loop.nest())):
         return []
     ways = Way if any(loop.control.length for loop in plain.loop.nest()) else [Way.SHARE]
-    versions = (_applied(plain, notes, "sink_tables", partial(sink_tables, way)) for way in ways)
+    versions = (_applied(plain, notes, sink_tables, way) for way in ways)
     return [each for each in versions if _state(each) != _state(plain) and not _has_refusal(each)]
 
 
@@ -112,7 +112,7 @@ def _without_sums(version: Version, facts: Facts, notes: Notes) -> Iterator[Vers
 
     @cache
     def stacked(products: frozenset[Node]) -> Version | None:
-        each = _applied(version, notes, "stack_totals", partial(stack_totals, products))
+        each = _applied(version, notes, stack_totals, products)
         return each if _state(each) != _state(version) else None
 
     if large and not extents and (each := stacked(large)):
@@ -146,8 +146,8 @@ def _is_worth_sinking(reduction: Reduction) -> bool:
 
 
 def _sunk(version: Version, sums: Sunk, extent: int, notes: Notes) -> Version:
-    sunk = _applied(version, notes, "sink_totals", partial(sink_totals, sums))
-    return _applied(sunk, notes, "sink_summaries", partial(sink_summaries, extent))
+    sunk = _applied(version, notes, sink_totals, sums)
+    return _applied(sunk, notes, sink_summaries, extent)
 
 
 def _has_refusal(version: Version) -> bool:
@@ -156,15 +156,16 @@ def _has_refusal(version: Version) -> bool:
 
 def _state(version: Version) -> set[Var]:
     """What a pass changes if it sinks anything."""
-    carried = {carry.current for loop in version.loop.nest() for carry in loop.carries}
+    carried = {carry.current for carry in version.loop.all_carries()}
     return carried.union(y.element for y in version.loop.ys)
 
 
 def _applied(
-    version: Version, notes: Notes, name: str, rewrite: Callable[[Rewriter, LoopNode], object]
+    version: Version, notes: Notes, rewrite: Callable[..., None], *args: object
 ) -> Version:
-    result = version.rewritten(notes, rewrite)
+    """The version after a pass, which takes `args` ahead of the scope and the loop."""
+    result = version.rewritten(notes, partial(rewrite, *args))
     read = [*version.results, *(var for node in version.nodes for var in node.sources)]
     given = (var for var in read if var.node not in version.nodes)
-    verifier.check(name, verifier.faults_in(result.nodes, result.results, given))
+    verifier.check(rewrite.__name__, verifier.faults_in(result.nodes, result.results, given))
     return result
