@@ -30,6 +30,7 @@ SPARE_BYTES = 64 << 20  # that it may take failing both
 SPARE_STREAMS = 1 << 20  # bytes that a version may add to a loop's xs and ys in any case
 LEAN_MEMORY = 0.2  # and the share of those that it may add, unless it halves the time
 MOST_MEMORY = 4  # times those that it may add even then, or else the spare bytes
+FEW_VALUES = 16  # that a thread keeps in registers without a second thought
 SHORT_DOMAIN = 8  # points that are unrolled even where larger domains are inner loops
 TEAM_DOMAIN = 16  # likewise for a thread of a team
 SHARED_PHASE = 48 << 10  # bytes of an array, past which a team recomputes rather than shares it
@@ -42,7 +43,7 @@ REGION_VALUES = 64  # of an array in each lane, for a node to join a factorizati
 REGION_GROWTH = 4  # or else times those of the factorization's largest
 REGION_STEPS = 32  # of a scan, likewise
 SORTED_TERMS = 128  # of a sort in a loop's body
-SHORT_SEQUENCE = 16  # terms of a sort or a running result, up to which it is written out
+SHORT_SEQUENCE = 16  # terms of a sort or a running result, up to which it is unrolled
 CONVOLUTION_TAPS = 49  # of one in a loop's body
 
 AFFINE_STATE = 6  # values in a lane, up to which a scan may be split over time

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts, analyse
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.mapping.candidates import FEW
 from jaxfuse.planner.mapping.cost import xla_time
 from jaxfuse.planner.mapping.rank import Option
 from jaxfuse.planner.mapping.search import Search
@@ -76,7 +76,7 @@ def must_round_alike(version: Version) -> bool:
     deciding = [node for loop in loops[:-1] if loop.control.predicate for node in loop.operations()]
     lengths = [terms_of(node) for node in deciding if depends_on_order(node)]
     is_retested = any(n.refusal and n.refusal.cause is Cause.LAST_LANES for n in version.nodes)
-    return bool(lengths) and not (is_retested and max(lengths) > FEW)
+    return bool(lengths) and not (is_retested and max(lengths) > limits.FEW_VALUES)
 
 
 def _refusal_in(version: Version, but: Iterable[Cause] = ()) -> Refusal | None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from jaxfuse import compat
+from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.carries import products_of_inputs, totals_in
 from jaxfuse.planner.analyse.uses import Use, uses_in
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.loops import map_loop
-from jaxfuse.planner.mapping.candidates import FEW
 from jaxfuse.planner.read.function import read_function
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.refusal import Cause, Refusal
@@ -41,12 +41,18 @@ def _callbacks(loop: LoopNode) -> list[Node]:
 
 def _predicates(loop: LoopNode) -> list[Node]:
     uses = uses_in(loop, totals_in(loop))
-    return [n for n in loop.operations() if terms_of(n) > FEW and Use.PREDICATE in uses[n.output]]
+    return [
+        n
+        for n in loop.operations()
+        if terms_of(n) > limits.FEW_VALUES and Use.PREDICATE in uses[n.output]
+    ]
 
 
 def _summaries(loop: LoopNode) -> list[Node]:
     uses = uses_in(loop, totals_in(loop))
-    return [n for n in loop.body if terms_of(n) > FEW and uses[n.output] is Use.RETURNED]
+    return [
+        n for n in loop.body if terms_of(n) > limits.FEW_VALUES and uses[n.output] is Use.RETURNED
+    ]
 
 
 _ADVICE = {

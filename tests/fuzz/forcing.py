@@ -45,7 +45,7 @@ _LOW_LIMITS = (
     (limits, "SHORT_DOMAIN", 1),
     (limits, "LONG_SUM", 4),
     (limits, "ADDED_MEMORY", (math.inf,)),
-    (candidates, "FEW", 2),
+    (limits, "FEW_VALUES", 2),
     (materialize, "CLEAR_GAIN", 0),
     (materialize, "_is_unrolled", lambda reduction, _: reduction.length <= 8),
 )

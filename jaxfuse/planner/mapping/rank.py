@@ -16,7 +16,6 @@ from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.analyse.uses import Use
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.mapping.candidates import FEW
 from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Mapping, Ranking
 from jaxfuse.planner.mapping.phases import Phased
 from jaxfuse.planner.read import support
@@ -98,11 +97,15 @@ def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
 def _obstacle(loop: LoopNode, facts: Facts) -> Refusal | None:
     """What gives a thread so much to do: the longest dimension that cannot be a lane, and why."""
     ordered = [found for some in facts.dimensions.values() for found in some.values()]
-    coupled = [d for d in ordered if d.role in (Role.EXCHANGED, Role.REDUCED) and d.extent > FEW]
+    coupled = [
+        d
+        for d in ordered
+        if d.role in (Role.EXCHANGED, Role.REDUCED) and d.extent > limits.FEW_VALUES
+    ]
     widest = max(coupled, key=lambda found: found.extent, default=None)
     of_inputs = products_of_inputs(loop)
     product = max(of_inputs, key=lambda node: node.output.size * terms_of(node), default=None)
-    if product and terms_of(product) > (widest.extent if widest else FEW):
+    if product and terms_of(product) > (widest.extent if widest else limits.FEW_VALUES):
         return Refusal(Cause.PRODUCT_OF_INPUTS, eqn=product.eqn)
     if widest is None:
         return None
