@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jaxfuse.report.records import Entry, KernelReport, LeftToXla
 from jaxfuse.report.text import places, size, some, tally
 
-MOST = 400  # entries that a notebook draws; more are slow to lay out, and too small to read
+MOST_ENTRIES = 400  # that a notebook draws; more are slow to lay out, and too small to read
 _SECONDS = 10
 _LABEL_WIDTH = 48
 

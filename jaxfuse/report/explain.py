@@ -37,7 +37,9 @@ class Report:
         return text.summary(self._title, self.kernels, self.left_to_xla)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        picture = drawing.to_svg(self.to_dot()) if len(self._entries) <= drawing.MOST else None
+        picture = (
+            drawing.to_svg(self.to_dot()) if len(self._entries) <= drawing.MOST_ENTRIES else None
+        )
         return {"text/plain": str(self)} | ({"image/svg+xml": picture} if picture else {})
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from jaxfuse.codegen.kernel import generate
 from jaxfuse.ir.gpu import Gpu
@@ -20,18 +21,25 @@ from jaxfuse.report.mappings import storage_words, team_words
 from jaxfuse.report.records import KernelReport, Launch
 
 
+class _Generated(NamedTuple):
+    launch: Launch
+    source: str
+    plan: str
+    schedule: Schedule  # of the first plan
+
+
 class Describer:
     """Describes kernels for one GPU. Those of repeated layers are generated only once."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._generated: dict[Hashable, tuple[Launch, str, Schedule, str]] = {}
+        self._generated: dict[Hashable, _Generated] = {}
 
     def describe(self, step: KernelStep, inside: str) -> KernelReport:
         kernel, key = step.kernel, kernel_key(step.kernel)
         if key not in self._generated:
-            self._generated[key] = (*self._generate(kernel), format_kernel(kernel))
-        launch, source, schedule, plan = self._generated[key]
+            self._generated[key] = self._generate(kernel)
+        launch, source, plan, schedule = self._generated[key]
         loop = next((node for node in step.nodes if isinstance(node, MappedLoop)), None)
         moved = _bytes_moved(kernel)
         return KernelReport(
@@ -51,7 +59,7 @@ class Describer:
             storage=storage_words(loop, kernel.plans[0], schedule) if loop else "",
         )
 
-    def _generate(self, kernel: Kernel) -> tuple[Launch, str, Schedule]:
+    def _generate(self, kernel: Kernel) -> _Generated:
         schedules = choose_schedules(kernel, self.gpu)
         code = generate(kernel, schedules)
         counts = Counter(schedule.describe() for schedule in schedules)
@@ -62,7 +70,7 @@ class Describer:
             index_bits=max(s.index_bits for s in schedules),
             schedule="\n".join(text + f" ({n} plans)" * (n > 1) for text, n in counts.items()),
         )
-        return launch, code.source, schedules[0]
+        return _Generated(launch, code.source, format_kernel(kernel), schedules[0])
 
 
 def _type_of(var: Var) -> str:

@@ -74,9 +74,9 @@ def totals_in(loop: LoopNode) -> set[Carried]:
 
 def _holds_once(node: Node, holders: set[Var]) -> bool:
     holds = [var in holders for var in node.inputs]
-    return (
-        holds == [False] + [True] * (len(holds) - 1) if node.kind == "select_n" else sum(holds) == 1
-    )
+    if node.kind == "select_n":  # in each case, and not in the index
+        return not holds[0] and all(holds[1:])
+    return sum(holds) == 1
 
 
 def _keeps_adding(node: Node, total: Var, carry: Carried) -> bool:

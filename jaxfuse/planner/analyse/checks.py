@@ -1,4 +1,4 @@
-"""Checks, the votes that only traps read, and which of them a thread may pass by.
+"""A *check* is a vote that only traps read, as in `error_if`. A thread may pass some of them by.
 
 If every thread comes to a trap, it does not matter whose flags each of them tests there.
 """
@@ -20,16 +20,19 @@ class Divergence:
     """Where the threads of a nest go different ways, if each casts these votes by itself."""
 
     def __init__(self, loop: LoopNode, votes: Iterable[Node]) -> None:
-        self.loop, self.swayed = loop, _swayed_by(loop, votes)
-        controls = ((each, each.control) for each in loop.nest())
-        self.left_apart = [x for x, by in controls if by.stops_apart or by.predicate in self.swayed]
+        self.loop, self.diverging = loop, _diverging_by(loop, votes)
+        self.left_apart = [
+            each
+            for each in loop.nest()
+            if each.control.stops_apart or each.control.predicate in self.diverging
+        ]
 
     def skippable(self, checks: Set[Node]) -> set[Node]:
         """Those whose trap is in a loop that threads leave apart, or depends on a second vote."""
         if not checks:
             return set()
-        verdicts = _swayed_by(self.loop, checks)
-        diverging = verdicts | self.swayed
+        verdicts = _diverging_by(self.loop, checks)
+        diverging = verdicts | self.diverging
         joins_two_votes = lambda var: var.node and len(diverging.intersection(var.node.inputs)) > 1
         doubtful = set(filter(joins_two_votes, verdicts))
         for each in self.left_apart:
@@ -42,5 +45,5 @@ def trap_tests_in(loop: LoopNode) -> set[Var]:
     return {node.inputs[1] for node in loop.operations() if node.kind == kinds.TRAP}
 
 
-def _swayed_by(loop: LoopNode, votes: Iterable[Node]) -> set[Var]:
+def _diverging_by(loop: LoopNode, votes: Iterable[Node]) -> set[Var]:
     return diverging_in(loop, (vote.output for vote in votes), in_lockstep=False)

@@ -73,9 +73,8 @@ def _find_sums(loop: LoopNode, longest_sum: dict[Var, int]) -> None:
         if isinstance(node, LoopNode):
             _find_sums(node, longest_sum)
             for carry in node.carries:
-                longest_sum[carry.final] = max(
-                    longest_sum.get(v, 0) for v in (carry.init, carry.next)
-                )
+                sources = carry.init, carry.next
+                longest_sum[carry.final] = max(longest_sum.get(var, 0) for var in sources)
         elif longest := max([terms_of(node), *(longest_sum.get(var, 0) for var in node.inputs)]):
             longest_sum |= dict.fromkeys(node.outputs, longest)
 

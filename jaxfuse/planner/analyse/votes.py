@@ -22,7 +22,7 @@ from jaxfuse.planner.graph.nodes import Node, Var
 def possible_votes(
     loop: LoopNode, slices: Mapping[Carried, Slices], dimensions: Dimensions
 ) -> tuple[set[Node], set[Node]]:
-    """Those for which a library's word is trusted, and the polls that are proved to be masked."""
+    """The votes for which a library's word is trusted, and the polls that are proved masked."""
     trusted, proved = set(loop.votes), set[Node]()
     for each in loop.nest():
         poll = poll_of(each)
@@ -35,7 +35,7 @@ def possible_votes(
     return _over_lanes(loop, trusted | proved, dimensions) - proved, proved
 
 
-def leak(
+def leaks(
     loop: LoopNode,
     slices: Mapping[Carried, Slices],
     votes: Set[Node],

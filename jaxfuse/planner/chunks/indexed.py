@@ -18,7 +18,7 @@ from jaxfuse.planner.read.support import var_of
 from jaxfuse.planner.rewrite.rewriter import Rewriter
 from jaxfuse.planner.rules import family_of
 from jaxfuse.planner.rules.evaluator import Evaluator, Misfit
-from jaxfuse.planner.rules.indexing import batch_dims, scattered_places, windows
+from jaxfuse.planner.rules.indexing import scatter_batch_dims, scattered_places, windows
 
 _EFFORT = 64  # values that an index may go through, as when a negative one is wrapped
 
@@ -96,7 +96,7 @@ def _written(loop: LoopNode, carry: Carried) -> _Walk | None:
     is_read = loop.read[carry.current] > 1 or loop.read[carry.next] > 1
     if update.inputs[0] is not carry.current or is_read:
         return None
-    if scattered_places(update) > 1 or batch_dims(update):
+    if scattered_places(update) > 1 or scatter_batch_dims(update):
         return None
     evaluator, step = _at_any_step(loop)
     try:

@@ -6,7 +6,6 @@
 4. Each chunk runs the steps as written from its start, for the `ys` and the totals.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfuse.ir.powers import ceil_div
 from jaxfuse.planner.analyse.affinity import Recurrence, System
 from jaxfuse.planner.chunks import steps, stretches
 from jaxfuse.planner.chunks.stretches import Peaks, Vector
@@ -67,10 +67,8 @@ class _Passes:
     ) -> None:
         assert loop.control.length
         self.loop, self.recurrence, self.chunking, self.given = loop, recurrence, chunking, given
-        self.steps, self.chunks = (
-            loop.control.length,
-            math.ceil(loop.control.length / chunking.length),
-        )
+        self.steps = loop.control.length
+        self.chunks = ceil_div(self.steps, chunking.length)
         self.padding = self.chunks * chunking.length - self.steps
         counts = (
             lax.iota(jnp.int32, self.steps + self.padding) - self.padding * loop.control.reverse

@@ -81,12 +81,12 @@ def _lanes_of_thread(loop: LoopNode, phased: Phased, gpu: Gpu) -> int:
     if not loop.control.predicate or work.local_bytes or mapping.may_diverge(loop):
         return 1
     state = sum(placement.held for placement in mapping.state.values())
-    shared, own = work.shared / work.steps, (work.instructions - work.shared) / work.steps
-    return gpu.sharing_lanes(extent_of(mapping.lanes), state, shared, own)
+    common, own = work.common_instructions / work.steps, work.own_instructions / work.steps
+    return gpu.sharing_lanes(extent_of(mapping.lanes), state, common, own)
 
 
 def _throughput(work: ThreadWork, threads: int, sharing_lanes: int, gpu: Gpu) -> float:
-    instructions = work.instructions - work.shared * (1 - 1 / sharing_lanes)
+    instructions = work.instructions - work.common_instructions * (1 - 1 / sharing_lanes)
     strided = gpu.cache_line_cycles * work.strided_lines
     # A multiprocessor serves one access of a warp a cycle, and one cache line of it.
     slots = gpu.warp_schedulers * (work.accesses + WARP * work.scattered + strided)

@@ -1,4 +1,4 @@
-"""Chooses a loop's lanes, and the coordinate that a thread has along each dimension of the state."""
+"""Chooses a loop's lanes, and a thread's coordinate along each dimension of the state."""
 
 import math
 from collections.abc import Iterable, Sequence

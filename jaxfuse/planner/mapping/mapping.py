@@ -6,8 +6,8 @@ a step has a *storage class*. A small domain is unrolled, and a large one is an 
 """
 
 import math
+from collections import abc
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from collections.abc import Mapping as Table
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -28,7 +28,7 @@ Coordinate = Affine | Cyclic | None
 """What a thread has of a dimension: one index, its part of what the team deals out, or all."""
 
 Coordinates = tuple[Coordinate, ...]
-Classes = Table[int, Dimension]
+Classes = abc.Mapping[int, Dimension]
 
 
 @dataclass(frozen=True)
@@ -100,15 +100,19 @@ class Placement:
 class Mapping:
     team: Team
     lanes: tuple[Axis, ...]
-    steps: Table[Var, Axis]  # of each loop, by its count. Those of a map are lanes
-    state: Table[Var, Placement]  # of the carries, by their current values, and of the outer `ys`
+    steps: abc.Mapping[Var, Axis]  # of each loop, by its count. Those of a map are lanes
+    state: abc.Mapping[
+        Var, Placement
+    ]  # of the carries, by their current values, and of the outer `ys`
     longest_unrolled: float  # points of a domain, or terms of a reduction
-    swept: Table[Var, Classes] = field(default_factory=dict)  # by the results of reductions
-    votes: Table[Var, Coordinates] = field(default_factory=dict)  # of their terms, by their results
-    phases: Table[Var, Placement] = field(default_factory=dict)  # by their results
+    swept: abc.Mapping[Var, Classes] = field(default_factory=dict)  # by the results of reductions
+    votes: abc.Mapping[Var, Coordinates] = field(
+        default_factory=dict
+    )  # of their terms, by their results
+    phases: abc.Mapping[Var, Placement] = field(default_factory=dict)  # by their results
     published: frozenset[Var] = frozenset()  # the carries and phases that other threads read
     # For each sum that rounds, by its result: the axes that any read of it varies over.
-    wanted_along: Table[Var, frozenset[Axis]] = field(default_factory=dict)
+    wanted_along: abc.Mapping[Var, frozenset[Axis]] = field(default_factory=dict)
 
     @property
     def row(self) -> tuple[Axis, ...]:
@@ -192,7 +196,7 @@ class Ranking:
     """Why a loop got its mapping."""
 
     chosen: Estimate
-    other_teams: Table[Scope, Estimate]  # the best of each kind
+    other_teams: abc.Mapping[Scope, Estimate]  # the best of each kind
     xla_us: float
     split: TimeSplit | None = None
 
@@ -201,7 +205,7 @@ class Ranking:
 class MappedLoop(LoopNode):
     mapping: Mapping
     ranking: Ranking
-    operand_uses: Table[Var, OperandUse]
+    operand_uses: abc.Mapping[Var, OperandUse]
 
     @property
     def trapped(self) -> Var | None:

@@ -42,7 +42,7 @@ from jaxfuse.planner.rules.values import Values
 
 _COMBINING = 4  # instructions for each round in which threads combine their totals
 _REPEATED = 1.5  # times its part of an array, from which a thread had better read the others
-_CORNER = 8  # coordinates
+_CORNER = 8  # the most coordinates that the index of a slice is taken to have
 _PUBLISHABLE = (Storage.REGISTERS, Storage.SHARED)
 
 
@@ -106,7 +106,7 @@ class _Walk:
         return asked[position]
 
     def index_in(self, var: Var, position: Position) -> np.generic | None:
-        """As of the corner in `u.at[1:-1, 1:-1]`, which a kernel will fold as well."""
+        """An element of a constant index, such as the `[1, 1]` in `u.at[1:-1, 1:-1]`."""
         is_corner = var.dtype.kind == "i" and var.size <= _CORNER and var not in self.around
         is_fixed = all(coordinate.is_constant for coordinate in position)
         return value_of(var, position) if is_corner and is_fixed and is_literal(var) else None
@@ -171,7 +171,7 @@ class _Walk:
                 self.ask(carry.current, position)
             self.tally.accesses(placement, position, step)
             if any(isinstance(axis, Step) for axis in axes_of(position) - step):
-                self.tally.buffers(carry.current, position, step)
+                self.tally.double_buffers(carry.current, position, step)
 
     def begin(self, carry: Carried, placement: Placement, is_result: bool) -> None:
         outside = self.around.get(carry.final, frozenset())
@@ -233,16 +233,15 @@ class _Walk:
         self.lengthen(var, path)
         for position in positions:
             self.visits += weight
-            if self.visits > limits.LOOP_VISITS or any(
-                c.weight > limits.INDEX_WEIGHT for c in position
-            ):
+            is_tangled = any(c.weight > limits.INDEX_WEIGHT for c in position)
+            if is_tangled or self.visits > limits.LOOP_VISITS:
                 self.obstacle = Bound.CODE_SIZE
                 return
             self.path = path
             self.tally.computes(probe(self.rule(node, var, position), self.ask))
 
     def phase(self, var: Var, placement: Placement) -> Position:
-        """Makes one of an array, and gives any element that a thread computes of it."""
+        """Makes a phase of an array, and gives any element that a thread computes of it."""
         self.phases[var], position = placement, self.sweep(placement, self.around[var])
         self.tally.holds(placement, var)
         self.tally.accesses(placement, position, self.around[var])
@@ -269,17 +268,15 @@ class _Walk:
         # A view of one array is never worth a place: reading its source costs no more.
         if (family_of(node) in MOVES and len(node.inputs) == 1) or self.is_streamed(var):
             return None
-        around, team, alone = (
-            self.around[var],
-            self.mapping.team,
-            self.placed(var, Storage.REGISTERS),
-        )
+        around, team = self.around[var], self.mapping.team
+        alone = self.placed(var, Storage.REGISTERS)
         demand = sum(self.tally.points(axes_of(position) - around) for position in positions)
         for_terms = self.sides_for_terms(node, alone)
         together = alone.dealt_out(team, self.facts.dimensions.get(var, {}), for_terms)
         if team.form.tiles and together.dealt and terms_of(node) <= limits.INLINED_TERMS:
             is_shared = family_of(node) not in MOVES and _is_read_around(together, positions)
             return replace(together, storage=Storage.SHARED) if is_shared else None
+        # Its readers want different results along a side that its terms are to be dealt along.
         is_in_the_way = any(set(for_terms) & {*team.sides_in(axes_of(at))} for at in positions)
         is_repeated = min(demand, alone.held) >= _REPEATED * together.held
         # An array of all pairs had better be computed once for its rows and once for its columns.
@@ -305,13 +302,16 @@ class _Walk:
         return is_few and not self.mapping.is_unrolled(terms.extents)
 
     def has_two_orders(self, node: Node, positions: Iterable[Position]) -> bool:
-        """Of a sum's terms, as in `z - z[k]`. To agree, each thread would add up all of `z[k]`."""
+        """Whether two reads of a sum, as in `z - z[k]`, would add its terms in different orders.
+
+        To agree, each thread would have to add up all of `z[k]` by itself.
+        """
         if not self.mapping.team.sides or not depends_on_order(node):
             return False
         return len({self.mapping.of_terms(Reduction(node), axes_of(at)) for at in positions}) > 1
 
     def sides_for_terms(self, node: Node, result: Placement) -> list[Side]:
-        """Those that a reduction had better deal its terms along than its results."""
+        """The sides that a reduction had better give to its terms than to its results."""
         team = self.mapping.team
         if not team.sides or team.form.tiles or family_of(node) is not Family.REDUCTION:
             return []

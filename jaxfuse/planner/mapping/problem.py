@@ -75,10 +75,9 @@ def problem_of(
         key=lambda var: (var not in following and size(var) >= limits.LONG_DIMENSION, size(var)),
         default=None,
     )
+    state = own(widest) if widest else []
     return Problem(
-        state=[found for found in own(widest) if found.extent >= limits.LONG_DIMENSION]
-        if widest
-        else [],
+        state=[found for found in state if found.extent >= limits.LONG_DIMENSION],
         shapes=[[found.extent for found in own(var)] for var in rewritten],
         longest=max((d.extent for var in (*rewritten, *computed) for d in own(var)), default=1),
         points=max((size(n.output) * max(terms_of(n), 1) for n in nodes), default=1),
@@ -89,7 +88,7 @@ def problem_of(
 
 
 def is_stencil(found: Dimension) -> bool:
-    """Whether its elements are shifted, and meet in no product but an inner one."""
+    """Whether its elements are shifted, as by `roll`, and meet in no product but a `vdot`."""
     cause = found.exchanged_by
     moves = cause is not None and (family_of(cause) is Family.VIEW or cause.kind in UPDATES)
     products = (Reduction(node) for node in found.reduced_by if node.kind == "dot_general")

@@ -95,7 +95,7 @@ def choose(listed: Iterable[Option], xla_us: float) -> Option | Refusal:
 
 
 def _obstacle(loop: LoopNode, facts: Facts) -> Refusal | None:
-    """What gives a thread so much to do: the longest dimension that cannot be a lane, and why."""
+    """Why a thread has too much to do: the longest dimension that cannot be a lane."""
     ordered = [found for some in facts.dimensions.values() for found in some.values()]
     coupled = [
         d

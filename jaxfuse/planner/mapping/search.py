@@ -42,23 +42,20 @@ class Search:
     ) -> Iterator[Option]:
         loop, gpu = version.loop, self.gpu
         moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
-        settled: set[Team] = set()
+        settled: set[Team] = set()  # whose mappings with inner loops need no try
         prices: dict[Hashable, list[float]] = {}  # by the lanes, and for grids apart
         for mapping in candidates(loop, facts, gpu, self.teams):
-            if mapping.team.sides and not has_teams:
+            team = mapping.team
+            if team.sides and not has_teams:
                 continue
-            tried = (
-                prices.setdefault((mapping.lanes, mapping.team.form.is_grid), [])
-                if mapping.team.sides
-                else []
-            )
-            if mapping.team in settled or self._is_far_behind(tried):
+            tried = prices.setdefault((mapping.lanes, team.form.is_grid), []) if team.sides else []
+            if team in settled or self._is_far_behind(tried):
                 continue
             self.visits += loop.operation_count
             phased = cut_into_phases(loop, facts, mapping)
             verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
-            if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
-                settled.add(mapping.team)
+            if team.sides and not may_gain_by_inner_loops(phased, gpu):
+                settled.add(team)
             found = []
             for each in _in_all_forms(loop, phased, gpu):
                 estimate = kernel_time(loop, each, gpu)

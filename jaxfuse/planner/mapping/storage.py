@@ -14,7 +14,7 @@ from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.layout import Layout
 from jaxfuse.planner.mapping.mapping import Coordinates, Placement
 from jaxfuse.planner.mapping.teams import Team
-from jaxfuse.planner.rules.indexing import batch_dims, scattered_places, window_sizes
+from jaxfuse.planner.rules.indexing import scatter_batch_dims, scattered_places, window_sizes
 
 
 def placements(layout: Layout, team: Team, longest_unrolled: float) -> dict[Var, Placement]:
@@ -97,7 +97,7 @@ def _pays_in_place(whole: Placement, slices: Slices) -> bool:
         scattered_places(u) * math.prod(whole.own_extents(window_sizes(u))) for u in updates
     )
     own = whole.own(range(len(whole.shape)))
-    is_batched = any(d in own for u in updates for d in batch_dims(u))
+    is_batched = any(d in own for u in updates for d in scatter_batch_dims(u))
     return whole.held > max(limits.FEW_VALUES, 2 * written) and not is_batched
 
 

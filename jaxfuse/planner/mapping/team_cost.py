@@ -43,8 +43,8 @@ def may_gain_by_inner_loops(unrolled: Phased, gpu: Gpu) -> bool:
 
 
 def team_time(phased: Phased, gpu: Gpu) -> Estimate:
-    work, fit = phased.work, residency_of(phased, gpu)
-    if fit.form.is_grid and (fit.blocks > gpu.multiprocessors or not _is_cut(phased.mapping.team)):
+    work, team, fit = phased.work, phased.mapping.team, residency_of(phased, gpu)
+    if fit.form.is_grid and (fit.blocks > gpu.multiprocessors or _lacks_tiling(team)):
         return Estimate(math.inf, Bound.RESIDENCY)
     published = work.most_published_bytes + WORD * work.most_near_words * fit.block
     mirrored = gpu.mirrored_bytes if fit.form.is_grid and not fit.form.tiles else 0
@@ -63,9 +63,9 @@ def team_time(phased: Phased, gpu: Gpu) -> Estimate:
     return Estimate(us, max(times, key=times.__getitem__))
 
 
-def _is_cut(team: Team) -> bool:
-    """Whether it has been given tiles that a block can hold, if it needs any."""
-    return not team.form.tiles or any(tile.ghosts for tile in team.form.tiles)
+def _lacks_tiling(team: Team) -> bool:
+    """A stencil's team starts as one tile with no ghosts, and stays so if no tiling fits."""
+    return bool(team.form.tiles) and not any(tile.ghosts for tile in team.form.tiles)
 
 
 def _block(team: Team) -> int:
@@ -103,7 +103,7 @@ def _latency(work: ThreadWork, fit: Residency) -> float:
 
 def _instructions(work: ThreadWork, fit: Residency) -> float:
     reloads = (sum(fit.stashed) / VECTOR_WORDS + fit.spilled) * work.steps
-    return work.shared + (work.instructions - work.shared) * fit.form.problems + reloads
+    return work.common_instructions + work.own_instructions * fit.form.problems + reloads
 
 
 def _issue_us(work: ThreadWork, fit: Residency) -> float:

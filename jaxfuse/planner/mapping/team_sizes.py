@@ -38,18 +38,20 @@ def teams_for(
     filling = min(gpu.multiprocessors * gpu.busy_threads / math.prod(extents), _ROOMY_BLOCK)
     most = problem.points / _FEWEST_POINTS if problem.has_products else problem.points
     guess = min(max(filling, words / _HELD_WORDS, WARP // 2), most, LARGEST_BLOCK // 2)
-    sizes = [1 << n for n in range(1, LARGEST_BLOCK.bit_length()) if 1 << n < 2 * most]
-    sizes.sort(key=lambda threads: abs(math.log2(threads / (_LEANING * guess))))
-    forms = [(threads, 1) for threads in sizes[: limits.TEAM_SIZES]]
+    powers = [1 << n for n in range(1, LARGEST_BLOCK.bit_length()) if 1 << n < 2 * most]
+    powers.sort(key=lambda threads: abs(math.log2(threads / (_LEANING * guess))))
+    sizes = [(threads, 1) for threads in powers[: limits.TEAM_SIZES]]  # in all, and blocks
     if words * WORD > gpu.shared_bytes:
         clusters = (1 << n for n in range(1, gpu.largest_cluster.bit_length()))
-        forms[:0] = [(blocks * _ROOMY_BLOCK, blocks) for blocks in clusters]
+        sizes[:0] = [(blocks * _ROOMY_BLOCK, blocks) for blocks in clusters]
     elif (blocks := _idle_cluster(problem, math.prod(extents), gpu)) >= _FEWEST_BLOCKS:
-        forms.insert(1, (blocks * _ROOMY_BLOCK, blocks))
-    forms = [
-        (n, b) for n, b in forms if problem.carried < min(n * MOST_REGISTERS, b * gpu.registers)
-    ]
-    shapes = {(*shape, b): None for n, b in forms for shape in _shapes(problem, n, b)}
+        sizes.insert(1, (blocks * _ROOMY_BLOCK, blocks))
+    shapes = {
+        (*shape, blocks): None
+        for threads, blocks in sizes
+        if problem.carried < min(threads * MOST_REGISTERS, blocks * gpu.registers)
+        for shape in _shapes(problem, threads, blocks)
+    }
     affordable = max(limits.TEAM_VISITS // max(loop.operation_count, 1), 2)
     usual = [_team(problem, *shape) for shape in list(shapes)[:affordable]]
     return [*islice(_grids(problem, math.prod(extents), gpu), affordable), *usual]
@@ -69,10 +71,8 @@ def _grids(problem: Problem, problems: int, gpu: Gpu) -> Iterator[Team]:
         sizes = [(most, _ROOMY_BLOCK), (most, 2 * _ROOMY_BLOCK), (most // 4, _ROOMY_BLOCK)]
     for blocks, threads in sizes:
         if 1 < blocks <= gpu.multiprocessors:
-            form, shapes = (
-                TeamForm(blocks, is_grid=True),
-                _shapes(problem, blocks * threads, blocks),
-            )
+            form = TeamForm(blocks, is_grid=True)
+            shapes = _shapes(problem, blocks * threads, blocks)
             yield from (replace(_team(problem, *x, blocks), form=form) for x in islice(shapes, 1))
 
 

@@ -34,7 +34,7 @@ class Side:
     warps: Axis
     within: Axis
     widest: int = VECTOR_WORDS  # stretch of neighbouring elements that a thread gets
-    is_blocked: bool = False  # always gets one that wide, so that few neighbours are another's
+    is_blocked: bool = False  # its stretches are always that wide, as suits a stencil
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -59,7 +59,7 @@ class Side:
 
 
 def stretch(extent: int, threads: int) -> int:
-    """The widest that an access can move, and that leaves few slots past the end."""
+    """How many neighbouring elements a thread gets: up to 4, if few slots lie past the end."""
     slots, width = ceil_div(extent, threads), VECTOR_WORDS
     while round_up(slots, width) > _PADDING * slots:
         width //= 2

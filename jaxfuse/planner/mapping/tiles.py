@@ -18,7 +18,7 @@ from jaxfuse.planner.mapping.teams import Side, Team
 _MOST_SIDES = 3
 _STAGGER = 4  # elements by which the fields of one problem may differ along a side
 _THREADS = (256, 512, 128, 64)  # that own cells in a block, for which patches are proposed
-_PERIODS = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # steps between refreshes, for which tiles are
+_PERIODS = (1, 2, 3, 4, 6, 8, 12, 16, 24)  # steps between refreshes that tiles are tried for
 _LARGEST_PATCH = 256
 
 
@@ -46,7 +46,7 @@ def tiled_teams(problem: Problem, blocks: int) -> Iterator[Team]:
 
 
 def _patch(extents: Sequence[int], cells: int) -> tuple[int, ...]:
-    """Near a cube, which has the fewest neighbours. It is long enough last for wide accesses."""
+    """Near a cube, which has the fewest neighbours. The last side grows first, for vectors."""
     patch = [1] * len(extents)
     while math.prod(patch) < cells:
         shortest = [d for d, width in enumerate(patch) if width == min(patch)]

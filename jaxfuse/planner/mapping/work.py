@@ -29,14 +29,14 @@ from jaxfuse.planner.graph.nodes import Var, producers
 from jaxfuse.planner.mapping.mapping import Mapping, OperandUse, Placement
 from jaxfuse.planner.rules import RULES, family_of
 
-INNER_WHILE_STEPS = 4
+INNER_WHILE_STEPS = 4  # what estimates take for a while loop inside another
 _PICK = 2  # instructions for each register that a computed index could mean
-_LITERAL_NODES = 8
+_LITERAL_NODES = 8  # the most that the compiler is trusted to fold
 SECTOR_WORDS, _LINE_WORDS = 8, 32
 
 
 class Path(NamedTuple):
-    """What waits for each other, one after the other. No number of threads makes it shorter."""
+    """A chain of dependences. No number of threads makes it shorter."""
 
     instructions: float = 0
     shuffles: float = 0
@@ -67,7 +67,7 @@ class ThreadWork:
 
     code_size: int = 0
     instructions: float = 0
-    shared: float = 0  # those of them that are the same in all lanes
+    common_instructions: float = 0  # those of them that are the same in all lanes
     accesses: float = 0  # of local memory, or within inner loops
     scattered: float = 0  # those for which each thread of a warp has a cache line of its own
     streamed: float = 0  # loads of operands, outside inner loops, that change with the step
@@ -92,6 +92,10 @@ class ThreadWork:
     most_published_bytes: int = 0  # however the arrays are published and padded
     steps: int = 0  # of the loop that runs the most
     operands: dict[Var, OperandUse] = field(default_factory=dict)
+
+    @property
+    def own_instructions(self) -> float:
+        return self.instructions - self.common_instructions
 
 
 class Tally:
@@ -146,7 +150,7 @@ class Tally:
         elif placement.storage is Storage.REGISTERS:
             work.phase_words = max(work.phase_words, count * words_of(var))
 
-    def buffers(self, carried: Var, position: Position, step: frozenset[Axis]) -> None:
+    def double_buffers(self, carried: Var, position: Position, step: frozenset[Axis]) -> None:
         """A phase cannot overwrite what it may still read, so a second one copies its result."""
         axes = axes_of(position) | step
         self.work.local_bytes += self.points(axes_of(position) - step) * carried.dtype.itemsize
@@ -253,7 +257,7 @@ class Tally:
                     if F64 in (value.dtype, value.arguments[-1].dtype):
                         self.work.doubles += value.cost * self.points(value.axes)
                     if value.axes.isdisjoint(self._lanes):
-                        self.work.shared += value.cost * self.points(value.axes)
+                        self.work.common_instructions += value.cost * self.points(value.axes)
             elif isinstance(value, Const) or (
                 isinstance(value, Index) and self.is_static(value.affines)
             ):

@@ -14,7 +14,7 @@ from jaxfuse.planner.read.inline import Inliner, Notes
 from jaxfuse.planner.read.loops import as_loop
 from jaxfuse.planner.read.support import outside_loops
 from jaxfuse.planner.refusal import Refusal
-from jaxfuse.planner.regions.growth import Region, dependents
+from jaxfuse.planner.regions.growth import Region, downstream
 
 Arrays = dict[Var, Array]
 
@@ -75,7 +75,7 @@ class Cutout:
             replace(node, outputs=(names[node.output],)) if node.output in names else node
             for node in filling.nodes
         ]
-        late = dependents({*new}, [*new, *self._others])
+        late = downstream({*new}, [*new, *self._others])
         before = [node for node in self._others if node not in late]
         return replace(self.graph, nodes=[*before, *new, *(n for n in self._others if n in late)])
 

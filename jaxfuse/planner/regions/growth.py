@@ -33,7 +33,7 @@ class Room:
     admits: Callable[[Node], bool]
     values: float = math.inf  # of any one array, in each lane
     code: float = math.inf  # instructions of each lane
-    # What follows from such a node stays, if either that or something beside it must go.
+    # Where one of two members must go, the one that follows from such a node stays.
     is_anchor: Callable[[Node], bool] = lambda _: False
 
 
@@ -80,7 +80,7 @@ def largest_array(node: Node) -> int:
     return max(var.size for var in _arrays(node))
 
 
-def dependents(members: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
+def downstream(members: Collection[Node], nodes: Sequence[Node]) -> set[Node]:
     """The other nodes that must come after some of `members`, and all that must follow those."""
     late: set[Node] = set()
     has_late_effect = False
@@ -125,8 +125,8 @@ def _convex(
     members = members - _too_early({seed}, members, nodes)
     if anchors := set(filter(is_anchor, members)):
         after = following({seed, *anchors}, members, nodes)
-        members -= _too_early(after - dependents(after, nodes), members, nodes)
-    members -= dependents(members, nodes)
+        members -= _too_early(after - downstream(after, nodes), members, nodes)
+    members -= downstream(members, nodes)
     return [node for node in nodes if node in members]
 
 

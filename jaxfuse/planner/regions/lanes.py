@@ -19,7 +19,7 @@ from jaxfuse.planner.rules.values import Values
 Lanes = Mapping[Var, Mapping[int, int]]
 """For each array, those of its dimensions that are lanes, each with its place in the batch."""
 
-_Side = tuple[Var, int]  # one dimension of one array
+_Dim = tuple[Var, int]  # one dimension of one array
 
 
 def lanes_through(node: Node, known: Lanes) -> Lanes | None:
@@ -35,7 +35,7 @@ def lanes_through(node: Node, known: Lanes) -> Lanes | None:
             if (var, d) in flow.mixed or d in dims or lane in dims.values():
                 return None
             dims[d] = lane
-            stack += ((side, lane) for side in flow.links[var, d])
+            stack += ((linked, lane) for linked in flow.links[var, d])
     return found
 
 
@@ -43,8 +43,8 @@ class _Flow:
     """The dimensions that a node always reads at the index that it writes, and the others."""
 
     def __init__(self, node: Node) -> None:
-        self.links: dict[_Side, list[_Side]] = defaultdict(list)
-        self.mixed: set[_Side] = set()
+        self.links: dict[_Dim, list[_Dim]] = defaultdict(list)
+        self.mixed: set[_Dim] = set()
         self._visit(node)
 
     def _visit(self, node: Node) -> None:
@@ -85,7 +85,7 @@ class _Flow:
         for d in dims:
             self._link((first, d), (second, d))
 
-    def _link(self, first: _Side, second: _Side) -> None:
+    def _link(self, first: _Dim, second: _Dim) -> None:
         self.links[first].append(second)
         self.links[second].append(first)
 

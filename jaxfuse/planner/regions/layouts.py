@@ -56,14 +56,13 @@ class Sequences:
         return self.length <= limits.SHORT_SEQUENCE or (is_cheap and self.row <= longest)
 
     def suit_threads(self, gpu: Gpu, instructions: int) -> bool:
-        """Whether a thread for each is done before chunks would be, at so many for an element."""
+        """Whether a thread for each sequence beats chunks. `instructions` are for one element."""
         if self.are_dense or self.length > limits.COLUMN_TERMS:
             return False
         step_us = max(_STEP_US, instructions * gpu.instruction_us)
         busy_us = max(gpu.memory_us(3 * WORD), gpu.compute_us(2 * instructions)) * self.size
-        return (
-            self.length - self.chunk(gpu)
-        ) * step_us <= busy_us + _CHUNK_LAUNCHES * gpu.launch_us
+        longer_us = (self.length - self.chunk(gpu)) * step_us
+        return longer_us <= busy_us + _CHUNK_LAUNCHES * gpu.launch_us
 
     def chunk(self, gpu: Gpu) -> int:
         """The length of a piece: a row for a block, or columns enough to fill the GPU."""

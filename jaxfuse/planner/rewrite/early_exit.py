@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.analyse.predicates import poll_of, polls_in
-from jaxfuse.planner.analyse.votes import leak, possible_votes
+from jaxfuse.planner.analyse.votes import leaks, possible_votes
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.graph.votes import as_reduction, as_vote, is_vote
@@ -24,12 +24,12 @@ def exit_early(facts: Facts, scope: Rewriter, loop: LoopNode) -> None:
     trusted, proved = possible_votes(loop, facts.slices, facts.dimensions)
     poll = poll_of(loop)
     own = {poll.reduction} if poll else set()
-    if own <= trusted | proved and not leak(loop, facts.slices, trusted, proved):
+    if own <= trusted | proved and not leaks(loop, facts.slices, trusted, proved):
         _with_votes(trusted | proved, scope, loop)
         return
     in_lockstep = poll is not None and can_run_in_lockstep(loop, poll)
     inner = trusted - own
-    if leak(loop, facts.slices, inner, proved | own, in_lockstep):
+    if leaks(loop, facts.slices, inner, proved | own, in_lockstep):
         inner = set()
     if in_lockstep:
         run_in_lockstep(scope, _with_votes(inner | proved | own, scope.inner(), loop))

@@ -17,7 +17,7 @@ def drop_invariants(scope: Rewriter, loop: LoopNode) -> None:
     for node in loop.body:
         if isinstance(node, LoopNode):
             drop_invariants(body, node)
-        elif source := _merely(node, scope):
+        elif source := _handed_on(node, scope):
             scope.replaced[node.output] = source
         else:
             body.keep(node)
@@ -32,8 +32,8 @@ def drop_invariants(scope: Rewriter, loop: LoopNode) -> None:
     scope.add_loop(loop, without.nodes, changing)
 
 
-def _merely(node: Node, scope: Rewriter) -> Var | None:
-    """The input that a node's result is, as where a mask chooses between an array and itself."""
+def _handed_on(node: Node, scope: Rewriter) -> Var | None:
+    """The input that a node returns unchanged, as `where(mask, x, x)` does."""
     if node.kind not in ("identity", "select_n") or node.refusal or node.output.is_named:
         return None
     first, *others = map(scope.now, node.inputs[node.kind == "select_n" :])

@@ -116,7 +116,7 @@ class Rewriter(Inliner):
 class Version:
     """One way to compute a loop's results: a loop, and nodes before and after it.
 
-    Among those before it may be lesser loops, such as one that counts its steps.
+    Those before it may be loops too, such as one that counts its steps.
     """
 
     nodes: tuple[Node, ...]

@@ -71,7 +71,7 @@ def _pinned(loop: LoopNode) -> list[Var]:
 
 def _sink(first: Iterable[Var], scope: Rewriter, loop: LoopNode) -> None:
     summaries = _Summaries(loop, first)
-    if summaries.lost and summaries.fit_memory():
+    if summaries.sunk and summaries.fit_memory():
         summaries.sink(scope)
     else:
         scope.keep(loop)
@@ -83,17 +83,17 @@ class _Summaries:
         self.loop = loop
         self.xs = loop.xs
         self.late, self.carried = computed_from(_spare(loop), first), carried_in(loop)
-        self.lost = [y for y in loop.ys if y.element in self.late]
+        self.sunk = [y for y in loop.ys if y.element in self.late]
         self.kept = [y for y in loop.ys if y.element not in self.late]
         self.at_hand = self.xs | {y.element: y.whole for y in self.kept}
-        if any(map(rounding.compares, loop.makers(y.element for y in self.lost))):
+        if any(map(rounding.compares, loop.makers(y.element for y in self.sunk))):
             # A copy could round otherwise than the loop does, and its maximum then match nothing.
             staying = loop.makers(
                 [*(y.element for y in self.kept), *(c.next for c in loop.carries)]
             )
             self.carried.update(node.output for node in staying if rounding.rounds(node))
         self.moved = list(
-            producers((y.element for y in self.lost), lambda n: n.inputs, self._stays)
+            producers((y.element for y in self.sunk), lambda n: n.inputs, self._stays)
         )
         inputs = dict.fromkeys(var for node in self.moved for var in node.inputs)
         unstacked = self.carried - self.at_hand.keys()
@@ -105,7 +105,7 @@ class _Summaries:
 
     def fit_memory(self) -> bool:
         """All that newly goes through memory must be no more than the loop's `xs` and `ys`."""
-        stored: Collection[Var] = {*self.at_hand, *(y.element for y in self.lost)}
+        stored: Collection[Var] = {*self.at_hand, *(y.element for y in self.sunk)}
         changing = computed_from(self.moved, [*self.xs, *self.carried, *self.late])
         new = set(self.terms)
         for node in self.moved:
@@ -124,7 +124,7 @@ class _Summaries:
         wholes = {var: scope.now(whole) for var, whole in self.at_hand.items()}
         wholes |= {y.element: scope.now(y.whole) for y in added}
         same = for_all_steps(scope, self.moved, wholes)
-        for y in self.lost:
+        for y in self.sunk:
             if y.element not in wholes:
                 element = same.get(y.element, y.element)
                 (wholes[y.element],) = scope.call(loop.eqn, partial(_repeated, loop), [element])

@@ -39,7 +39,7 @@ def _shared_guards(loop: LoopNode) -> dict[Node, Var | None]:
         if check.inputs[0].shape and skipped.isdisjoint(live_in_step(loop, check.inputs))
     }
     in_parted_steps = (inner.defined for each in divergence.left_apart for inner in each.nest())
-    unshared = divergence.swayed.union(*in_parted_steps)
+    unshared = divergence.diverging.union(*in_parted_steps)
 
     def shared_part(enabled: Var) -> Var | None:
         """That of a nested branch is `taken & enabled` again."""

@@ -39,7 +39,7 @@ def _cost(node: Node) -> int:
     return _op(node).cost
 
 
-def _tabled(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+def _from_table(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     op, operands = _op(node), (yield from operands_at(node, position))
     return values.apply(op, *operands[: op.arity], dtype=out.dtype)
 
@@ -56,7 +56,7 @@ _PARAMETERS = {
 _HELPERS = {"select", "threefry", "reduce_precision", "logaddexp", *_ROUNDING}
 for _kind in {*OPS, "add_any", *_PARAMETERS} - _HELPERS:
     _params = _PARAMETERS.get(_kind, understands(accuracy=is_none))
-    rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_tabled)
+    rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_from_table)
 
 
 @rule("contracted", Family.ARITHMETIC, None, cost=2)

@@ -184,7 +184,7 @@ def window_sizes(update: Node) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def batch_dims(update: Node) -> tuple[int, ...]:
+def scatter_batch_dims(update: Node) -> tuple[int, ...]:
     """The dimensions along which each index has windows of its own."""
     if update.kind == "dynamic_update_slice":
         return ()
