@@ -7,7 +7,7 @@ import pytest
 from common import slow
 from fuzz.check import check
 from fuzz.programs import generate
-from jaxfuse.codegen.lowering.body import _combined
+from jaxfuse.codegen.lowering.monoids import combined
 from jaxfuse.ir.ops import OPS
 from jaxfuse.planner.rules import reductions
 
@@ -37,7 +37,7 @@ def test_a_fault_in_the_planner_is_found():
 
 def test_a_fault_in_the_generated_code_is_found():
     def first_only(monoid, a, b):
-        return a if monoid.op is OPS["add"] else _combined(monoid, a, b)
+        return a if monoid.op is OPS["add"] else combined(monoid, a, b)
 
-    with mock.patch("jaxfuse.codegen.lowering.body._combined", first_only):
+    with mock.patch("jaxfuse.codegen.lowering.totals.combined", first_only):
         assert any("kernels against JAX" in failure for failure in _failures_among_sums())
