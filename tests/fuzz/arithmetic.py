@@ -222,9 +222,8 @@ def reduce(scope, x, axes=None):
 @move(3, lambda x: x.rank > 0 and x.dtype in (F32, I32))
 def product(scope, x):
     length, columns = x.shape[-1], scope.rng.choice([2, 3, scope.extent()])
-    if max(x.size // max(length, 1), length) * columns > scope.largest or 36 * length > capacity(
-        F32
-    ):
+    rows = x.size // max(length, 1)
+    if max(rows, length) * columns > scope.largest or 36 * length > capacity(F32):
         return None
     x, y = scope.tame(x, 6), scope.tame(scope.operand((length, columns), x.dtype), 6)
     dims = ((x.rank - 1,), (0,)), ((), ())

@@ -12,7 +12,7 @@ def write(scope):
     def nest(inner, lanes):
         table = per_lane(inner, (*lanes, length), I32, (-9, 9))
         results = _loop(inner, table, per_lane(inner, lanes, I32, (-9, 9)), depth)
-        return [y for y in results if inner.chance(0.75)] or results
+        return inner.most_of(results, 0.75)
 
     if scope.chance(0.2):
         return _coupled(scope, length)

@@ -4,7 +4,7 @@ import itertools
 
 from fuzz.nests import Loop, branched, per_lane, with_lanes
 from fuzz.scope import NAMES, grow, literal
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 MODULUS = 13  # of the state
 WIDEST_MATRIX = 130
@@ -19,7 +19,7 @@ def _coupled_loop(scope, lanes):
     # Derivatives are not wrapped, so they grow with every step.
     loop = Loop(scope, 2 if differentiated else rng.choice([2, 3, 5, 9, 19]))
     width = rng.choice([10, 12, 16, 24, 32, 33, 64, 100, 128, 130, 256, 300])
-    dtype = rng.choice([F32, F32, F32, F64 if scope.draft.x64 else F32, I32])
+    dtype = rng.choice([F32, F32, F32, scope.widest_float, I32])
     states = [
         loop.carry(per_lane(scope, (*lanes, width), dtype, (-9, 9)), MODULUS)
         for _ in range(rng.choice([1, 1, 2]))

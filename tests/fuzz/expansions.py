@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzz.nests import Loop, anywhere, subject
 from fuzz.scope import NAMES, tuple_of
-from jaxfuse.ir.dtypes import BF16, F16, F32, F64, I32
+from jaxfuse.ir.dtypes import BF16, F16, F32, I32
 
 _CALLS = ["shifted({0}, by=2)", "extremes({0}, 1 - {0})", "unchanged({0})", "largest({0})"]
 _CALLS += ["nested({0})", "ascending({0})", "halvings({0})", "weighted({0})"]
@@ -55,7 +55,7 @@ def _constant_branch(scope):
 
 def _search(scope):
     rng = scope.rng
-    dtype = rng.choice([F32, F32, BF16, F16, F64 if scope.draft.x64 else F32])
+    dtype = rng.choice([F32, F32, BF16, F16, scope.widest_float])
     numbers = np.array([-np.inf, -2, -0.0, 0.0, 0.0, 1, 2, np.inf, np.nan, -np.nan])
     draw = lambda count: scope.generator().choice(numbers, count)
     table = scope.given(np.sort(draw(rng.choice([1, 2, 7, 30]))).astype(dtype), math.inf)

@@ -3,9 +3,9 @@
 All fields of a program have one shape. Any lanes are those of a vmap around the loop.
 """
 
-from fuzz.nests import SCANS, Loop, While, branched, per_lane, vmapped
+from fuzz.nests import While, any_loop, branched, per_lane, vmapped
 from fuzz.scope import NAMES, literal
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 MODULUS = 13  # of the state, which also bounds its magnitude
 # For each rank. Odd extents leave the last tile ragged, and short ones are all halo.
@@ -75,7 +75,7 @@ def _results(scope):
     rng, differentiated = scope.rng, scope.draft.differentiated
     rank = rng.choice([1, 2, 2, 2, 3])
     shape = tuple(rng.choice(EXTENTS[rank]) for _ in range(rank))
-    dtype = rng.choice([F32, F32, F32, F64 if scope.draft.x64 else F32, I32])
+    dtype = rng.choice([F32, F32, F32, scope.widest_float, I32])
     starts = [per_lane(scope, shape, dtype, (-9, 9)) for _ in range(rng.choice([1, 1, 2, 2, 3]))]
     # Derivatives are not wrapped, so they grow with every step.
     steps = rng.choice([2, 3] if differentiated else [2, 3, 4, 5, 7, 9])
@@ -85,23 +85,18 @@ def _results(scope):
         loop.stack(_probe(fields))
     if scope.chance(0.15):
         _running_total(fields)
-    results = list(loop.close().values())
-    results = [y for y in results if scope.chance(0.85)] or results
+    results = scope.most_of(list(loop.close().values()), 0.85)
     return [_afterwards(scope, y) if y.rank and scope.chance(0.2) else y for y in results]
 
 
 def _open(outer, steps):
     """A loop that carries the fields, and the fields in its body."""
-    scope = outer.scope
-    if scope.chance(0.15) and not scope.draft.differentiated:
-        loop = While(scope, steps)
-    else:
-        loop = Loop(scope, steps, SCANS) if scope.chance(0.4) else Loop(scope, steps)
+    loop = any_loop(outer.scope, steps, scans=0.4)
     fields = _Fields(loop, [loop.carry(x, MODULUS) for x in outer.latest])
     if isinstance(loop, While):
         x = fields.some()
         tests = [f"jnp.sum({x}) % 5 != 0", f"jnp.max({x}) > 9", f"{x}[{fields.place()}] % 4 != 1"]
-        loop.test = f"({loop.counter} < {steps}) & ({scope.rng.choice(tests)})"
+        loop.stop_unless(tests)
     return loop, fields
 
 

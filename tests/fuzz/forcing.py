@@ -50,10 +50,10 @@ _LOW_LIMITS = (
     (materialize, "_is_unrolled", lambda reduction, _: reduction.length <= 8),
 )
 
-# Grids, as (major, minor), that need not suit the arrays: with idle threads, or with three warps.
+# Sides, as (major, minor), that need not suit the arrays: with idle threads, or with three warps.
 _WITHIN_A_WARP = ((2, 1), (4, 1), (8, 1), (2, 2), (4, 2), (2, 4), (32, 1))
 _EVEN_WARPS = ((4, 16), (64, 1), (16, 4), (32, 4))
-_GRIDS = (*_WITHIN_A_WARP, (24, 4), *_EVEN_WARPS[:2])
+_SIDES = (*_WITHIN_A_WARP, (24, 4), *_EVEN_WARPS[:2])
 
 
 @contextlib.contextmanager
@@ -86,9 +86,7 @@ def forced_planning(seed):
             possible = _with_teams(possible, chooser)
         return chooser.choice(possible) if possible else rank.choose(options, xla_us)
 
-    if rng.random() < (
-        0.85 if wants_teams else 0.5
-    ):  # teams for the short dimensions of small programs
+    if rng.random() < (0.85 if wants_teams else 0.5):  # teams even for short dimensions
         patches += [(limits, "LONG_DIMENSION", 3), (teams, "SHORTEST_DEALT", rng.choice([2, 3, 5]))]
         patches += [(limits, "TEAM_DOMAIN", rng.choice([1, 4])), (products, "FEWEST_TERMS", 2)]
         patches.append((search, "may_gain_by_inner_loops", lambda *_: True))
@@ -100,7 +98,7 @@ def forced_planning(seed):
             patches.append((team_sizes, "_shapes", _odd_shapes(seed, _EVEN_WARPS)))
             patches.append((candidates, "teams_for", _clusters_for))
         else:
-            patches.append((team_sizes, "_shapes", _odd_shapes(seed, _GRIDS)))
+            patches.append((team_sizes, "_shapes", _odd_shapes(seed, _SIDES)))
     if rng.random() < 0.4:
         patches.append((materialize, "partials_for", partials_for))
     if rng.random() < 0.6 or wants_teams:
@@ -180,9 +178,9 @@ def _grid_patches(seed):
     return [*patches, (tiles, "_patch", patch), (search, "tilings", tilings)]
 
 
-def _odd_shapes(seed, grids):
+def _odd_shapes(seed, sides):
     def shapes(_, threads, blocks):
-        return [Random(f"{seed} {threads}").choice(grids)] if blocks == 1 else []
+        return [Random(f"{seed} {threads}").choice(sides)] if blocks == 1 else []
 
     return shapes
 

@@ -2,7 +2,7 @@
 
 from fuzz.nests import SCANS, Loop, per_lane, with_lanes
 from fuzz.scope import NAMES
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 MODULUS = 13  # of all state
 
@@ -41,7 +41,7 @@ def _outer_loop(scope, lanes):
     rng, differentiated = scope.rng, scope.draft.differentiated
     loop = Loop(scope, 2 if differentiated else rng.choice([2, 3, 5]))
     length = rng.choice([2, 5] if differentiated else [1, 2, 5, 16, 17, 17, 24, 40, 101])
-    dtype = rng.choice([F32, F32, F64 if scope.draft.x64 else F32, I32])
+    dtype = rng.choice([F32, F32, scope.widest_float, I32])
     shape = (*lanes, *rng.choice([(), (), (), (3,)]))
     state = loop.carry(per_lane(scope, shape, dtype, (-9, 9)), MODULUS)
     carried = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from fuzz.nests import COUNTED, FORMS, Loop, branched, per_lane, with_lanes
 from fuzz.scope import NAMES, Array, capacity, literal
-from jaxfuse.ir.dtypes import BF16, F32, F64, I8, I16, I32, U32
+from jaxfuse.ir.dtypes import BF16, F32, I8, I16, I32, U32
 
 MODULUS = 61  # of every value that is written, so that 8-bit integers hold it too
 GROWN = 1 << 20  # bounds an element to which every write of every step has added
@@ -45,7 +45,7 @@ def _loop_over_arrays(scope, lanes):
     is_regular = scope.chance(0.45)  # as the loops are that get unrolled and prefetched
     steps = rng.choice([3, 5] if scope.draft.differentiated else [5, 9, 19, 20, 37])
     loop = Loop(scope, steps, COUNTED if is_regular else FORMS)
-    dtype = rng.choice([F32, F32, I32, F64 if scope.draft.x64 else F32])
+    dtype = rng.choice([F32, F32, I32, scope.widest_float])
     state = loop.carry(per_lane(scope, lanes, dtype, (-9, 9)), MODULUS)
     known = [_Known(state, private=True)]
     if scope.chance(0.1 if is_regular else 0.3) and not scope.draft.differentiated:

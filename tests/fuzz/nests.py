@@ -114,6 +114,10 @@ class While(Loop):
         super().__init__(outer, steps, ["while"])
         self.call, self.test = call, None
 
+    def stop_unless(self, tests):
+        """Chooses one of these for its test. It still takes no more than its steps."""
+        self.test = f"({self.counter} < {self.steps}) & ({self.rng.choice(tests)})"
+
     def _while(self):
         unpack = f"{self.counter}, {tuple_of(self.inits)} = state"
         predicate = Scope(self.draft, self.outer)
@@ -124,6 +128,13 @@ class While(Loop):
         body = self.outer.define(self, "body", ["state"], result)
         inits = tuple_of(f"jnp.asarray({init})" for init in self.inits.values())
         return self.call.format(test, body, f"(jnp.int32(0), {inits})")
+
+
+def any_loop(scope, steps, scans):
+    """Now and then a `While`, which still needs its test. Else a scan with that probability."""
+    if scope.chance(0.15) and not scope.draft.differentiated:
+        return While(scope, steps)
+    return Loop(scope, steps, SCANS if scope.chance(scans) else FORMS)
 
 
 class Lanes(Scope):

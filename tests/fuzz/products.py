@@ -104,7 +104,7 @@ def _largest(dtype):
 
 def _of_fractions(scope, shapes, dims, terms):
     """Halves with an integer result: the sum is truncated, and not the factors."""
-    dtype = scope.rng.choice([F32, F32, F64 if scope.draft.x64 else F32])
+    dtype = scope.rng.choice([F32, F32, scope.widest_float])
     x, y = (
         f"lax.mul({scope.tame(v, 9)}, {literal(0.5, dtype)})"
         for v in _operands(scope, shapes, [dtype] * 2)

@@ -4,7 +4,7 @@ import math
 
 from fuzz.nests import COUNTED, Loop, branched, per_lane, with_lanes
 from fuzz.scope import NAMES, literal
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 # Each ends all trust in a split. The last is finite, and exact until it overflows.
 POISONS = ("np.inf", "-np.inf", "np.nan", "2.0**60")
@@ -18,7 +18,7 @@ def _recurrence(scope, lanes):
     """Factors are 0 or of magnitude 1, so all values are small integers unless there is poison."""
     rng = scope.rng
     loop = Loop(scope, rng.choice([4, 9, 16, 23, 37]), COUNTED)
-    dtype = rng.choice([F32, F32, F64 if scope.draft.x64 else F32])
+    dtype = rng.choice([F32, F32, scope.widest_float])
     shape = (*lanes, *rng.choice([(), (), (2,), (3,)]))
     is_poisoned = not scope.draft.differentiated and scope.chance(0.35)
     bound = math.inf if is_poisoned else 9 + 3 * loop.steps
@@ -48,11 +48,11 @@ def _linear(loop, x, lane_rank):
         lambda: f"{x} * (1 - {loop.counter} % 2 * 2).astype({name})",
     ]
     if x.rank > lane_rank:
-        turn = f"np.roll(np.eye({x.shape[-1]}, dtype={name}), 1, 0)"
+        rotation = f"np.roll(np.eye({x.shape[-1]}, dtype={name}), 1, 0)"
         forms += [
             lambda: f"jnp.roll({x}, 1, -1)",
             lambda: f"jnp.flip({x}, -1).at[..., 0].set(2)",
-            lambda: f"jnp.matmul({x}, {turn}, precision='highest')",
+            lambda: f"jnp.matmul({x}, {rotation}, precision='highest')",
         ]
     return loop.let(rng.choice(forms)(), x.bound)
 

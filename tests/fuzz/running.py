@@ -3,7 +3,7 @@
 import math
 
 from fuzz.scope import NAMES, grow
-from jaxfuse.ir.dtypes import BF16, C64, F32, F64, I8, I32, U32
+from jaxfuse.ir.dtypes import BF16, C64, F32, I8, I32, U32
 
 _BOUND = 3  # of a term
 
@@ -13,7 +13,7 @@ def write(scope):
     length = rng.choice([1, 2, 7, 16, 17, 24, 33, 64, 100, 131, 256, 300])
     before = rng.choice([(), (), (1,), (3,), (5,), (2, 3)])
     after = rng.choice([(), (), (), (1,), (2,), (3,), (5,), (8,), (3, 2)])
-    dtype = rng.choice([F32, F32, F32, F64 if scope.draft.x64 else F32, I32, U32, I8, C64])
+    dtype = rng.choice([F32, F32, F32, scope.widest_float, I32, U32, I8, C64])
     x = scope.input((*before, length, *after), dtype, (-_BOUND, _BOUND))
     axis, results = len(before), []
     for _ in range(rng.choice([1, 1, 2, 3])):

@@ -51,7 +51,7 @@ class Array:
 
     @property
     def is_integer(self):
-        return self.kind in ("signed", "unsigned")
+        return dtypes.is_integer(self.dtype)
 
 
 def capacity(dtype):
@@ -105,6 +105,14 @@ class Scope:
 
     def chance(self, probability):
         return self.rng.random() < probability
+
+    def most_of(self, arrays, probability):
+        """Each with this probability, or all if that leaves none."""
+        return [x for x in arrays if self.chance(probability)] or arrays
+
+    @property
+    def widest_float(self):
+        return F64 if self.draft.x64 else F32
 
     def generator(self):
         return np.random.default_rng(self.rng.getrandbits(32))

@@ -4,7 +4,7 @@ import math
 
 from fuzz.nests import Loop, branched, per_lane, vmapped
 from fuzz.scope import NAMES
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 
 def write(scope):
@@ -13,7 +13,7 @@ def write(scope):
 
 def _loop_with_table(scope):
     rng = scope.rng
-    dtype = rng.choice([F32, F32, I32, F64 if scope.draft.x64 else F32])
+    dtype = rng.choice([F32, F32, I32, scope.widest_float])
     loop = Loop(scope, rng.choice([3, 9, 19, 40]))
     lanes = rng.choice([(17,), (101,), (128,), (33, 3), (9, 12)])
     state = loop.carry(per_lane(scope, lanes, dtype, (-1, 6)), 6)

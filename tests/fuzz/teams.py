@@ -6,9 +6,9 @@ the matrix, and `ab` for any lanes that lead them.
 
 import math
 
-from fuzz.nests import SCANS, Loop, While, branched, per_lane, vmapped
+from fuzz.nests import While, any_loop, branched, per_lane, vmapped
 from fuzz.scope import NAMES, literal
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 MODULUS = 13  # of the state, which also bounds its magnitude
 LARGEST_MATRIX = 400  # elements, of one in the state
@@ -104,7 +104,7 @@ def _results(scope, lanes):
     # Besides: the features of `xs`, the items of a data set, and second names for square weights.
     extents = {"r": rows, "c": columns, "x": rng.choice([2, 5, 17]), "n": rng.choice([21, 70, 150])}
     extents |= {"R": rows, "C": columns}
-    dtype = rng.choice([F32, F32, F32, F64 if scope.draft.x64 else F32, I32])
+    dtype = rng.choice([F32, F32, F32, scope.widest_float, I32])
     problem = _Problem(scope, lanes, extents, dtype, {})
     problem.latest = {dims: problem.own(dims, (-9, 9)) for dims in state}
     # Derivatives are not wrapped, so they grow with every step.
@@ -117,23 +117,18 @@ def _results(scope, lanes):
         y = _reduced(inner, dims, y)[1] if scope.chance(0.4) else y
         merged = f"jnp.reshape({y}, {(*y.shape[:-2], -1)}) - 1"
         loop.stack(loop.let(merged, y.bound + 1) if scope.chance(0.2) else y)
-    results = list(loop.close().values())
-    results = [y for y in results if scope.chance(0.85)] or results
+    results = scope.most_of(list(loop.close().values()), 0.85)
     return [_afterwards(scope, y) if y.rank and scope.chance(0.25) else y for y in results]
 
 
 def _open(problem, steps):
     """A loop that carries the latest arrays, and the problem in its body."""
-    scope = problem.scope
-    if scope.chance(0.15) and not scope.draft.differentiated:
-        loop = While(scope, steps)
-    else:
-        loop = Loop(scope, steps, SCANS) if scope.chance(0.5) else Loop(scope, steps)
+    loop = any_loop(problem.scope, steps, scans=0.5)
     inner = problem.within(loop, [loop.carry(x, MODULUS) for x in problem.latest.values()])
     if isinstance(loop, While):  # each lane of a vmap stops in its own time
         _, x = inner.some()
         tests = [f"jnp.sum({x}) % 4 != 0", f"jnp.argmax({x}) % 4 != 1", f"jnp.any({x} == 5)"]
-        loop.test = f"({loop.counter} < {steps}) & ({scope.rng.choice(tests)})"
+        loop.stop_unless(tests)
     return loop, inner
 
 

@@ -5,7 +5,7 @@ import math
 from fuzz.nests import Loop, branched, per_lane, vmapped
 from fuzz.scope import NAMES
 from fuzz.terms import Terms, choose_exponents, power
-from jaxfuse.ir.dtypes import F32, F64, I32
+from jaxfuse.ir.dtypes import F32, I32
 
 UNITS = 1 << 22  # that one term may add over all steps. A float32 holds three such and a start.
 
@@ -16,7 +16,7 @@ def write(scope):
 
 def _loop_with_totals(scope):
     rng = scope.rng
-    dtype = rng.choice([F32, F32, I32, F64 if scope.draft.x64 else F32])
+    dtype = rng.choice([F32, F32, I32, scope.widest_float])
     inner_steps = rng.choice([2, 3, 5]) if scope.chance(0.2) else 1
     loop = Loop(scope, rng.choice([3, 9, 19] if inner_steps > 1 else [3, 9, 19, 40, 70]))
     lanes = rng.choice([101, 128, 128, 131, 256])

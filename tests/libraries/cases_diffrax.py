@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import optimistix as optx
 
+from libraries.checks import key_of
+
 PID = dx.PIDController(rtol=1e-4, atol=1e-6)
 TIMES = jnp.linspace(0, 2, 21)
 
@@ -50,10 +52,6 @@ def gradient(case):
         return sum(jnp.sum(jnp.where(jnp.isfinite(x), x, 0) ** 2) for x in leaves)
 
     return lambda y0, p: jax.grad(loss, argnums=(0, 1))(p, y0)
-
-
-def key_of(p):
-    return jax.random.key(jax.lax.bitcast_convert_type(jax.lax.stop_gradient(p[0]), jnp.int32))
 
 
 def tree(p, shape=(2,), levy_area=dx.BrownianIncrement):

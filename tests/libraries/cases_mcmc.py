@@ -8,11 +8,9 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro import infer
 
+from libraries.checks import key_of
+
 DRAWS = 3
-
-
-def key_of(p):
-    return jax.random.key(lax.bitcast_convert_type(p[0], jnp.int32))
 
 
 def regression(p):

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxfuse
 from common import slow
@@ -16,6 +17,11 @@ FACTORIZATIONS = {"lu", "cholesky", "triangular_solve", "geqrf", "ormqr", "qr", 
 OPTIMIZED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 _expected = {}  # both back ends are compared with one run of JAX
+
+
+def key_of(p):
+    """A lane's own key, from its parameters."""
+    return jax.random.key(lax.bitcast_convert_type(lax.stop_gradient(p[0]), np.int32))
 
 
 def table(cases, quick):

@@ -9,7 +9,7 @@ from jaxfuse.planner.mapping import candidates, rank, search, team_sizes
 
 @pytest.fixture
 def with_team(monkeypatch):
-    """Gives each loop a team of this grid, in the first mapping that passes a test."""
+    """Gives each loop a team with these sides, in the first mapping that passes a test."""
 
     def install(major, minor, blocks, is_wanted=lambda option: True):
         def teams_for(loop, facts, lanes, extents, gpu):

@@ -2,11 +2,12 @@
 
 import jax
 import numpy as np
+from jax import lax
 
 import jaxfuse
 
 LANES = 200  # more than one thread may hold, so a loop only fuses if its lanes are found
-STEPS = 19  # more than are written out, and a remainder after any number of steps a turn
+STEPS = 19  # more than are unrolled wholly, and a prime, so that any unrolling leaves a rest
 
 _expected = {}  # both back ends are compared with one run of JAX
 
@@ -21,6 +22,11 @@ def uniform(low, high, *shape):
 
 def integers(low, high, *shape):
     return np.random.default_rng(shape).integers(low, high, shape, np.int32)
+
+
+def repeated(step, steps=STEPS):
+    """A loop of `x = step(x, *rest)`."""
+    return lambda x, *rest: lax.fori_loop(0, steps, lambda _, x: step(x, *rest), x)
 
 
 def loops_left(report):

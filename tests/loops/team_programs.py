@@ -1,4 +1,4 @@
-"""Loops of each family that needs a team, and grids of threads to run them on."""
+"""Loops of each family that needs a team, and teams to run them on."""
 
 import functools
 import math
@@ -151,7 +151,8 @@ FAMILIES = {
     "while": (value_iteration, (stochastic(25), normal(5, 25) * uniform(0.1, 9, 5, 1))),
     "history": (jax.vmap(rows_from), (weights(PROBLEMS, 18, 18), normal(PROBLEMS, 18))),
 }
-GRIDS = {
+# The two sides of each, and its blocks.
+TEAMS = {
     "part of a warp": (4, 2, 1),
     "warp": (32, 1, 1),
     "block": (24, 4, 1),

@@ -59,9 +59,8 @@ def test_what_is_still_read_is_not_overwritten(backend, launches, step):
 
 
 def ragged(table, trips):
-    return lax.while_loop(lambda s: s[1] > 0, lambda s: (sweep(s[0], 3), s[1] - 1), (table, trips))[
-        0
-    ]
+    step = lambda s: (sweep(s[0], 3), s[1] - 1)
+    return lax.while_loop(lambda s: s[1] > 0, step, (table, trips))[0]
 
 
 def test_lanes_that_stop_apart(backend, launches):

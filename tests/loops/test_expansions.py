@@ -8,15 +8,11 @@ from jax import lax
 
 import jaxfuse
 from fuzz.library import lowered_through
-from loops.loop_checks import LANES, STEPS, assert_fuses, assert_same, normal, reasons
+from loops.loop_checks import LANES, STEPS, assert_fuses, assert_same, normal, reasons, repeated
 
 pytestmark = pytest.mark.jax_facing
 
 X, WEIGHTS = normal(LANES), normal(LANES, seed=1)
-
-
-def repeated(step):
-    return lambda x: lax.fori_loop(0, STEPS, lambda _, x: step(x), x)
 
 
 def test_parameters_constants_and_several_results(backend, launches):

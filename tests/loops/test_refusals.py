@@ -9,13 +9,9 @@ from jax import lax
 
 import jaxfuse
 from common import slow
-from loops.loop_checks import LANES, STEPS, assert_fuses, assert_same, loops_left, normal
+from loops.loop_checks import LANES, STEPS, assert_fuses, assert_same, loops_left, normal, repeated
 
 pytestmark = pytest.mark.jax_facing
-
-
-def repeated(step):
-    return lambda x, *rest: lax.fori_loop(0, STEPS, lambda _, x: step(x, *rest), x)
 
 
 def until_the_norm_is_small(x):

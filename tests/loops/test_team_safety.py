@@ -27,8 +27,8 @@ from loops.loop_checks import (
     normal,
 )
 from loops.team_programs import (
-    GRIDS,
     PROBLEMS,
+    TEAMS,
     TIME,
     lstm,
     lstm_args,
@@ -49,12 +49,12 @@ def without_barrier(number, body):
 
 
 @pytest.mark.parametrize("number", [0, 1], ids=["after the reads", "after the writes"])
-@pytest.mark.parametrize("grid", ["warp", "block", "cluster"])
-def test_a_missing_barrier_fails_without_a_gpu(with_team, monkeypatch, grid, number):
+@pytest.mark.parametrize("team", ["warp", "block", "cluster"])
+def test_a_missing_barrier_fails_without_a_gpu(with_team, monkeypatch, team, number):
     def function(u):
         return lax.fori_loop(0, TIME, lambda _, u: u[:, ::-1] + jnp.roll(u, 9, 1) / 2, u)
 
-    with_team(*GRIDS[grid])
+    with_team(*TEAMS[team])
     monkeypatch.setattr(teams, "_unrolled_steps", lambda *_: 1)
     broken = lambda *args: without_barrier(number, insert_barriers(*args))
     monkeypatch.setattr(passes, "insert_barriers", broken)
@@ -87,13 +87,13 @@ def test_an_element_of_a_product_equals_itself(
     assert loop_plans(launches)[0].team
 
 
-@pytest.mark.parametrize("grid", [(4, 32), (32, 4)])
-def test_a_sum_of_negative_zeros_is_positive(backend, launches, with_team, grid):
+@pytest.mark.parametrize("team", [(4, 32), (32, 4)])
+def test_a_sum_of_negative_zeros_is_positive(backend, launches, with_team, team):
     def function(h):
         step = lambda h, _: (jnp.roll(h, (1, 1), (0, 1)) * 2, 1 / h.sum(0))
         return lax.scan(step, h, length=2)[1]
 
-    with_team(*grid, 1)
+    with_team(*team, 1)
     assert_teams_ran(launches, function, np.full((12, 128), -0.0, np.float32))
 
 

@@ -29,8 +29,8 @@ from loops.loop_checks import (
 )
 from loops.team_programs import (
     FAMILIES,
-    GRIDS,
     PROBLEMS,
+    TEAMS,
     TIME,
     lstm,
     lstm_args,
@@ -43,21 +43,21 @@ from loops.team_programs import (
 
 
 @pytest.mark.parametrize(
-    ("name", "grid"),
+    ("name", "team"),
     [
-        (name, grid) if (row + column) % len(GRIDS) == 0 else slow(name, grid)
+        (name, team) if (row + column) % len(TEAMS) == 0 else slow(name, team)
         for row, name in enumerate(FAMILIES)
-        for column, grid in enumerate(GRIDS)
+        for column, team in enumerate(TEAMS)
     ],
 )
-def test_each_family_with_each_team(backend, launches, with_team, name, grid):
-    with_team(*GRIDS[grid])
+def test_each_family_with_each_team(backend, launches, with_team, name, team):
+    with_team(*TEAMS[team])
     assert_teams_ran(launches, FAMILIES[name][0], *FAMILIES[name][1])
 
 
 @pytest.mark.parametrize("name", ["lstm", "while"])
 def test_a_cluster(backend, launches, with_team, name):
-    with_team(*GRIDS["cluster"])
+    with_team(*TEAMS["cluster"])
     assert_teams_ran(launches, FAMILIES[name][0], *FAMILIES[name][1])
     assert loop_plans(launches)[0].team.blocks == 2
 
