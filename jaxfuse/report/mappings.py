@@ -11,7 +11,7 @@ from jaxfuse.launch.teams import weights_of
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Placement, TimeSplit
 from jaxfuse.planner.refusal import Bound
-from jaxfuse.report.text import tally
+from jaxfuse.report.text import counted, tally
 
 TEAMS = {
     Scope.THREAD: "a thread",
@@ -51,10 +51,12 @@ def team_words(loop: MappedLoop) -> str:
         )
     elif team.form.is_grid:
         threads = f" ({sides} threads, in {team.form.blocks} blocks)"
+    lanes = extent_of(loop.mapping.lanes)
     each = "each" if team.form.problems == 1 else f"every {team.form.problems}"
+    problems = "the one problem" if lanes == 1 else f"{each} of {lanes:,} problems"
     others = [f"{TEAMS[scope]}: {_time(found)}" for scope, found in ranking.other_teams.items()]
     return "; ".join([
-        f"{TEAMS[team.scope]}{threads} for {each} of {extent_of(loop.mapping.lanes):,} problems",
+        f"{TEAMS[team.scope]}{threads} for {problems}",
         f"estimated at {_time(ranking.chosen)}, {_BOUNDS[ranking.chosen.bound]}",
         *others,
         *map(_split_words, filter(None, [ranking.split])),
@@ -87,7 +89,7 @@ def storage_words(loop: MappedLoop, plan: Plan, schedule: Schedule) -> str:
     if plan.team and (weights := sum(map(len, weights_of(plan)))):
         stashed = len(schedule.stashed)
         rest = f", and for want of room {stashed} in shared memory" if stashed else ""
-        phrases.append(f"{weights - stashed} weights of each thread in registers{rest}")
+        phrases.append(f"{counted(weights - stashed, 'weight')} of each thread in registers{rest}")
     return "; ".join(phrases)
 
 

@@ -18,8 +18,8 @@ REASONS = 12
 def summary(title: str, kernels: Sequence[KernelReport], left: Sequence[LeftToXla]) -> str:
     groups = _grouped(kernels, lambda kernel: (kernel.source, kernel.inside))
     distinct = f" ({len(groups)} distinct)" if len(groups) < len(kernels) else ""
-    rest = f"{_count(len(left), 'operation')} left to XLA" if left else "nothing left to XLA"
-    sections = [[title, f"{_count(len(kernels), 'kernel')}{distinct}, {rest}"]]
+    rest = f"{counted(len(left), 'operation')} left to XLA" if left else "nothing left to XLA"
+    sections = [[title, f"{counted(len(kernels), 'kernel')}{distinct}, {rest}"]]
     if len(groups) > DETAILED:
         sections.append(list(_table(groups)))
     else:
@@ -63,7 +63,7 @@ def _span(numbers: set[int]) -> str:
     return f"{ordered[0]}-{ordered[-1]}" if len(ordered) > 3 else ",".join(ordered)
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
@@ -92,7 +92,7 @@ def _details(group: Sequence[KernelReport]) -> Iterator[str]:
         "writes": tally(kernel.results, 6),
         "in place": some((f"operand {i} as result {j}" for i, j in kernel.in_place), 3),
         "memory": f"{size(kernel.bytes_moved)} moved, {size(kernel.bytes_saved)} saved",
-        "launch": f"{_count(launch.grid, 'block')} of {_count(launch.block, 'thread')}, "
+        "launch": f"{counted(launch.grid, 'block')} of {counted(launch.block, 'thread')}, "
         f"vector width {launch.vector_width}",
         "team": kernel.team,
         "storage": kernel.storage,
@@ -117,7 +117,7 @@ def _table(groups: Sequence[Sequence[KernelReport]]) -> Iterator[str]:
         yield " " * 27 + textwrap.shorten(what + inside, WIDTH - 27, placeholder=" ...")
     if rest := [kernel for group in ranked[ROWS:] for kernel in group]:
         saved = sum(kernel.bytes_saved for kernel in rest)
-        others = _count(len(ranked) - ROWS, "other")
+        others = counted(len(ranked) - ROWS, "other")
         yield f"{len(rest):5}{size(moved(rest)):>9}{size(saved):>9}  {others}"
 
 
@@ -131,4 +131,4 @@ def _reasons(left: Sequence[LeftToXla]) -> Iterator[str]:
         yield from _wrapped("    why", group[0].reason, 12)
         yield from _wrapped("    from", places((operation.line for operation in group), 3), 12)
     if len(groups) > REASONS:
-        yield f"  and {_count(len(groups) - REASONS, 'more reason')}, which .left_to_xla has"
+        yield f"  and {counted(len(groups) - REASONS, 'more reason')}, which .left_to_xla has"

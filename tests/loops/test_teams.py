@@ -234,7 +234,7 @@ def test_a_carry_that_no_step_reads_gives_no_lanes():
         return lax.fori_loop(0, 100, step, (jnp.zeros(len(cost)),) * 2)
 
     (kernel,) = jaxfuse.explain(sinkhorn, normal(200, 200)).kernels
-    assert kernel.team.startswith("a cluster") and "each of 1 problem" in kernel.team
+    assert kernel.team.startswith("a cluster") and "for the one problem;" in kernel.team
 
 
 def test_a_step_that_only_hands_its_carries_on(backend, launches):
