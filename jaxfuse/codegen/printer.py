@@ -7,6 +7,7 @@ import numpy as np
 from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.literals import literal
 from jaxfuse.codegen.signature import GRID, SCRATCH, SHARED
+from jaxfuse.ir.affine import format_sum
 from jaxfuse.ir.dtypes import C_TYPES
 from jaxfuse.ir.gpu import WARP
 from jaxfuse.ir.hierarchy import Scope
@@ -55,6 +56,8 @@ class _Printer:
                 return [f"__syncwarp({_mask(converged)});"]
             case s.Barrier(scope):
                 return [_BARRIERS[scope]]
+            case s.GhostBarrier():
+                return [f"{GRID}.{statement.value}();"]
             case s.Jump():
                 return [f"{statement.value};"]
             case s.If():
@@ -72,10 +75,10 @@ class _Printer:
                 name = self.named(array, "table")
                 listed = ", ".join(map(self.text, entries))
                 return f"static {space} const {c_type} {name}[] = {{{listed}}};"
-            case s.Scratch(block_bytes, offset):
+            case s.OwnScratch(block_bytes, offset):
                 start = f"jf::own_scratch<{c_type}>({SCRATCH}, {block_bytes}, {offset})"
                 return f"{c_type}* const {self.named(array, 'own')} = {start};"
-            case s.Shared(offset) | s.Global(offset):
+            case s.Shared(offset) | s.GridScratch(offset):
                 memory = SHARED if array.is_in_shared_memory else SCRATCH
                 start = f"reinterpret_cast<{c_type}*>({memory} + {offset})"
                 name = self.named(array, "stash" if array.is_stash else "team")
@@ -131,7 +134,7 @@ class _Printer:
             case s.Member():
                 return f"{operands[0]}[{node.number}]"
             case s.Linear():
-                return _linear(node, operands)
+                return format_sum(zip(node.coefficients, operands, strict=True), node.offset)
             case s.Dereference(width=1):
                 return f"{operands[0]}[{node.offset}]"
             case s.Dereference():
@@ -156,17 +159,6 @@ class _Printer:
         return _exchange(node, ", ".join(operands))
 
 
-def _linear(node: s.Linear, operands: list[str]) -> str:
-    terms = [
-        (c < 0, operand if abs(c) == 1 else f"{abs(c)} * {operand}")
-        for c, operand in zip(node.coefficients, operands, strict=True)
-    ]
-    if node.offset or not terms:
-        terms.append((node.offset < 0, str(abs(node.offset))))
-    text = "".join(f" {'-' if negative else '+'} {term}" for negative, term in terms)
-    return f"-{text[3:]}" if terms[0][0] else text[3:]
-
-
 def _mask(threads: int) -> str:
     return f"jf::team_mask<{threads}>()"
 
@@ -174,18 +166,16 @@ def _mask(threads: int) -> str:
 def _exchange(node: s.Exchange, value: str) -> str:
     c_type = C_TYPES[node.dtype]
     combine = f"[]({c_type} a, {c_type} b) {{ return {node.op.cuda.format('a', 'b', T=c_type)}; }}"
+    peers = node.peers
+    span, is_part_of_warp = peers.stride * peers.threads, peers.converged < WARP
+    mask = _mask(peers.converged) if is_part_of_warp else "~0u"
     if isinstance(node, s.PrefixExchange):
-        span, mask = (
-            node.stride * node.threads,
-            _mask(node.converged) if node.converged < WARP else "~0u",
-        )
-        function = f"jf::prefix<{node.stride}, {span}, {str(node.reverse).lower()}>"
+        function = f"jf::prefix<{peers.stride}, {span}, {str(node.reverse).lower()}>"
         return f"{function}({value}, {combine}, {mask})"
-    if node.converged < WARP:
-        function = f"jf::butterfly<{node.stride}, {node.stride * node.threads}>"
-        return f"{function}({value}, {combine}, {_mask(node.converged)})"
-    if node.cluster > 1:
-        function = f"jf::across_cluster<{node.cluster}, {node.block}, {node.site}>"
+    if is_part_of_warp:
+        return f"jf::butterfly<{peers.stride}, {span}>({value}, {combine}, {mask})"
+    if peers.cluster > 1:
+        function = f"jf::across_cluster<{peers.cluster}, {peers.block}, {peers.site}>"
     else:
-        function = f"jf::across_threads<{node.threads}, {node.stride}, {node.block}>"
+        function = f"jf::across_threads<{peers.threads}, {peers.stride}, {peers.block}>"
     return f"{function}({value}, {combine})"

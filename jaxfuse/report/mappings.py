@@ -11,7 +11,7 @@ from jaxfuse.launch.teams import weights_of
 from jaxfuse.planner.graph.nodes import Var
 from jaxfuse.planner.mapping.mapping import Estimate, MappedLoop, Placement, TimeSplit
 from jaxfuse.planner.refusal import Bound
-from jaxfuse.report.text import tally
+from jaxfuse.report.text import counted, tally
 
 TEAMS = {
     Scope.THREAD: "a thread",
@@ -51,10 +51,12 @@ def team_words(loop: MappedLoop) -> str:
         )
     elif team.form.is_grid:
         threads = f" ({sides} threads, in {team.form.blocks} blocks)"
+    lanes = extent_of(loop.mapping.lanes)
     each = "each" if team.form.problems == 1 else f"every {team.form.problems}"
+    problems = "the one problem" if lanes == 1 else f"{each} of {lanes:,} problems"
     others = [f"{TEAMS[scope]}: {_time(found)}" for scope, found in ranking.other_teams.items()]
     return "; ".join([
-        f"{TEAMS[team.scope]}{threads} for {each} of {extent_of(loop.mapping.lanes):,} problems",
+        f"{TEAMS[team.scope]}{threads} for {problems}",
         f"estimated at {_time(ranking.chosen)}, {_BOUNDS[ranking.chosen.bound]}",
         *others,
         *map(_split_words, filter(None, [ranking.split])),
@@ -74,8 +76,7 @@ def _time(estimate: Estimate) -> str:
 def storage_words(loop: MappedLoop, plan: Plan, schedule: Schedule) -> str:
     """Shapes are those of one problem. A phase in registers is like any other value."""
     mapping = loop.mapping
-    carried = (carry.current for each in loop.nest() for carry in each.carries)
-    state = {var: mapping.state[var] for var in carried}
+    state = {carry.current: mapping.state[carry.current] for carry in loop.all_carries()}
     phrases = [*_grouped("state", state.items())]
     phrases += _grouped(
         "temporaries", (x for x in mapping.phases.items() if x[1].storage is Storage.LOCAL)
@@ -88,7 +89,7 @@ def storage_words(loop: MappedLoop, plan: Plan, schedule: Schedule) -> str:
     if plan.team and (weights := sum(map(len, weights_of(plan)))):
         stashed = len(schedule.stashed)
         rest = f", and for want of room {stashed} in shared memory" if stashed else ""
-        phrases.append(f"{weights - stashed} weights of each thread in registers{rest}")
+        phrases.append(f"{counted(weights - stashed, 'weight')} of each thread in registers{rest}")
     return "; ".join(phrases)
 
 

@@ -29,8 +29,8 @@ from loops.loop_checks import (
 )
 from loops.team_programs import (
     FAMILIES,
-    GRIDS,
     PROBLEMS,
+    TEAMS,
     TIME,
     lstm,
     lstm_args,
@@ -43,21 +43,21 @@ from loops.team_programs import (
 
 
 @pytest.mark.parametrize(
-    ("name", "grid"),
+    ("name", "team"),
     [
-        (name, grid) if (row + column) % len(GRIDS) == 0 else slow(name, grid)
+        (name, team) if (row + column) % len(TEAMS) == 0 else slow(name, team)
         for row, name in enumerate(FAMILIES)
-        for column, grid in enumerate(GRIDS)
+        for column, team in enumerate(TEAMS)
     ],
 )
-def test_each_family_with_each_team(backend, launches, with_team, name, grid):
-    with_team(*GRIDS[grid])
+def test_each_family_with_each_team(backend, launches, with_team, name, team):
+    with_team(*TEAMS[team])
     assert_teams_ran(launches, FAMILIES[name][0], *FAMILIES[name][1])
 
 
 @pytest.mark.parametrize("name", ["lstm", "while"])
 def test_a_cluster(backend, launches, with_team, name):
-    with_team(*GRIDS["cluster"])
+    with_team(*TEAMS["cluster"])
     assert_teams_ran(launches, FAMILIES[name][0], *FAMILIES[name][1])
     assert loop_plans(launches)[0].team.blocks == 2
 
@@ -234,7 +234,7 @@ def test_a_carry_that_no_step_reads_gives_no_lanes():
         return lax.fori_loop(0, 100, step, (jnp.zeros(len(cost)),) * 2)
 
     (kernel,) = jaxfuse.explain(sinkhorn, normal(200, 200)).kernels
-    assert kernel.team.startswith("a cluster") and "each of 1 problem" in kernel.team
+    assert kernel.team.startswith("a cluster") and "for the one problem;" in kernel.team
 
 
 def test_a_step_that_only_hands_its_carries_on(backend, launches):

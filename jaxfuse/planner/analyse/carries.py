@@ -27,7 +27,7 @@ def counter_stride(carry: Carried) -> Var | None:
 def products_of_inputs(nest: LoopNode) -> list[Node]:
     """The matrix products that need no loop, as they are made of `xs`, counters and constants."""
     counters = [carry for carry in nest.carries if counter_stride(carry)]
-    found = {c.current for loop in nest.nest() for c in loop.carries if c not in counters}
+    found = {carry.current for carry in nest.all_carries() if carry not in counters}
     found.update(var for loop in nest.nest() for var in loop.outputs)
     state = computed_from(nest.operations(), found)
     return [n for n in nest.operations() if n.kind == "dot_general" and n.output not in state]
@@ -74,9 +74,9 @@ def totals_in(loop: LoopNode) -> set[Carried]:
 
 def _holds_once(node: Node, holders: set[Var]) -> bool:
     holds = [var in holders for var in node.inputs]
-    return (
-        holds == [False] + [True] * (len(holds) - 1) if node.kind == "select_n" else sum(holds) == 1
-    )
+    if node.kind == "select_n":  # in each case, and not in the index
+        return not holds[0] and all(holds[1:])
+    return sum(holds) == 1
 
 
 def _keeps_adding(node: Node, total: Var, carry: Carried) -> bool:
@@ -87,6 +87,6 @@ def _keeps_adding(node: Node, total: Var, carry: Carried) -> bool:
     if node.kind == "convert_element_type":  # to a wider type, or back
         result, own = node.output.dtype, carry.current.dtype
         is_wider = dtypes.kind(result) == dtypes.kind(own) and result.itemsize > own.itemsize
-        return result == own or (is_wider and dtypes.kind(own) in ("float", "complex"))
+        return result == own or (is_wider and dtypes.is_inexact(own))
     is_subtracted = node.kind == "sub" and node.inputs[1] is total
     return node.kind in ("add", "add_any", "sub", "identity", "select_n") and not is_subtracted

@@ -48,6 +48,16 @@ def linear_in(node: Node, has_sum: Mapping[Var, int]) -> list[int]:
     return [0] if node.kind in ("div", "convert_element_type") and not quantizes else []
 
 
+def linear_part(result: Var, linear: Mapping[Node, list[int]]) -> dict[Node, list[int]]:
+    """Of some nodes in order, each with its linear inputs, those that lead to `result` that way."""
+    wanted, found = {result}, []
+    for node, positions in reversed(list(linear.items())):
+        if not wanted.isdisjoint(node.outputs):
+            found.append(node)
+            wanted.update(node.inputs[n] for n in positions)
+    return {node: linear[node] for node in reversed(found)}
+
+
 def uses_in(loop: LoopNode, totals: Collection[Carried]) -> Mapping[Var, Use]:
     longest_sum: dict[Var, int] = {}
     _find_sums(loop, longest_sum)
@@ -63,9 +73,8 @@ def _find_sums(loop: LoopNode, longest_sum: dict[Var, int]) -> None:
         if isinstance(node, LoopNode):
             _find_sums(node, longest_sum)
             for carry in node.carries:
-                longest_sum[carry.final] = max(
-                    longest_sum.get(v, 0) for v in (carry.init, carry.next)
-                )
+                sources = carry.init, carry.next
+                longest_sum[carry.final] = max(longest_sum.get(var, 0) for var in sources)
         elif longest := max([terms_of(node), *(longest_sum.get(var, 0) for var in node.inputs)]):
             longest_sum |= dict.fromkeys(node.outputs, longest)
 

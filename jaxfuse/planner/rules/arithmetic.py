@@ -40,7 +40,7 @@ def _cost(node: Node) -> int:
     return _op(node).cost
 
 
-def _tabled(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+def _from_table(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     op, operands = _op(node), (yield from operands_at(node, position))
     return values.apply(op, *operands[: op.arity], dtype=out.dtype)
 
@@ -57,7 +57,7 @@ _PARAMETERS = {
 _HELPERS = {"select", "threefry", "reduce_precision", "logaddexp", *_ROUNDING}
 for _kind in {*OPS, "add_any", *_PARAMETERS} - _HELPERS:
     _params = _PARAMETERS.get(_kind, understands(accuracy=is_none))
-    rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_tabled)
+    rule(_kind, Family.ARITHMETIC, _params, _cost, _objection)(_from_table)
 
 
 @rule("contracted", Family.ARITHMETIC, None, cost=2)
@@ -137,7 +137,7 @@ def choose(values: Values, which: Value, cases: Sequence[Value]) -> Value:
 def _iota(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     yield from ()
     coordinate = position[node.params["dimension"]]
-    if dtypes.kind(out.dtype) in ("signed", "unsigned"):
+    if dtypes.is_integer(out.dtype):
         return values.index(coordinate, out.dtype)
     counter = I32 if max(out.shape) < 1 << 31 else dtypes.I64
     return values.cast(values.index(coordinate, counter), out.dtype)

@@ -97,12 +97,12 @@ class Values:
         made = (monoid, operand, over, reverse)
         return self._once(made, lambda: Prefix(operand.dtype, operand.axes | over, *made))
 
-    def in_pairs(self, monoid: Monoid, terms: Sequence[Value]) -> Value:
-        """Some terms combined as a tree, whose branches overlap."""
+    def by_halves(self, monoid: Monoid, terms: Sequence[Value]) -> Value:
+        """Combines the totals of the first and the second half, which so can overlap."""
         if len(terms) == 1:
             return terms[0]
         halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
-        return self.apply(monoid.op, *(self.in_pairs(monoid, half) for half in halves))
+        return self.apply(monoid.op, *(self.by_halves(monoid, half) for half in halves))
 
     def cast(self, value: Value, dtype: np.dtype) -> Value:
         if value.dtype == dtype:
@@ -160,7 +160,7 @@ class Values:
             decided = all(c.lo >= 0 for c in checks) or any(c.hi < 0 for c in checks)
             return self.holds(checks) if decided else None
         result = _index_arithmetic(op.name, *affines)
-        if result is None or dtypes.kind(dtype) not in ("signed", "unsigned"):
+        if result is None or not dtypes.is_integer(dtype):
             return None
         if result.weight > limits.PLACED_WEIGHT:
             return None
@@ -171,7 +171,7 @@ class Values:
 
 def affine_of(value: Value) -> Affine | None:
     """An integer value as an index expression, if it is one."""
-    if dtypes.kind(value.dtype) not in ("signed", "unsigned"):
+    if not dtypes.is_integer(value.dtype):
         return None
     if isinstance(value, Const):
         return Affine(int(value.scalar))
