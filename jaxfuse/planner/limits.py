@@ -42,6 +42,7 @@ BANDED_MATRIX = 128  # rows of a tridiagonal one
 REGION_VALUES = 64  # of an array in each lane, for a node to join a factorization's kernel
 REGION_GROWTH = 4  # or else times those of the factorization's largest
 REGION_STEPS = 32  # of a scan, likewise
+REGION_EFFORT = 24_000  # visits and code, of all factorizations: about 5 s to plan and compile
 SORTED_TERMS = 128  # of a sort in a loop's body
 SHORT_SEQUENCE = 16  # terms of a sort or a running result, up to which it is unrolled
 CONVOLUTION_TAPS = 49  # of one in a loop's body

@@ -41,7 +41,7 @@ def list_options(
     if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
         return found
     xla_us = xla_time(plain.loop, facts_of(plain.loop), target.gpu)
-    search = Search(target.gpu, xla_us)
+    search = Search(target.gpu, xla_us, finalists=notes.finalists)
 
     def options_for(version: Version) -> Iterator[Option]:
         for each in versions.with_products_ahead(version, notes):

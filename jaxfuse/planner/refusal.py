@@ -51,6 +51,7 @@ class Cause(Enum):
     NO_GAIN = auto()
     SHARES_A_TIE = auto()
     LIBRARY_IS_FASTER = auto()
+    TOO_MANY_TO_COMPILE = auto()
     MAY_CROSS_DEVICES = auto()
 
     # What stands in the way of a loop.

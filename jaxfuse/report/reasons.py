@@ -50,6 +50,9 @@ _WORDS = {
     Cause.NO_GAIN: "XLA does it in as few passes over memory as a kernel would",
     Cause.SHARES_A_TIE: "XLA also computes one of its values, and a comparison needs the same bits",
     Cause.LIBRARY_IS_FASTER: "a kernel would be no faster than XLA's libraries",
+    Cause.TOO_MANY_TO_COMPILE: (
+        "kernels for more factorizations would take too long to compile; a lax.scan needs only one"
+    ),
     Cause.MAY_CROSS_DEVICES: "on several devices, a kernel takes only sequences that a team holds",
     Cause.TRIP_COUNT: "its length is {length}",
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",

@@ -1,7 +1,7 @@
 """Works out the candidates of each version of a loop, and estimates their times."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jaxfuse.ir.gpu import Gpu
@@ -12,6 +12,7 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
+from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.candidates import candidates
 from jaxfuse.planner.mapping.cost import kernel_time, moved_time, streaming_time
 from jaxfuse.planner.mapping.mapping import faults_in
@@ -26,8 +27,16 @@ from jaxfuse.planner.rewrite.rewriter import Version
 class Search:
     """Lists the options of a loop's versions. Few teams are tried for one that is far behind."""
 
-    def __init__(self, gpu: Gpu, xla_us: float = math.inf, teams: Sequence[Team] = ()) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        xla_us: float = math.inf,
+        teams: Sequence[Team] = (),
+        finalists: dict[Hashable, set[int]] | None = None,
+    ) -> None:
         self.teams = teams  # the only ones to try, if any
+        # The numbers of the best candidates of earlier loops. A model's layers are searched once.
+        self.finalists = {} if finalists is None else finalists
         self.gpu, self.xla_us, self.lowest_price = gpu, xla_us, xla_us
         self.visits = 0  # to the nodes of bodies
 
@@ -44,9 +53,11 @@ class Search:
         moved, streaming = moved_time(version, gpu), streaming_time(loop, gpu)
         settled: set[Team] = set()  # whose mappings with inner loops need no try
         prices: dict[Hashable, list[float]] = {}  # by the lanes, and for grids apart
-        for mapping in candidates(loop, facts, gpu, self.teams):
+        outline, priced = (_outline(loop), has_teams), []
+        finalists = self.finalists.get(outline)
+        for number, mapping in enumerate(candidates(loop, facts, gpu, self.teams)):
             team = mapping.team
-            if team.sides and not has_teams:
+            if (team.sides and not has_teams) or (finalists and number not in finalists):
                 continue
             tried = prices.setdefault((mapping.lanes, team.form.is_grid), []) if team.sides else []
             if team in settled or self._is_far_behind(tried):
@@ -63,11 +74,34 @@ class Search:
                 found.append(Option(version, facts, each, estimate, added_memory, moved, streaming))
             tried.append(min(option.price for option in found))
             self.lowest_price = min(self.lowest_price, tried[-1])
+            priced.append((tried[-1], number, bool(team.sides)))
             yield from found
+        self.finalists[outline] = _finalists(priced)
 
     def _is_far_behind(self, prices: Sequence[float]) -> bool:
         is_tried = len(prices) >= limits.TRIAL_TEAMS
         return is_tried and min(prices) > limits.FAR_BEHIND * self.lowest_price
+
+
+def _outline(loop: LoopNode) -> Hashable:
+    """Equal for loops that are alike. If others agree in it, they only get a slower mapping."""
+    numbers: dict[Var, int] = {}
+
+    def described(arrays: Iterable[Var]) -> Hashable:
+        return tuple((numbers.setdefault(x, len(numbers)), x.shape, x.dtype) for x in arrays)
+
+    def dimensions(node: Node) -> Hashable:
+        return tuple(repr(x) for x in node.params.values() if isinstance(x, int | tuple))
+
+    nodes = ((n.kind, described((*n.inputs, *n.outputs)), dimensions(n)) for n in loop.operations())
+    return *nodes, *((each.control.length, described(each.results)) for each in loop.nest())
+
+
+def _finalists(priced: Sequence[tuple[float, int, bool]]) -> set[int]:
+    """The first, the cheapest with a thread for each problem, and the cheapest of all."""
+    of_threads = min((price for price, _, is_team in priced if not is_team), default=math.inf)
+    least = min((price for price, _, _ in priced), default=math.inf)
+    return {0, *(number for price, number, _ in priced if price in (least, of_threads))}
 
 
 def _in_all_forms(loop: LoopNode, phased: Phased, gpu: Gpu) -> Iterator[Phased]:

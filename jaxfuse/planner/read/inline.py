@@ -1,6 +1,6 @@
 """Flattens jaxprs into nodes. Transformations are over by now, so calls have no meaning left."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,11 +39,12 @@ BRANCHES = understands("branches branches_platforms")
 
 @dataclass
 class Notes:
-    """What reading finds out besides the nodes, at any depth."""
+    """What is found out besides the nodes, at any depth."""
 
     constants: dict[Var, Any] = field(default_factory=dict)
     donated: set[Var] = field(default_factory=set)
     platform: str = "cuda"
+    finalists: dict[Hashable, set[int]] = field(default_factory=dict)  # as `Search` leaves them
 
 
 class Inliner:

@@ -29,11 +29,14 @@ def map_factorizations(graph: Graph, target: Target) -> Graph:
     """The graph with each small factorization in a map, or left to XLA with the reason."""
     done: set[Node] = set()
     tried: set[Node] = set()
+    contest = Contest()
     for seed in (node for node in graph.nodes if node.kind in FACTORIZATIONS and node not in done):
         found = decomposition_of(seed)
-        if callable(found) and not (found := target.refusal):
+        if callable(found) and contest.effort > limits.REGION_EFFORT:
+            found = refusal(Cause.TOO_MANY_TO_COMPILE)
+        elif callable(found) and not (found := target.refusal):
             for region in _proposals(seed, graph.nodes, tried, target.gpu):
-                if mapped := with_map(region, graph, target, Contest()):
+                if mapped := with_map(region, graph, target, contest):
                     graph = mapped
                     done.update(region.members)
                     break

@@ -16,11 +16,12 @@ _XLA_PASSES, _XLA_LAUNCHES = 5, 2  # for a running result, or for a level of a t
 _RUNNING_DOUBT = 4  # an estimate counts a sector for each store, also if a thread fills it in turn
 
 
-@dataclass(frozen=True)
+@dataclass
 class Contest:
     teams: Sequence[Team] = ()  # the only ones to try, if any
     running_us: float = 0  # that XLA takes for the running results, beside the other nodes
     doubt: float = 1  # times too high that a kernel's estimate may be
+    effort: float = 0  # so far: the nodes that it has visited, and the code that it has accepted
 
     def winner(self, loop: LoopNode, facts: Facts, gpu: Gpu, others_us: float) -> LoopNode | None:
         """The loop with its mapping, unless XLA would be faster."""
@@ -28,7 +29,11 @@ class Contest:
         search = Search(gpu, self.doubt * xla_us, self.teams)
         listed = list(search.options(Version((loop,), loop, loop.outputs), facts))
         best = choose(listed, self.doubt * xla_us)
-        return best.mapped(listed, xla_us).loop if isinstance(best, Option) else None
+        self.effort += search.visits
+        if not isinstance(best, Option):
+            return None
+        self.effort += best.phased.work.code_size
+        return best.mapped(listed, xla_us).loop
 
 
 def running_contest(running: Iterable[Node], teams: Sequence[Team], gpu: Gpu) -> Contest:
