@@ -188,3 +188,30 @@ def test_a_scan_without_tangents_may_lose_a_result(launches):
     x = np.arange(4, dtype=np.float32)
     np.testing.assert_array_equal(jax.grad(jaxfuse.fuse(loss))(x), jax.grad(loss)(x))
     assert launches
+
+
+def divergence(a, b):
+    return jnp.sum(jax.nn.softmax(b) * (jax.nn.log_softmax(b) - jax.nn.log_softmax(a)))
+
+
+def test_a_gradient_taken_outside_is_one_kernel_too(backend):
+    a, b = np.random.default_rng(0).normal(size=(2, 8, 64)).astype(f32)
+    gradient = jax.jit(jax.grad(jaxfuse.fuse(divergence)))
+    assert len(jaxfuse.explain(gradient, a, b).kernels) == 1
+    assert gradient.lower(a, b).compile().as_text().count("custom_call_target") == 1
+    np.testing.assert_allclose(gradient(a, b), jax.grad(divergence)(a, b), atol=1e-6)
+
+
+def test_two_backward_passes_share_one_forward_pass(backend, launches):
+    def both(fun, x):
+        pull_back = jax.vjp(fun, x)[1]
+        return pull_back(x), pull_back(x * x)
+
+    x = np.random.default_rng(0).normal(size=(8, 64)).astype(f32)
+    got, want = jax.jit(both, static_argnums=0)(jaxfuse.fuse(squashed), x), both(squashed, x)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    assert launches
+
+
+def squashed(x):
+    return jnp.tanh(jax.nn.standardize(x))

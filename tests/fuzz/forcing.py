@@ -31,6 +31,7 @@ from jaxfuse.planner.chunks.passes import Chunking
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams, tiles
 from jaxfuse.planner.partition import materialize
+from jaxfuse.planner.partition.balance import Scales
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.regions.layouts import Sequences
 from jaxfuse.planner.rewrite import products, versions
@@ -109,6 +110,8 @@ def forced_planning(seed):
         patches += [(Sequences, "chunk", lambda self, _: min(chunk, self.length // 2))]
         patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]
     patches += [*_time_splits(seed), (verifier, "is_on", True)]
+    if Random(f"estimates {seed}").random() < 0.5:  # as for programs that keep the GPU busy
+        patches.append((Scales, "program_us", lambda _: math.inf))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
     with contextlib.ExitStack() as stack:
         for module, name, value in [*patches, (program, "left_to_xla", verdict)]:

@@ -14,7 +14,7 @@ from jaxfuse.ir.dtypes import BF16, C64, C_TYPES, F32, F64, I32, kind
 
 EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 24, 32, 33, 64, 70, 129)
 LONG_EXTENTS = (128, 256, 300, 512, 769, 1024, 2050, 4096, 8193, 20_000, 50_257, 140_000)
-DERIVATIVES = ("vjp", "jvp")
+DERIVATIVES = ("vjp", "grad", "jvp")
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ def generate(seed):
     rng.shuffle(layers)
     if family := family_of(seed):
         layers = [layer for layer in layers if layer in ("fuse", *FAMILIES[family].layers)]
+    if Random(f"grad {seed}").random() < 0.4:
+        layers = ["grad" if layer == "vjp" else layer for layer in layers]
     differentiated = any(layer in DERIVATIVES for layer in layers)
     dtypes = _dtypes(rng, x64, differentiated)
     finite = differentiated or any(kind(d) == "complex" for d in dtypes) or rng.random() < 0.7
@@ -140,11 +142,16 @@ def _of_floats(function, args):
     return restricted, [x for x in args if _is_float(x)]
 
 
-def _vjp(function):
+def _vjp(function, has_results=True):
+    """Without them, the forward pass has only residuals to compute."""
+
     def run(*args):
         restricted, floats = _of_floats(function, args)
         primals, pull_back, results = jax.vjp(restricted, *floats, has_aux=True)
-        return (*results, *pull_back([_direction(y) for y in primals]))
+        return (
+            *results[: None if has_results else 0],
+            *pull_back([_direction(y) for y in primals]),
+        )
 
     return run
 
@@ -160,6 +167,7 @@ def _jvp(function):
 
 _TRANSFORMATIONS = {
     "vjp": _vjp,
+    "grad": functools.partial(_vjp, has_results=False),
     "jvp": _jvp,
     "vmap": lambda function: jax.vmap(function, in_axes=-1),
     "checkpoint": jax.checkpoint,

@@ -125,6 +125,11 @@ class Scope:
         self.lines.append(f"{name} = {expression}  # {NAMES[value.dtype]}{list(value.shape)}")
         return Array(name, value.shape, value.dtype, min(bound, capacity(value.dtype)))
 
+    def again(self, x):
+        """A second array from the line that has just made `x`, for the planner to merge."""
+        name, _, rest = "".join(self.lines[-1:]).partition(" = ")
+        return [self.let(rest.partition("  #")[0], x.bound)] if name == x.name else []
+
     def declare(self, shape, dtype, bound, prefix="v"):
         """An array that the caller binds: a parameter, or a result of control flow."""
         name = self.draft.fresh(prefix)
@@ -308,3 +313,5 @@ def grow(scope, count):
         if made:
             scope.arrays += made if isinstance(made, list) else [made]
             count -= 1
+            if not isinstance(made, list) and Random(str(scope.lines[-1:])).random() < 0.05:
+                scope.arrays += scope.again(made)

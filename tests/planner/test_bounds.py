@@ -12,6 +12,7 @@ import jaxfuse
 from common import slow
 from jaxfuse.ir.code_size import CodeSize
 from jaxfuse.ir.gpu import H100
+from jaxfuse.planner import limits
 from jaxfuse.planner.program import plan_program
 from jaxfuse.planner.setting import Setting, Target
 
@@ -154,3 +155,25 @@ def test_a_chain_of_reductions_that_is_longer_than_the_stack():
     finally:
         sys.setrecursionlimit(limit)
     assert sum(len(plan.reductions) for step in program.steps for plan in step.kernel.plans) == 400
+
+
+def test_the_layers_of_a_model_are_searched_once():
+    def layers(weights, xs):
+        for w in weights:
+            xs = lax.scan(lambda h, x, w=w: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1]
+        return xs
+
+    (w,), (xs,) = shaped((64, 64)), shaped((100, 32, 64))
+    assert planning_work(layers, [w] * 5, xs) < 3.5 * planning_work(layers, [w], xs)
+    first, *others = jaxfuse.explain(layers, [w] * 3, xs).kernels
+    assert [kernel.launch for kernel in others] == [first.launch] * 2
+
+
+def test_factorizations_past_the_budget_stay_with_xla(monkeypatch):
+    def inverses(a, b):
+        return jnp.linalg.inv(a), jnp.linalg.inv(b)
+
+    monkeypatch.setattr(limits, "REGION_EFFORT", 10)
+    report = jaxfuse.explain(inverses, *shaped((LANES, 3, 3), (LANES, 4, 4)))
+    reasons = [left.reason for left in report.left_to_xla if left.primitive == "lu"]
+    assert report.kernels and len(reasons) == 1 and "too long to compile" in reasons[0]
