@@ -43,18 +43,17 @@ def launcher() -> ctypes.CDLL | None:
 @functools.cache
 def register() -> None:
     """Lets XLA run jaxfuse's calls, also those of saved programs. Starts no backend."""
-    if not (library := launcher()):
-        return
-    if compat.HAS_RECORD_STAGE:  # first, since XLA keeps the first registration of a name
-        registrar = jax.ffi.pycapsule(library.jaxfuse_register_stages)
-        jax.ffi.register_ffi_target("jaxfuse_register_stages", registrar, "CUDA")
-    jax.ffi.register_ffi_target(TARGET_NAME, handlers(library), "CUDA")
+    if library := launcher():
+        jax.ffi.register_ffi_target(
+            "jaxfuse_registrar", jax.ffi.pycapsule(registrar(library)), "CUDA"
+        )
 
 
-def handlers(library: ctypes.CDLL) -> dict[str, Any]:
-    """The launcher's handlers for the stages that JAX itself can register."""
-    stages = {"prepare": library.jaxfuse_prepare, "execute": library.jaxfuse_launch}
-    return {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}
+def registrar(library: ctypes.CDLL) -> Any:
+    """The handler that in turn registers `TARGET_NAME`. launcher/registration.h says why."""
+    if compat.HAS_RECORD_STAGE:
+        return library.jaxfuse_register_with_record
+    return library.jaxfuse_register
 
 
 def loaded_modules() -> int:

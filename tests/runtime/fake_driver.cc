@@ -32,7 +32,8 @@ extern "C" {
 // Mirrored by `State` in fake_driver.py.
 struct {
   std::atomic<int64_t> device, arch, has_context, load_result, launch_result, lacks_function;
-  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative, record_version;
+  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative, gpus, record_version;
+  std::atomic<int64_t> iterations;
   std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, occupancy_queries, zeroed_bytes;
   std::atomic<int64_t> late_loads, nodes, node_image, starts_early;
   std::atomic<int64_t> launch[7];
@@ -47,6 +48,7 @@ int cuGetErrorName(int result, const char** name) {
   return 0;
 }
 int cuGetErrorString(int, const char** text) { return *text = "as asked", 0; }
+int cuDeviceGetCount(int* count) { return *count = fake_state.gpus, 0; }
 int cuCtxGetCurrent(intptr_t* context) {
   return *context = fake_state.has_context ? fake_state.device + 1 : 0, 0;
 }
@@ -134,11 +136,27 @@ int cuLaunchCooperativeKernel(FakeFunction* function, unsigned gx, unsigned gy, 
 #include "fake_graph.h"
 #endif
 
+// The handlers that the launcher registers when XLA asks its registrar for metadata.
+static XLA_FFI_Handler_Bundle Registered(XLA_FFI_Api api) {
+  thread_local XLA_FFI_Handler_Bundle bundle;
+  api.XLA_FFI_Handler_Register = [](XLA_FFI_Handler_Register_Args* args) -> XLA_FFI_Error* {
+    const size_t start = offsetof(XLA_FFI_Handler_Register_Args, bundle);
+    std::memcpy(&(bundle = {}), &args->bundle, args->struct_size - start - sizeof(args->traits));
+    return nullptr;
+  };
+  XLA_FFI_Metadata metadata{};
+  XLA_FFI_Metadata_Extension query{{0, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
+  XLA_FFI_CallFrame frame{0, &query.extension_base, &api};
+  (fake_state.record_version ? jaxfuse_register_with_record : jaxfuse_register)(&frame);
+  return bundle;
+}
+
 // The CPU back end has only an execute stage, and no stream. This runs the stages of a GPU's.
 extern "C" XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start) return jaxfuse_launch(frame);
+  const XLA_FFI_Handler_Bundle stages = Registered(*frame->api);
   is_preparing = true;
-  XLA_FFI_Error* unprepared = jaxfuse_prepare(frame);
+  XLA_FFI_Error* unprepared = stages.prepare ? stages.prepare(frame) : nullptr;
   is_preparing = false;
   if (unprepared) return unprepared;
   XLA_FFI_Api api = *frame->api;
@@ -149,8 +167,8 @@ extern "C" XLA_FFI_Error* fake_launch(XLA_FFI_CallFrame* frame) {
   with_stream.api = &api;
   current_frame = frame;
 #ifdef HAS_RECORD_STAGE
-  if (fake_state.record_version) return fake_graph::Run(with_stream, api);
+  if (stages.record) return fake_graph::Run(stages, with_stream, api);
 #endif
-  return jaxfuse_launch(&with_stream);
+  return stages.execute(&with_stream);
 }
 #pragma GCC visibility pop

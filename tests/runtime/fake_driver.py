@@ -10,20 +10,22 @@ from jaxfuse import compat
 from jaxfuse.runtime import ffi
 
 SETTINGS = ("device", "arch", "has_context", "load_result", "launch_result", "lacks_function")
-LIMITS = ("multiprocessors", "shared_kib", "is_cooperative", "record_version")
+LIMITS = ("multiprocessors", "shared_kib", "is_cooperative")
+PROGRAM = ("gpus", "record_version", "iterations")
 RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters", "occupancy_queries", "zeroed_bytes")
 STAGES = ("late_loads", "nodes", "node_image", "starts_early")
 
 
 class State(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in SETTINGS + LIMITS + RECORDS + STAGES),
+        *((name, ctypes.c_int64) for name in SETTINGS + LIMITS + PROGRAM + RECORDS + STAGES),
         ("launch", ctypes.c_int64 * 7),
     )
 
     def reset(self):
         ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
         self.arch, self.has_context = 90, 1
+        self.gpus, self.iterations = 2, 1
         self.multiprocessors, self.shared_kib, self.is_cooperative = 132, 227, 1
 
 

@@ -1,5 +1,6 @@
 // XLA's side of the record stage, written against jaxlib's own header for it. It records a call
 // with null buffers, updates it to the real ones, and then runs the node or the captured launch.
+// In an unrolled loop it does each of these once for every iteration.
 #pragma once
 
 #include <cstring>
@@ -17,6 +18,7 @@ struct XLA_FFI_RecordContext {
 namespace fake_graph {
 
 thread_local XLA_FFI_Record_Extension extension;
+thread_local int64_t run = 0;
 
 XLA_FFI_Error* Update(XLA_FFI_RecordContext* node, const XLA_FFI_Command* command,
                       const XLA_FFI_KernelArgs* args) {
@@ -47,23 +49,19 @@ XLA_FFI_Error* Create(XLA_FFI_RecordContext* node, const char* name, const void*
   return Update(node, *created, args);
 }
 
-// The handlers that the launcher registers when XLA asks its registrar for metadata.
-XLA_FFI_Handler_Bundle Registered(XLA_FFI_Api api) {
-  thread_local XLA_FFI_Handler_Bundle bundle;
-  api.XLA_FFI_Handler_Register = [](XLA_FFI_Handler_Register_Args* args) -> XLA_FFI_Error* {
-    if (args->struct_size < XLA_FFI_Handler_Register_Args_STRUCT_SIZE || args->traits) std::abort();
-    return bundle = args->bundle, nullptr;
-  };
-  XLA_FFI_Metadata metadata{};
-  XLA_FFI_Metadata_Extension query{{0, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
-  XLA_FFI_CallFrame frame{0, &query.extension_base, &api};
-  jaxfuse_register_stages(&frame);
-  return bundle;
+void Launch(XLA_FFI_RecordContext& node) {
+  std::vector<void*> parameters;
+  for (auto& argument : node.arguments) parameters.push_back(argument.data());
+  FakeFunction function{fake_state.device, node.shared_bytes};
+  const auto [grid, block, cluster] = node.dims;
+  if (cuLaunchKernel(&function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
+                     node.shared_bytes, kStream, parameters.data(), nullptr)) {
+    std::abort();
+  }
 }
 
-XLA_FFI_Error* Run(XLA_FFI_CallFrame frame, XLA_FFI_Api& api) {
-  const XLA_FFI_Handler_Bundle stages = Registered(api);
-  if (stages.prepare != jaxfuse_prepare) std::abort();
+XLA_FFI_Error* Run(const XLA_FFI_Handler_Bundle& stages, XLA_FFI_CallFrame frame,
+                   XLA_FFI_Api& api) {
   XLA_FFI_RecordApi entries{Create, Update};
   entries.request_stream_capture = [](XLA_FFI_RecordContext* node) -> XLA_FFI_Error* {
     return node->wants_capture = true, nullptr;
@@ -73,10 +71,13 @@ XLA_FFI_Error* Run(XLA_FFI_CallFrame frame, XLA_FFI_Api& api) {
     const bool is_found = args->extension_type == XLA_FFI_Extension_Record;
     return args->extension = is_found ? &extension.extension_base : nullptr, nullptr;
   };
-  XLA_FFI_RecordContext node;
+  api.XLA_FFI_RunId_Get = [](XLA_FFI_RunId_Get_Args* args) -> XLA_FFI_Error* {
+    return args->run_id = run, nullptr;
+  };
+  std::vector<XLA_FFI_RecordContext> nodes(fake_state.iterations);
   const XLA_FFI_Command* commands[16] = {};
   int64_t count = 0;
-  XLA_FFI_RecordFrame record{&node, &entries, XLA_FFI_RecordAction_Create, commands, &count, 16};
+  XLA_FFI_RecordFrame record{nullptr, &entries, XLA_FFI_RecordAction_Create, commands, &count, 16};
   const XLA_FFI_ExtensionId id{XLA_FFI_Extension_Record, 0, int32_t(fake_state.record_version)};
   extension = {{XLA_FFI_Record_Extension_STRUCT_SIZE, id, nullptr}, &record};
 
@@ -84,20 +85,26 @@ XLA_FFI_Error* Run(XLA_FFI_CallFrame frame, XLA_FFI_Api& api) {
   std::vector<void*> nulls(frame.args.size, &null);
   XLA_FFI_CallFrame earlier = frame;
   earlier.args.args = nulls.data();
-  if (XLA_FFI_Error* error = stages.record(&earlier)) return error;
-  const bool wanted_capture = std::exchange(node.wants_capture, false);
+  // Like XLA, this keeps only the commands of the last iteration that made any.
+  std::vector<const XLA_FFI_Command*> kept;
+  ++run;
+  for (XLA_FFI_RecordContext& node : nodes) {
+    record.record_ctx = &node;
+    count = 0;
+    if (XLA_FFI_Error* error = stages.record(&earlier)) return error;
+    if (count != !node.wants_capture) std::abort();
+    if (count) kept.assign(commands, commands + count);
+  }
+  ++run;
   record.action = XLA_FFI_RecordAction_Update;
-  if (XLA_FFI_Error* error = stages.record(&frame)) return error;
-  if (node.wants_capture != wanted_capture || count != !wanted_capture) std::abort();
-  if (wanted_capture) return stages.execute(&frame);
-
-  std::vector<void*> parameters;
-  for (auto& argument : node.arguments) parameters.push_back(argument.data());
-  FakeFunction function{fake_state.device, node.shared_bytes};
-  const auto [grid, block, cluster] = node.dims;
-  if (cuLaunchKernel(&function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                     node.shared_bytes, kStream, parameters.data(), nullptr)) {
-    std::abort();
+  for (XLA_FFI_RecordContext& node : nodes) {
+    record.record_ctx = &node;
+    count = std::copy(kept.begin(), kept.end(), commands) - commands;
+    const bool wanted_capture = std::exchange(node.wants_capture, false);
+    if (XLA_FFI_Error* error = stages.record(&frame)) return error;
+    if (node.wants_capture != wanted_capture || count != !wanted_capture) std::abort();
+    if (!wanted_capture) Launch(node);
+    if (XLA_FFI_Error* error = wanted_capture ? stages.execute(&frame) : nullptr) return error;
   }
   return nullptr;
 }

@@ -75,7 +75,9 @@ def failure(function, *arguments):
 
 
 def test_the_built_launcher_is_accepted_by_this_jaxlib(driver):
-    jax.ffi.register_ffi_target("probe", ffi.handlers(ffi.launcher()), "cpu")
+    library = ffi.launcher()
+    jax.ffi.register_ffi_target("registrar", jax.ffi.pycapsule(ffi.registrar(library)), "cpu")
+    jax.ffi.register_ffi_target("probe", jax.ffi.pycapsule(library.jaxfuse_launch), "cpu")
     call = jax.ffi.ffi_call("probe", SCALAR)
     assert "'version' is missing" in failure(lambda: call(ONE, name="probe"))
 
@@ -101,6 +103,12 @@ def test_one_module_for_each_kernel_and_device(driver):
     assert driver.loads == 2
     assert run(new_binary()) == 1
     assert (driver.loads, driver.late_loads) == (3, 0)
+
+
+@pytest.mark.parametrize(("gpus", "late_loads"), [(1, 1), (2, 0), (0, 0)])
+def test_kernels_load_in_the_prepare_stage_unless_there_is_one_gpu(driver, gpus, late_loads):
+    driver.gpus = gpus
+    assert (run(new_binary()), driver.loads, driver.late_loads) == (1, 1, late_loads)
 
 
 def test_threads_that_meet_a_cold_kernel_load_it_once(driver):
@@ -310,6 +318,11 @@ def test_what_no_node_can_express_is_captured(graph):
     binary = new_binary(3)
     assert fits(binary) and cooperative(binary)(ONE).item() == 1
     assert (graph.nodes, graph.large_clusters, graph.zeroed_bytes) == (0, 1, 256)
+
+
+def test_only_the_first_iteration_of_an_unrolled_loop_is_a_node(graph):
+    graph.iterations = 3
+    assert (run(new_binary()), graph.nodes) == (1, 1)
 
 
 def test_a_kernel_on_several_devices_is_captured(graph):

@@ -123,6 +123,14 @@ class Driver {
   }
 };
 
+// The visible GPUs, or zero if nobody has started the driver. This neither loads nor starts it.
+inline int CountOfGpus() {
+  void* library = dlopen(JAXFUSE_DRIVER_LIBRARY, RTLD_NOW | RTLD_NOLOAD);
+  auto* ask = reinterpret_cast<Result (*)(int*)>(library ? dlsym(library, "cuDeviceGetCount") : 0);
+  int count = 0;
+  return ask && !ask(&count) ? count : 0;
+}
+
 // While a CUDA graph is being captured, the driver refuses calls that may allocate, such as
 // loading a module, unless the thread declares that they are no part of the graph.
 class OutsideCapture {

@@ -11,6 +11,7 @@
 #include "execute.h"
 #include "kernels.h"
 #include "record.h"
+#include "registration.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace jaxfuse {
@@ -33,8 +34,7 @@ bool AnswerMetadataQuery(const XLA_FFI_CallFrame& frame) {
 }
 
 // Loading a module waits for its device, under a lock of the whole driver. Once a program runs,
-// that device may wait in a collective for another, whose thread needs the lock. So kernels load
-// here. XLA prepares every call on every run, even when it replays a graph, so this must be quick.
+// that device may wait in a collective for another, whose thread needs the lock. So load earlier.
 void Prepare(const XLA_FFI_CallFrame& frame) {
   const Attributes attributes(frame.attrs);
   ReadVersion(attributes);  // which a later format needs to hear about first
@@ -76,6 +76,11 @@ XLA_FFI_Error* Handle(const XLA_FFI_CallFrame& frame, void (&stage)(const XLA_FF
   }
 }
 
+XLA_FFI_Error* Registrar(const XLA_FFI_CallFrame& frame, Stages stages, XLA_FFI_Handler* recorder) {
+  if (AnswerMetadataQuery(frame)) return RegisterStages(*frame.api, stages, recorder);
+  return Report(frame, XLA_FFI_Error_Code_UNIMPLEMENTED, "the registrar launches nothing");
+}
+
 }  // namespace
 }  // namespace jaxfuse
 
@@ -94,24 +99,14 @@ XLA_FFI_Error* jaxfuse_record(XLA_FFI_CallFrame* frame) {
   return jaxfuse::Handle(*frame, jaxfuse::Record);
 }
 
-// JAX passes no record stage on to its CUDA plugin. But the plugin shows its own FFI to a handler
-// that it registers, and this one, which no program calls, registers all three stages there.
-XLA_FFI_Error* jaxfuse_register_stages(XLA_FFI_CallFrame* frame) {
-  namespace record = jaxfuse::record;
-  if (!jaxfuse::AnswerMetadataQuery(*frame)) {
-    return jaxfuse::Report(*frame, XLA_FFI_Error_Code_UNIMPLEMENTED, "this target runs nothing");
-  }
-  if (!frame->api || frame->api->api_version.minor_version != record::kFfiMinor) return nullptr;
-  constexpr std::string_view name = "jaxfuse_launch", platform = "CUDA";
-  record::Registration stages{};
-  stages.struct_size = sizeof(stages);
-  stages.name = {name.data(), name.size()};
-  stages.platform = {platform.data(), platform.size()};
-  stages.prepare = jaxfuse_prepare;
-  stages.execute = jaxfuse_launch;
-  stages.record = jaxfuse_record;
-  return frame->api->XLA_FFI_Handler_Register(
-      reinterpret_cast<XLA_FFI_Handler_Register_Args*>(&stages));
+// The two registrars.
+XLA_FFI_Error* jaxfuse_register(XLA_FFI_CallFrame* frame) {
+  return jaxfuse::Registrar(*frame, {nullptr, jaxfuse_prepare, nullptr, jaxfuse_launch}, nullptr);
+}
+
+XLA_FFI_Error* jaxfuse_register_with_record(XLA_FFI_CallFrame* frame) {
+  return jaxfuse::Registrar(*frame, {nullptr, jaxfuse_prepare, nullptr, jaxfuse_launch},
+                            jaxfuse_record);
 }
 
 int64_t jaxfuse_loaded_modules() { return jaxfuse::loaded_modules; }

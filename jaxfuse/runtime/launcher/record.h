@@ -11,6 +11,7 @@
 #include "driver.h"
 #include "kernels.h"
 #include "record_api.h"
+#include "repeats.h"
 
 namespace jaxfuse {
 
@@ -68,6 +69,7 @@ inline void CreateNode(const record::Frame& graph, const XLA_FFI_CallFrame& fram
       image.is_ptx ? record::Format::kPtx : record::Format::kCubin, dimensions, call.shared_bytes,
       call.may_start_early, &arguments, nullptr, 0, &graph.commands[0]));
   *graph.command_count = 1;
+  Repeats::Get().NoteCreation(frame, graph.commands[0]);
   ++recorded_launches;
 }
 
@@ -78,15 +80,16 @@ inline void Record(const XLA_FFI_CallFrame& frame) {
     const Call call = ReadCall(frame);
     const Driver& driver = Driver::Get();
     const Context context = driver.Enter(static_cast<Stream>(StreamOf(frame)));
-    if (CanBeNode(call, context)) {
+    if (CanBeNode(call, context) && !Repeats::Get().IsRepeatedCreation(frame)) {
       Kernel& kernel = KernelTable::Get().Find(context, call.hash);
       kernel.Prepare(driver, call);  // whose errors say more than XLA's would
       return CreateNode(graph, frame, call, kernel.LastingImage(driver, call));
     }
-  } else if (*graph.command_count > 0) {
+  } else if (*graph.command_count && !Repeats::Get().IsRepeatedUpdate(frame, *graph.commands)) {
     const record::Arguments arguments = ArgumentsOf(frame);
     return CheckFfi(graph.api->update_launch(graph.context, graph.commands[0], &arguments));
   }
+  *graph.command_count = 0;
   CheckFfi(graph.api->request_stream_capture(graph.context));
 }
 

@@ -61,15 +61,6 @@ struct Extension {
   const Frame* frame;
 };
 
-// XLA_FFI_Handler_Register_Args, whose bundle has grown by one stage.
-struct Registration {
-  size_t struct_size;
-  void* extension_start;
-  XLA_FFI_ByteSpan name, platform;
-  XLA_FFI_Handler *instantiate, *prepare, *initialize, *execute, *record;
-  XLA_FFI_Handler_Traits traits;
-};
-
 // The entry that follows those of jaxlib 0.10.2 in XLA_FFI_Api.
 struct Query {
   size_t struct_size;
