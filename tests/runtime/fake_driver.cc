@@ -33,7 +33,7 @@ extern "C" {
 struct {
   std::atomic<int64_t> device, arch, has_context, load_result, launch_result, lacks_function;
   std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative, gpus, record_version;
-  std::atomic<int64_t> iterations;
+  std::atomic<int64_t> iterations, is_captured;
   std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, occupancy_queries, zeroed_bytes;
   std::atomic<int64_t> late_loads, nodes, node_image, starts_early;
   std::atomic<int64_t> launch[7];
@@ -118,6 +118,15 @@ int cuLaunchKernel(FakeFunction* function, unsigned gx, unsigned gy, unsigned gz
     }
   }
   return 0;
+}
+
+int cuStreamIsCapturing(void*, int* status) { return *status = fake_state.is_captured, 0; }
+int cuLaunchKernelEx(const jaxfuse::LaunchConfig* config, FakeFunction* function, void** parameters,
+                     void** extra) {
+  const auto& [grid, block, shared, stream, attributes, count] = *config;
+  fake_state.starts_early = count == 1 && attributes->id == 6 && attributes->value == 1;
+  return cuLaunchKernel(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared,
+                        stream, parameters, extra);
 }
 
 int cuLaunchCooperativeKernel(FakeFunction* function, unsigned gx, unsigned gy, unsigned gz,

@@ -11,7 +11,7 @@ from jaxfuse.runtime import ffi
 
 SETTINGS = ("device", "arch", "has_context", "load_result", "launch_result", "lacks_function")
 LIMITS = ("multiprocessors", "shared_kib", "is_cooperative")
-PROGRAM = ("gpus", "record_version", "iterations")
+PROGRAM = ("gpus", "record_version", "iterations", "is_captured")
 RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters", "occupancy_queries", "zeroed_bytes")
 STAGES = ("late_loads", "nodes", "node_image", "starts_early")
 

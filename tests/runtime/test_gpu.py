@@ -83,7 +83,8 @@ def test_a_struct_of_1501_pointers(options):
     np.testing.assert_array_equal(total.lower(*pair).compile(options)(*pair), expected)
 
 
-def test_a_chain_of_nodes_follows_its_buffers_and_keeps_its_order():
+@pytest.mark.parametrize("commands", ["", "FUSION,CUSTOM_CALL"], ids=["stream", "graph"])
+def test_a_chain_of_kernels_follows_its_buffers_and_keeps_its_order(commands):
     """Each kernel reads what other blocks of the one before wrote, and may start early."""
     step = lambda x: (x[::-1] * 3 + jnp.roll(x, 1001)) % 8191
 
@@ -93,14 +94,14 @@ def test_a_chain_of_nodes_follows_its_buffers_and_keeps_its_order():
                 x = lax.optimization_barrier(step(x) if i % 4 else x[::-1] + 1)
             return x
 
-        return jax.jit(run)
+        return jax.jit(run, compiler_options={"xla_gpu_enable_command_buffer": commands})
 
     for size in (2048, 1 << 22):
         inputs = [jnp.arange(size, dtype=np.int32) + i for i in range(40)]
         before, fused = ffi.recorded_launches(), chain(jaxfuse.fuse(step))
         results, plain = [fused(x) for x in inputs], chain(step)
         assert all(jnp.array_equal(y, plain(x)) for x, y in zip(inputs, results))
-        assert (ffi.recorded_launches() > before) == compat.HAS_RECORD_STAGE
+        assert (ffi.recorded_launches() > before) == (compat.HAS_RECORD_STAGE and bool(commands))
 
 
 @pytest.mark.parametrize("unrolls", [False, True])

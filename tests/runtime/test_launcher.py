@@ -313,6 +313,13 @@ def test_only_a_kernel_that_first_waits_starts_early(graph, body, early):
     assert (run(new_binary(body=body)), graph.nodes, graph.starts_early) == (1, 1, early)
 
 
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_on_a_stream_it_starts_early_unless_it_is_captured(driver, is_captured):
+    driver.is_captured = is_captured
+    assert run(new_binary(body="griddepcontrol.wait;"), shared_bytes=64) == 1
+    assert (list(driver.launch), driver.starts_early) == ([32, 5, 6, 7, 8, 9, 64], not is_captured)
+
+
 def test_what_no_node_can_express_is_captured(graph):
     assert run(new_binary(), cluster=16) == 1
     binary = new_binary(3)

@@ -31,6 +31,20 @@ constexpr int kDeviceCooperativeLaunch = 95;
 constexpr int kFunctionMaxDynamicSharedBytes = 8;
 constexpr int kFunctionNonPortableClusterSize = 14;
 constexpr int kCaptureModeRelaxed = 2;
+constexpr int kLaunchProgrammaticSerialization = 6;
+
+struct LaunchAttribute {  // CUlaunchAttribute, for those that are a flag
+  int id;
+  alignas(8) int value;
+  char rest_of_union[60];
+};
+
+struct LaunchConfig {  // CUlaunchConfig
+  unsigned grid[3], block[3], shared_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 struct DriverError : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -50,6 +64,7 @@ class Driver {
     return library;
   }
 
+ public:
   template <typename Signature>
   Signature* Find(const char* symbol) const {
     void* address = dlsym(library_, symbol);
@@ -57,7 +72,6 @@ class Driver {
     return reinterpret_cast<Signature*>(address);
   }
 
- public:
 #define JAXFUSE_ENTRY(name, ...) Result (*name)(__VA_ARGS__) = Find<Result(__VA_ARGS__)>(#name)
   JAXFUSE_ENTRY(cuGetErrorName, Result, const char**);
   JAXFUSE_ENTRY(cuGetErrorString, Result, const char**);

@@ -67,6 +67,25 @@ inline void Launch(const Driver& driver, Kernel& kernel, const XLA_FFI_CallFrame
   CheckLaunch(driver, call, launched);
 }
 
+// Programmatic dependent launch: the GPU sets the kernel up while the one before it is ending.
+// A captured launch is alone in its graph, where it has nothing to overlap with.
+inline void LaunchEarly(const Driver& driver, Kernel& kernel, const XLA_FFI_CallFrame& frame,
+                        const Call& call, Stream stream) {
+  static auto* const is_capturing = driver.Find<Result(Stream, int*)>("cuStreamIsCapturing");
+  static auto* const launch =
+      driver.Find<Result(const LaunchConfig*, Function, void**, void**)>("cuLaunchKernelEx");
+  int is_captured = 0;
+  driver.Check(is_capturing(stream, &is_captured), "query the stream");
+  if (is_captured) return Launch(driver, kernel, frame, call, stream);
+  const LaunchAttribute early{kLaunchProgrammaticSerialization, 1, {}};
+  const LaunchConfig config{{call.grid[0], call.grid[1], call.grid[2]},
+                            {call.block[0], call.block[1], call.block[2]},
+                            call.shared_bytes, stream, &early, 1};
+  const Result launched =
+      launch(&config, kernel.Prepare(driver, call), ParametersOf(frame), nullptr);
+  CheckLaunch(driver, call, launched);
+}
+
 inline void Execute(const XLA_FFI_CallFrame& frame) {
   const Call call = ReadCall(frame);
   const auto stream = static_cast<Stream>(StreamOf(frame));
@@ -76,6 +95,8 @@ inline void Execute(const XLA_FFI_CallFrame& frame) {
     FillLastResult(driver, frame, kernel.Misfit(driver, call).empty(), 1, stream);
   } else if (call.barrier_bytes) {
     LaunchCooperatively(driver, kernel, frame, call, stream);
+  } else if (call.may_start_early) {
+    LaunchEarly(driver, kernel, frame, call, stream);
   } else {
     Launch(driver, kernel, frame, call, stream);
   }
