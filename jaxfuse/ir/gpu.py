@@ -2,32 +2,32 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from jaxfuse.ir.device_limits import DeviceLimits, usual_limits
 from jaxfuse.ir.powers import power_above, power_below
 from jaxfuse.ir.tuning import Tuning
 
 # What CUDA fixes for every GPU.
 WARP = 32  # threads
 LARGEST_BLOCK = 1024  # threads
-LARGEST_CLUSTER = 8  # blocks
 LARGEST_GRID = (1 << 31) - 1  # blocks
 WORD = 4  # bytes of a register
 WIDEST_ACCESS = 16  # bytes that a thread loads or stores in one instruction
 VECTOR_WORDS = WIDEST_ACCESS // WORD  # as in a float4
 
 MOST_REGISTERS = 255  # of a thread
-
-# The shared memory that one block may opt in to, by compute capability.
-SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 LOCAL_BYTES = 4096  # of a thread's local arrays. The driver sets that aside for all a GPU can hold
+_L1_BESIDE_SHARED = 29 << 10  # bytes of the L1 cache that no block can have as shared memory
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Gpu:
     """The defaults are an H100's."""
 
     arch: int  # compute capability: 90 for 9.0
     multiprocessors: int
+    reported: DeviceLimits | None = None  # by the driver, where the GPU is present
 
     # ---- Rates. Every estimate is in microseconds, and derives from these. ----
     launch_us: float = 1.5  # that one more kernel adds, behind others
@@ -70,12 +70,9 @@ class Gpu:
 
     # ---- One multiprocessor ----
     registers: int = 64 << 10
-    resident_threads: int = 2048
-    resident_blocks: int = 32
     warp_schedulers: int = 4
     pipeline_depth: int = 4  # cycles until an instruction can use the result of the one before
     cached_instructions: int = 2048  # 32 KiB of machine code
-    l1_bytes: int = 256 << 10
 
     # ---- Memory ----
     l2_bytes: int = 50 << 20
@@ -83,6 +80,10 @@ class Gpu:
     sector_bytes: int = 32  # the least that moves between the caches
 
     tuning: Tuning = field(default_factory=Tuning)
+
+    @cached_property
+    def limits(self) -> DeviceLimits:
+        return self.reported or usual_limits(self.arch)
 
     def compute_us(self, instructions: float) -> float:
         """The time of so many instructions, spread over enough threads to fill the GPU."""
@@ -128,8 +129,19 @@ class Gpu:
 
     @property
     def shared_bytes(self) -> int:
-        """Of one block. A GPU that is not listed has at least the least of those that are."""
-        return SHARED_KIB.get(self.arch, min(SHARED_KIB.values())) << 10
+        return self.limits.shared_bytes
+
+    @property
+    def l1_bytes(self) -> int:
+        return self.shared_bytes + _L1_BESIDE_SHARED
+
+    @property
+    def resident_threads(self) -> int:
+        return self.limits.resident_threads
+
+    @property
+    def resident_blocks(self) -> int:
+        return self.limits.resident_blocks
 
     @property
     def mirrored_bytes(self) -> int:
@@ -148,12 +160,12 @@ class Gpu:
 
     @property
     def largest_cluster(self) -> int:
-        return LARGEST_CLUSTER if self.arch >= 90 else 1
+        return self.limits.largest_cluster
 
     @property
     def has_grids(self) -> bool:
         """Their barrier needs the memory model that came with sm_70."""
-        return self.arch >= 70
+        return self.arch >= 70 and self.limits.cooperative_launch
 
     @property
     def small_block(self) -> int:

@@ -107,3 +107,8 @@ class Tuning:
     divergent_instructions: int = 128  # of a plan, past which the next two hold
     divergent_warps: int = 4  # for each multiprocessor, before a warp is given more lanes
     divergent_block: int = 64  # threads, where the lanes keep the GPU busy
+
+    @property
+    def held_points(self) -> int:
+        """The most of a long row that a thread holds."""
+        return self.row_registers - self.row_working_registers

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_CLUSTER, LARGEST_GRID, WARP
+from jaxfuse.ir.device_limits import LARGEST_CLUSTER
+from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID, WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.powers import power_above

@@ -153,8 +153,10 @@ def _streams_well(plan: Plan, row: Spread, gpu: Gpu) -> bool:
 
 def _held_by_a_cluster(plan: Plan, lanes: Spread, row: Spread, gpu: Gpu) -> Schedule | None:
     tuning, large, largest = gpu.tuning, gpu.row_block, gpu.largest_cluster
-    points = (tuning.row_registers - tuning.row_working_registers) // traffic.heavy_loads(plan)
-    groups = min(points // row.width, tuning.held_groups)
+    points = tuning.held_points // traffic.heavy_loads(plan)
+    groups = points // row.width
+    if largest > 1 or row.width < VECTOR_WORDS:  # else only a second sweep could take the rest
+        groups = min(groups, tuning.held_groups)
     for threads, most_blocks in ((large, 1), (tuning.block, largest), (large, largest)):
         if groups and (cluster := ceil_div(row.chunks, threads * groups)) <= most_blocks:
             # A block that is alone on its multiprocessor computes while nothing loads.

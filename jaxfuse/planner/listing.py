@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts, analyse
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
@@ -40,6 +41,9 @@ def list_options(
     plain, facts_of = versions.simplified(loop, used, notes), cache(analyse)
     if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
         return found
+    most_arrays = target.gpu.limits.pointers - limits.PLAN_BUFFERS  # chains join its kernel
+    if len(plain.loop.operands) + len(plain.loop.outputs) > most_arrays:
+        return Refusal(Cause.TOO_MANY_ARRAYS, {"limit": most_arrays})
     xla_us = xla_time(plain.loop, facts_of(plain.loop), target.gpu)
     search = Search(target.gpu, xla_us)
 

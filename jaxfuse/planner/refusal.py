@@ -56,6 +56,7 @@ class Cause(Enum):
     # What stands in the way of a loop.
     TRIP_COUNT = auto()
     NESTED_TOO_DEEP = auto()
+    TOO_MANY_ARRAYS = auto()
     DEPENDS_ON_PLATFORM = auto()
     CHECK_IN_PREDICATE = auto()
     STEP_TOO_LARGE = auto()

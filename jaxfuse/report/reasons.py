@@ -53,6 +53,7 @@ _WORDS = {
     Cause.MAY_CROSS_DEVICES: "on several devices, a kernel takes only sequences that a team holds",
     Cause.TRIP_COUNT: "its length is {length}",
     Cause.NESTED_TOO_DEEP: "it is nested more than {limit} deep",
+    Cause.TOO_MANY_ARRAYS: "with this GPU and driver, a loop can have only {limit} arrays",
     Cause.DEPENDS_ON_PLATFORM: "its branch depends on the platform",
     Cause.CHECK_IN_PREDICATE: "a kernel makes no check in the predicate of a while loop",
     Cause.STEP_TOO_LARGE: "its step is more than one kernel can hold",

@@ -1,6 +1,5 @@
 """Checks, one by one, all that running kernels needs, and names the cure for what is missing."""
 
-import ctypes
 import importlib.metadata
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ import numpy as np
 from jaxfuse import settings
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
-from jaxfuse.runtime import compiler, devices, disk_cache, ffi, nvrtc, requirements
+from jaxfuse.runtime import compiler, devices, disk_cache, driver, ffi, nvrtc, requirements
 
 _OLDEST_JAX, _FIRST_UNSUPPORTED_JAX = (0, 10, 2), (0, 13)
 _PROBE_THREADS = 128
@@ -47,6 +46,7 @@ def examine() -> Iterator[Finding]:
         "JAX": _jax,
         "driver": _driver,
         "GPU": _gpu,
+        "limits": _limits,
         "CuPy": _cupy,
         "NVRTC": _nvrtc,
         "launcher": _launcher,
@@ -82,18 +82,8 @@ def _jax() -> str:
     return found
 
 
-def _driver_version() -> tuple[int, int] | None:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000, version.value % 1000 // 10
-
-
 def _driver() -> str:
-    version = _driver_version()
+    version = driver.version()
     if version is None:
         raise _Problem(
             "No NVIDIA driver (libcuda.so.1) was found. Install it, or start the container "
@@ -112,6 +102,17 @@ def _gpu() -> str:
     return ", ".join(f"{gpu.device_kind} (compute {gpu.compute_capability})" for gpu in gpus)
 
 
+def _limits() -> str:
+    gpu = devices.target()
+    if gpu is None:
+        return "no GPU to ask"
+    return (
+        f"{gpu.multiprocessors} multiprocessors of {gpu.resident_threads} threads, "
+        f"{gpu.shared_bytes >> 10} KiB of shared memory, clusters of {gpu.largest_cluster}, "
+        f"{gpu.limits.pointers} arrays in a kernel"
+    )
+
+
 def _cupy() -> str:
     if problem := requirements.cupy():
         raise _Problem(problem)
@@ -126,13 +127,9 @@ def _nvrtc() -> str:
     library = nvrtc.library()
     if library is None:
         raise _Problem(f"NVRTC was not found. {requirements.INSTALL_EXTRA}")
-    found = "{}.{}".format(*library.version)
-    if (driver := _driver_version()) and driver[0] < library.version[0]:
-        raise _Problem(
-            f"The driver cannot load code from NVRTC {found}. Update the driver, or install "
-            f"jaxfuse with its `cuda{driver[0]}` extra in a new environment."
-        )
-    return f"{found} at {library.path}"
+    if problem := requirements.compatibility():
+        raise _Problem(problem)
+    return "{}.{} at {}".format(*library.version, library.path)
 
 
 def _launcher() -> str:

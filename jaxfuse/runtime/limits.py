@@ -4,7 +4,8 @@ import math
 
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
-from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID, SHARED_KIB
+from jaxfuse.ir.device_limits import SHARED_KIB
+from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID
 from jaxfuse.runtime.binary import POINTER_BYTES, Binary
 
 MAX_GRID = (LARGEST_GRID, 65535, 65535)

@@ -44,6 +44,16 @@ def library() -> Library | None:
     return Library(path, (major.value, minor.value), os.path.getsize(path))
 
 
+@functools.cache
+def architectures(nvrtc: Library) -> tuple[int, ...]:
+    """The compute capabilities that it compiles for, in order."""
+    loaded, count = ctypes.CDLL(nvrtc.path), ctypes.c_int()
+    loaded.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    found = (ctypes.c_int * count.value)()
+    loaded.nvrtcGetSupportedArchs(found)
+    return tuple(sorted(found))
+
+
 def options(code: DeviceCode, arch: int, nvrtc: Library) -> tuple[str, ...]:
     """The command line for `code`."""
     chosen = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]

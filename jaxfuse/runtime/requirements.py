@@ -3,11 +3,14 @@
 import importlib.util
 import sys
 
-from jaxfuse.runtime import ffi, nvrtc
+from jaxfuse import settings
+from jaxfuse.runtime import devices, driver, ffi, nvrtc
 
 INSTALL_EXTRA = (
     "Install jaxfuse with its `cuda13` extra, or with `cuda12` for a driver older than 580."
 )
+_OLDER_NVRTC = "Install jaxfuse with its `cuda12` extra, in a new environment."
+_NEWER_NVRTC = "Upgrade NVRTC, which comes with jaxfuse's `cuda13` extra."
 
 
 def cupy() -> str | None:
@@ -24,6 +27,42 @@ def compiler() -> str | None:
     return None if nvrtc.library() else f"NVRTC was not found. {INSTALL_EXTRA}"
 
 
+def compatibility() -> str | None:
+    """Whether NVRTC can compile for the GPU, and the driver can load what it makes."""
+    library, arch = nvrtc.library(), devices.target_arch()
+    if library is None or arch is None:
+        return None
+    return _unknown_gpu(library, arch) or _old_driver(library)
+
+
+def _unknown_gpu(library: nvrtc.Library, arch: int) -> str | None:
+    known = nvrtc.architectures(library)
+    if arch in known:
+        return None
+    gpu = "JAXFUSE_CUDA_ARCH names" if settings.cuda_arch() else "The GPU is"
+    cure = _OLDER_NVRTC if arch < known[0] else _NEWER_NVRTC
+    return f"{gpu} sm_{arch}, for which NVRTC {_dotted(library.version)} cannot compile. {cure}"
+
+
+def _old_driver(library: nvrtc.Library) -> str | None:
+    generations = {devices.arch_of(device) // 10 for device in devices.cuda_devices()}
+    if not generations or not (cuda := driver.version()):
+        return None
+    facts = f"The driver is for CUDA {_dotted(cuda)}, and NVRTC is {_dotted(library.version)}"
+    if cuda[0] < library.version[0]:
+        return f"{facts}, whose code it cannot load. Update the driver. Or else: {_OLDER_NVRTC}"
+    if cuda < library.version and len(generations) > 1:
+        return (
+            f"{facts}, whose PTX it cannot compile for the later of your GPUs. "
+            "Update the driver, or show JAX only one generation, with CUDA_VISIBLE_DEVICES."
+        )
+    return None
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return "{}.{}".format(*version)
+
+
 def launcher() -> str | None:
     if ffi.launcher():
         return None
@@ -37,4 +76,4 @@ def launcher() -> str | None:
 
 def missing() -> str | None:
     """All that keeps kernels from being compiled or launched, with the cures; else None."""
-    return " ".join(filter(None, (compiler(), launcher()))) or None
+    return " ".join(filter(None, (compiler() or compatibility(), launcher()))) or None

@@ -10,10 +10,7 @@ import jaxfuse
 from benchmarks import checks
 from benchmarks.workloads import TARGETS, WORKLOADS
 from common import slow
-from jaxfuse import runtime
-from jaxfuse.codegen.headers import included
 from jaxfuse.comparison import AS_WRITTEN
-from jaxfuse.ir.device_code import DeviceCode
 
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
 # What the harness itself puts around a fused function: a barrier, a mean, or fifty steps.
@@ -82,18 +79,3 @@ def test_leaves_of_a_tree_share_their_code():
     *_, update = report_of("adamw_gpt2").kernels
     assert update.source.count("JF_INLINE void part") == 1
     assert len(update.in_place) == 3 * 148
-
-
-@pytest.mark.parametrize("arch", [slow(80), 90])
-def test_every_kernel_compiles_with_nvrtc(arch, monkeypatch):
-    if problem := runtime.missing():
-        pytest.skip(problem)
-    monkeypatch.setenv("JAXFUSE_CUDA_ARCH", str(arch))
-    names = [name for name in BY_NAME if name != "adamw_580_leaves"]
-    report = report_of if arch == 90 else report_of.__wrapped__
-    codes = [
-        DeviceCode(k.name, k.source, included(k.source), (1, 1, 1), (1, 1, 1))
-        for name in names
-        for k in report(name).kernels
-    ]
-    assert all(binary.cubin.startswith(b"\x7fELF") for binary in runtime.compile_all(codes, arch))

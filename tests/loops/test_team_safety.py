@@ -15,7 +15,7 @@ from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.passes.barriers import insert_barriers
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.frontend import backends
-from jaxfuse.ir.gpu import SHARED_KIB
+from jaxfuse.ir.device_limits import SHARED_KIB
 from jaxfuse.launch import teams
 from jaxfuse.planner.mapping import phases
 from loops.loop_checks import (

@@ -18,7 +18,7 @@ struct FakeFunction {
   int64_t device, shared_bytes;
 };
 
-thread_local int capture_mode = 0;
+thread_local int capture_mode = 0, pushed_contexts = 0;
 thread_local bool is_preparing = false;
 thread_local const XLA_FFI_CallFrame* current_frame = nullptr;
 thread_local struct { void* start; size_t bytes; } zeroed;
@@ -32,10 +32,10 @@ extern "C" {
 // Mirrored by `State` in fake_driver.py.
 struct {
   std::atomic<int64_t> device, arch, has_context, load_result, launch_result, lacks_function;
-  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative, gpus, record_version;
-  std::atomic<int64_t> iterations, is_captured;
+  std::atomic<int64_t> multiprocessors, shared_kib, is_cooperative, largest_cluster, cuda_version;
+  std::atomic<int64_t> gpus, record_version, iterations, is_captured;
   std::atomic<int64_t> loads, unloads, loaded_ptx, large_clusters, occupancy_queries, zeroed_bytes;
-  std::atomic<int64_t> late_loads, nodes, node_image, starts_early;
+  std::atomic<int64_t> late_loads, nodes, node_image, starts_early, held_contexts;
   std::atomic<int64_t> launch[7];
 } fake_state;
 
@@ -48,6 +48,14 @@ int cuGetErrorName(int result, const char** name) {
   return 0;
 }
 int cuGetErrorString(int, const char** text) { return *text = "as asked", 0; }
+int cuDriverGetVersion(int* version) { return *version = fake_state.cuda_version, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDevicePrimaryCtxRetain(intptr_t* context, int device) {
+  return *context = device + 1, ++fake_state.held_contexts, 0;
+}
+int cuDevicePrimaryCtxRelease_v2(int) { return --fake_state.held_contexts, 0; }
+int cuCtxPushCurrent_v2(intptr_t) { return ++pushed_contexts, 0; }
+int cuCtxPopCurrent_v2(intptr_t*) { return --pushed_contexts, 0; }
 int cuDeviceGetCount(int* count) { return *count = fake_state.gpus, 0; }
 int cuCtxGetCurrent(intptr_t* context) {
   return *context = fake_state.has_context ? fake_state.device + 1 : 0, 0;
@@ -58,17 +66,21 @@ int cuCtxGetDevice(int* device) { return *device = fake_state.device, !fake_stat
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   switch (attribute) {
     case 16: return *value = fake_state.multiprocessors, 0;
+    case 39: return *value = 2048, 0;
     case 75: return *value = fake_state.arch / 10, 0;
     case 76: return *value = fake_state.arch % 10, 0;
     case 95: return *value = fake_state.is_cooperative, 0;
+    case 97: return *value = fake_state.shared_kib * 1024, 0;
+    case 106: return *value = 32, 0;
+    case 120: return *value = fake_state.largest_cluster > 0, 0;
     default: return kInvalidValue;
   }
 }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 
-// Behaves as if a graph were always being captured, and is slow enough for threads to meet.
+// Behaves as if XLA were always capturing a graph, and is slow enough for threads to meet.
 int cuModuleLoadData(FakeFunction** module, const char* image) {
-  if (capture_mode != 2) return kCaptureUnsupported;
+  if (capture_mode != 2 && !pushed_contexts) return kCaptureUnsupported;
   if (fake_state.load_result) return fake_state.load_result;
   std::this_thread::sleep_for(std::chrono::milliseconds(10));
   fake_state.loaded_ptx = std::strncmp(image, "\177ELF", 4) != 0;
@@ -90,6 +102,11 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, FakeFunction* funct
   ++fake_state.occupancy_queries;
   *blocks = int64_t(shared) > function->shared_bytes ? 0 : Resident(threads, shared);
   return 0;
+}
+int cuOccupancyMaxPotentialClusterSize(int* size, FakeFunction* function,
+                                       const jaxfuse::LaunchConfig* config) {
+  if (!pushed_contexts || config->shared_bytes > function->shared_bytes) return kInvalidValue;
+  return *size = fake_state.largest_cluster, 0;
 }
 int cuMemsetD32Async(unsigned* start, unsigned value, size_t words, void* stream) {
   if (stream != kStream || capture_mode != 0) return kInvalidValue;

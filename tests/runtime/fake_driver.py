@@ -10,10 +10,10 @@ from jaxfuse import compat
 from jaxfuse.runtime import ffi
 
 SETTINGS = ("device", "arch", "has_context", "load_result", "launch_result", "lacks_function")
-LIMITS = ("multiprocessors", "shared_kib", "is_cooperative")
+LIMITS = ("multiprocessors", "shared_kib", "is_cooperative", "largest_cluster", "cuda_version")
 PROGRAM = ("gpus", "record_version", "iterations", "is_captured")
 RECORDS = ("loads", "unloads", "loaded_ptx", "large_clusters", "occupancy_queries", "zeroed_bytes")
-STAGES = ("late_loads", "nodes", "node_image", "starts_early")
+STAGES = ("late_loads", "nodes", "node_image", "starts_early", "held_contexts")
 
 
 class State(ctypes.Structure):
@@ -25,6 +25,7 @@ class State(ctypes.Structure):
     def reset(self):
         ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
         self.arch, self.has_context = 90, 1
+        self.largest_cluster, self.cuda_version = 8, 13000
         self.gpus, self.iterations = 2, 1
         self.multiprocessors, self.shared_kib, self.is_cooperative = 132, 227, 1
 
@@ -38,4 +39,6 @@ def install(folder):
     subprocess.run([*command, "-o", path, "-ldl"], check=True)
     library = ctypes.CDLL(str(path))
     jax.ffi.register_ffi_target(ffi.TARGET_NAME, jax.ffi.pycapsule(library.fake_launch), "cpu")
-    return State.in_dll(library, "fake_state")
+    state = State.in_dll(library, "fake_state")
+    state.library = library
+    return state

@@ -9,7 +9,7 @@ from common import needs_nvrtc
 from jaxfuse import compat, runtime, settings
 from jaxfuse.__main__ import main
 from jaxfuse.ir.gpu import Gpu
-from jaxfuse.runtime import devices, ffi, nvrtc
+from jaxfuse.runtime import devices, driver, ffi, nvrtc
 
 READERS = {
     "JAXFUSE_DISABLE": settings.disabled,
@@ -60,6 +60,7 @@ def test_a_wrong_value_names_its_variable(variable, monkeypatch, capsys):
 def test_target(present, asked, expected, monkeypatch):
     gpus = [SimpleNamespace(compute_capability=arch, core_count=count) for arch, count in present]
     monkeypatch.setattr(devices, "cuda_devices", lambda: gpus)
+    monkeypatch.setattr(driver, "library", lambda: None)
     monkeypatch.setenv("JAXFUSE_CUDA_ARCH", asked)
     found = runtime.target()
     assert (found and replace(found, host_launch_us=0)) == expected
@@ -69,6 +70,7 @@ def test_target(present, asked, expected, monkeypatch):
 def test_a_launch_that_is_not_recorded_costs_the_host(stage, gpus, us, monkeypatch):
     gpu = SimpleNamespace(compute_capability="9.0", core_count=132)
     monkeypatch.setattr(devices, "cuda_devices", lambda: [gpu] * gpus)
+    monkeypatch.setattr(driver, "library", lambda: None)
     monkeypatch.setattr(compat, "HAS_RECORD_STAGE", stage)
     assert runtime.target().host_launch_us == us
 

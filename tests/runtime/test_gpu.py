@@ -17,6 +17,7 @@ import jaxfuse
 from common import run_python
 from jaxfuse import compat, runtime
 from jaxfuse.ir.device_code import DeviceCode
+from jaxfuse.ir.device_limits import SHARED_KIB, usual_limits
 from jaxfuse.runtime import ffi, limits
 from runtime.kernels import (
     FIELD,
@@ -42,6 +43,13 @@ GRAPHS = {
 
 def axpy(factor, **options):
     return jax.jit(lambda x, y: launch(axpy_code(factor), x, y, **options))
+
+
+def test_a_whole_gpu_has_the_usual_limits():
+    gpu = runtime.target()
+    if gpu.arch not in SHARED_KIB or "MIG" in jax.local_devices()[0].device_kind:
+        pytest.skip("needs a whole GPU that is listed")
+    assert gpu.reported._replace(pointers=0) == usual_limits(gpu.arch)._replace(pointers=0)
 
 
 def test_a_kernel_runs_on_each_device():

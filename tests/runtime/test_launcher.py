@@ -14,7 +14,6 @@ from jaxfuse import compat, runtime
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi
-from runtime import fake_driver
 from runtime.kernels import FIELD, SAVED_GRID, SAVED_PROGRAM, heat
 
 pytestmark = [
@@ -29,18 +28,6 @@ TEAMS = DeviceCode(
     "probe", "", (), (132, 1, 1), (1024, 1, 1), 150_000, team_blocks=66, barrier_bytes=256
 )
 ONE = np.ones(1, np.float32)
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    return fake_driver.install(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture
-def driver(installed):
-    installed.reset()
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield installed
 
 
 @pytest.fixture

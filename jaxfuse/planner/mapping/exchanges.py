@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxfuse.ir.affine import Affine, Axis, Position
 from jaxfuse.ir.code_size import ACCESS_SIZE
-from jaxfuse.ir.gpu import H100, VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD
+from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.powers import ceil_div
@@ -26,8 +26,8 @@ _GRID_ROUNDS = 13  # of shuffles, for totals to meet in a warp, in a block and i
 class Exchanges:
     """`around` always holds the axes along which an exchange is repeated."""
 
-    def __init__(self, tally: Tally, team: Team) -> None:
-        self.tally, self.work, self.team = tally, tally.work, team
+    def __init__(self, tally: Tally, team: Team, gpu: Gpu) -> None:
+        self.tally, self.work, self.team, self.gpu = tally, tally.work, team, gpu
 
     # ---- Totals ----
 
@@ -129,7 +129,7 @@ class Exchanges:
             axes = axes_of(position)
             each = SECTOR_WORDS * WORD if computed_in(position) else var.dtype.itemsize
             read += extent_of(axes.intersection(team.axes)) * tally.points(axes - around) * each
-            if nbytes > H100.mirrored_bytes:
+            if nbytes > self.gpu.mirrored_bytes:
                 work.cache_cycles += tally.points(axes | around)
         work.crossing_bytes += tally.points(around) * (
             nbytes + min(read, team.form.blocks * nbytes)

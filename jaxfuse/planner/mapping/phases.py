@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxfuse.ir.affine import ZERO, Axis, Position, Step, along, unflatten
 from jaxfuse.ir.dtypes import I32
-from jaxfuse.ir.gpu import WIDEST_ACCESS
+from jaxfuse.ir.gpu import WIDEST_ACCESS, Gpu
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.powers import ceil_div
 from jaxfuse.ir.values import Monoid, Value, axes_of, computed_in, innermost_step
@@ -53,8 +53,8 @@ class Phased:
     obstacle: Bound | None  # that cut the walk short, and rules the mapping out
 
 
-def cut_into_phases(loop: LoopNode, facts: Facts, mapping: Mapping) -> Phased:
-    walk = _Walk(loop, facts, mapping)
+def cut_into_phases(loop: LoopNode, facts: Facts, mapping: Mapping, gpu: Gpu) -> Phased:
+    walk = _Walk(loop, facts, mapping, gpu)
     walk.loop(loop)
     for var in filter(walk.asked.__contains__, loop.inputs):
         held = walk.placed(var, Storage.GLOBAL).held
@@ -64,7 +64,7 @@ def cut_into_phases(loop: LoopNode, facts: Facts, mapping: Mapping) -> Phased:
 
 
 class _Walk:
-    def __init__(self, loop: LoopNode, facts: Facts, mapping: Mapping) -> None:
+    def __init__(self, loop: LoopNode, facts: Facts, mapping: Mapping, gpu: Gpu) -> None:
         self.wanted_along: dict[Var, frozenset[Axis]] = {}
         self.outermost, self.facts = loop, facts
         self.mapping = replace(mapping, wanted_along=self.wanted_along)
@@ -73,7 +73,7 @@ class _Walk:
             var: mapping.step_of(each).axes for each in loop.nest() for var in each.defined
         }
         self.values, self.tally = Values(), Tally(loop, mapping)
-        self.exchanges = Exchanges(self.tally, mapping.team)
+        self.exchanges = Exchanges(self.tally, mapping.team, gpu)
         self.asked: dict[Var, dict[Position, Value]] = {}
         self.initial: set[Position] = set()  # where the loop's operands are read just once
         self.phases: dict[Var, Placement] = {}

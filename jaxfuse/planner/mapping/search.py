@@ -55,7 +55,7 @@ class Search:
             if mapping.team in settled or self._is_far_behind(tried):
                 continue
             self.visits += loop.operation_count
-            phased = cut_into_phases(loop, facts, mapping)
+            phased = cut_into_phases(loop, facts, mapping, self.gpu)
             verifier.check("cut_into_phases", faults_in(loop, phased.mapping))
             if mapping.team.sides and not may_gain_by_inner_loops(phased, gpu):
                 settled.add(mapping.team)

@@ -58,10 +58,22 @@ def _partials_of_rows(rows: int, length: int, loads: int, gpu: Gpu) -> int:
     """
     points = gpu.tuning.streamed_points
     threads = LARGEST_BLOCK * (gpu.largest_cluster if rows > 1 else 1)
-    if rows >= gpu.filling_blocks or length <= threads * points:
+    if _fill_the_gpu(rows, length, gpu) or length <= threads * points:
         return 1
     points = max(points // max(math.ceil(loads / gpu.tuning.batch.loads), 1), 1)
     return min(math.ceil(length / (gpu.row_block * points)), math.ceil(gpu.wave_blocks / rows))
+
+
+def _fill_the_gpu(rows: int, length: int, gpu: Gpu) -> bool:
+    """With no cluster to spread it, a row has one block, and a last wave may leave most idle.
+
+    That counts where the rows are past the L2 cache. Their sweeps read no less than a split does.
+    """
+    if gpu.largest_cluster > 1 or rows * length <= gpu.cached_words:
+        return rows >= gpu.filling_blocks
+    wave = gpu.multiprocessors * (gpu.resident_threads // LARGEST_BLOCK)
+    is_held = length <= gpu.row_block * gpu.tuning.held_points
+    return rows >= (gpu.filling_blocks if is_held else gpu.tuning.tail_waves * wave)
 
 
 def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:

@@ -25,6 +25,7 @@ def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
     pointers, codes = 0, dict[Hashable, int]()
     # A quarter of the budget lets each thread still take a wide group of points.
     room = gpu.tuning.code_budget // 4
+    most_pointers = min(limits.KERNEL_BUFFERS, gpu.limits.pointers)
     for unit, plan in groups:
         if len(groups) == 1 or not shares_launches(unit, gpu):
             yield [(unit, plan)]
@@ -32,7 +33,7 @@ def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
         count, key = len(plan.inputs) + len(plan.outputs), code_key(plan)
         size = codes.get(key) or least_code_size(plan, gpu)
         is_full = key not in codes and sum(codes.values()) + size > room
-        if shared and (is_full or pointers + count > limits.KERNEL_BUFFERS):
+        if shared and (is_full or pointers + count > most_pointers):
             yield shared
             shared, pointers, codes = [], 0, {}
         shared.append((unit, plan))
