@@ -40,6 +40,9 @@ def list_options(
     plain, facts_of = versions.simplified(loop, used, notes), cache(analyse)
     if found := _refusal_in(plain, but=[Cause.TOO_MANY_PLACES]) or target.refusal:
         return found
+    most_arrays = target.gpu.limits.pointers - limits.PLAN_BUFFERS  # chains join its kernel
+    if len(plain.loop.operands) + len(plain.loop.outputs) > most_arrays:
+        return Refusal(Cause.TOO_MANY_ARRAYS, {"limit": most_arrays})
     xla_us = xla_time(plain.loop, facts_of(plain.loop), target.gpu)
     search = Search(target.gpu, xla_us, finalists=notes.finalists)
 

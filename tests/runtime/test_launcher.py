@@ -14,7 +14,6 @@ from jaxfuse import compat, runtime
 from jaxfuse.errors import JaxfuseError
 from jaxfuse.ir.device_code import DeviceCode
 from jaxfuse.runtime import ffi
-from runtime import fake_driver
 from runtime.kernels import FIELD, SAVED_GRID, SAVED_PROGRAM, heat
 
 pytestmark = [
@@ -29,18 +28,6 @@ TEAMS = DeviceCode(
     "probe", "", (), (132, 1, 1), (1024, 1, 1), 150_000, team_blocks=66, barrier_bytes=256
 )
 ONE = np.ones(1, np.float32)
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    return fake_driver.install(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture
-def driver(installed):
-    installed.reset()
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield installed
 
 
 @pytest.fixture
@@ -75,7 +62,9 @@ def failure(function, *arguments):
 
 
 def test_the_built_launcher_is_accepted_by_this_jaxlib(driver):
-    jax.ffi.register_ffi_target("probe", ffi.handlers(ffi.launcher()), "cpu")
+    library = ffi.launcher()
+    jax.ffi.register_ffi_target("registrar", jax.ffi.pycapsule(ffi.registrar(library)), "cpu")
+    jax.ffi.register_ffi_target("probe", jax.ffi.pycapsule(library.jaxfuse_launch), "cpu")
     call = jax.ffi.ffi_call("probe", SCALAR)
     assert "'version' is missing" in failure(lambda: call(ONE, name="probe"))
 
@@ -101,6 +90,12 @@ def test_one_module_for_each_kernel_and_device(driver):
     assert driver.loads == 2
     assert run(new_binary()) == 1
     assert (driver.loads, driver.late_loads) == (3, 0)
+
+
+@pytest.mark.parametrize(("gpus", "late_loads"), [(1, 1), (2, 0), (0, 0)])
+def test_kernels_load_in_the_prepare_stage_unless_there_is_one_gpu(driver, gpus, late_loads):
+    driver.gpus = gpus
+    assert (run(new_binary()), driver.loads, driver.late_loads) == (1, 1, late_loads)
 
 
 def test_threads_that_meet_a_cold_kernel_load_it_once(driver):
@@ -305,11 +300,23 @@ def test_only_a_kernel_that_first_waits_starts_early(graph, body, early):
     assert (run(new_binary(body=body)), graph.nodes, graph.starts_early) == (1, 1, early)
 
 
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_on_a_stream_it_starts_early_unless_it_is_captured(driver, is_captured):
+    driver.is_captured = is_captured
+    assert run(new_binary(body="griddepcontrol.wait;"), shared_bytes=64) == 1
+    assert (list(driver.launch), driver.starts_early) == ([32, 5, 6, 7, 8, 9, 64], not is_captured)
+
+
 def test_what_no_node_can_express_is_captured(graph):
     assert run(new_binary(), cluster=16) == 1
     binary = new_binary(3)
     assert fits(binary) and cooperative(binary)(ONE).item() == 1
     assert (graph.nodes, graph.large_clusters, graph.zeroed_bytes) == (0, 1, 256)
+
+
+def test_only_the_first_iteration_of_an_unrolled_loop_is_a_node(graph):
+    graph.iterations = 3
+    assert (run(new_binary()), graph.nodes) == (1, 1)
 
 
 def test_a_kernel_on_several_devices_is_captured(graph):
