@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import jax
@@ -10,9 +11,9 @@ import numpy as np
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
-from jaxfuse.frontend import jaxprs
+from jaxfuse.frontend import jaxprs, surprises
 from jaxfuse.frontend.custom.source_primitive import with_references
-from jaxfuse.frontend.fuse import as_method, fuse, unfused
+from jaxfuse.frontend.fuse import as_method, fuse, static_arguments, unfused, without_own_jit
 from jaxfuse.frontend.primitive import fuse_p
 
 Function = Callable[..., Any]
@@ -62,14 +63,14 @@ class Comparison:
                 outputs = compat.eval_jaxpr(*compat.open_jaxpr(jaxpr), *arrays)
                 return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-            with compat.no_rewrite():
+            with compat.no_rewrite(), surprises.numpy_is_meant():
                 return jax.jit(run).lower(*self.arrays).compile(options)
 
         plain, shapes = trace(unfused(fun))
-        given = plain if unfused(fun) is fun else trace(fun)[0]
+        given = plain if unfused(fun) is fun else trace(without_own_jit(fun))[0]
         fused = jaxprs.edit_equations(given, fuse_p, _without_donation)
         if fused is given:  # it holds no fused call
-            positions, names = compat.jit_static_arguments(fun)
+            positions, names = astuple(static_arguments(fun))
             fused = trace(fuse(fun, static_argnums=positions, static_argnames=names))[0]
         self.jaxpr, self.fused = fused, compile_(fused, shapes)
         plain = with_references(jaxprs.edit_equations(plain, fuse_p, _as_plain_call))

@@ -30,7 +30,6 @@ from jaxfuse.compat.dispatch import (
     dispatcher,
     is_of_current_trace,
     jit_static_arguments,
-    offer_lowering,
     outside_any_trace,
 )
 from jaxfuse.compat.foreign_rules import ignores_vmap, is_elementwise, lowered_function
@@ -38,7 +37,9 @@ from jaxfuse.compat.origins import (
     all_under_vmaps,
     called_from,
     function_name,
+    function_source,
     is_jitted_by_jax,
+    is_user_filename,
     is_users_loop,
     library_line,
     under_vmaps,

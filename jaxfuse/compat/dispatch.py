@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax._src import core, tree_util
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
@@ -67,9 +66,3 @@ def dispatcher(
     describe(front)
     front._fun = function  # which the search for a NaN's origin calls
     return front
-
-
-def offer_lowering(front: Any, **jit_options: Any) -> None:
-    """Makes `.lower`, `.trace` and `.eval_shape` of a dispatcher those of a `jit` around it."""
-    jitted: Any = jax.jit(front._fun, **jit_options)
-    front._jit_info = jitted._jit_info

@@ -16,6 +16,7 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")  # what is under 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _CONTROL_FLOW = os.path.join("jax", "_src", "lax", "control_flow", "")
 _VMAP = source_info_util.Transform("vmap")
+is_user_filename = source_info_util.is_user_filename
 
 # So that an equation's line is the user's, and never one of ours.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -46,7 +47,7 @@ def is_users_loop(eqn: Any) -> bool:
     """Whether the user's own code called `scan` or its like, and not a function that holds one."""
     called = ""
     for file_name in _files(eqn):
-        if source_info_util.is_user_filename(file_name):
+        if is_user_filename(file_name):
             return _CONTROL_FLOW in called and not _INSTALLED.match(file_name)
         called = called if file_name.endswith("traceback_util.py") else file_name
     return False
@@ -55,7 +56,7 @@ def is_users_loop(eqn: Any) -> bool:
 def called_from(eqn: Any, caller: Any) -> Any:
     """JAX ends a traceback where a jaxpr begins. If that is before the user's code, it goes on."""
     own, outer = eqn.source_info.traceback, caller.source_info.traceback
-    users = filter(source_info_util.is_user_filename, _files(eqn))
+    users = filter(is_user_filename, _files(eqn))
     if outer is None or not all(map(_INSTALLED.match, users)):
         return eqn
     return eqn.replace(source_info=eqn.source_info.replace(traceback=own + outer if own else outer))
@@ -69,6 +70,11 @@ def _files(eqn: Any) -> Iterator[str]:
 
 def function_name(jaxpr: Jaxpr) -> str:
     return str(open_jaxpr(jaxpr)[0].debug_info.func_name)
+
+
+def function_source(jaxpr: Jaxpr) -> str:
+    """The name, file and line of the function that was traced."""
+    return str(open_jaxpr(jaxpr)[0].debug_info.func_src_info)
 
 
 def is_jitted_by_jax(jaxpr: Jaxpr) -> bool:

@@ -94,7 +94,7 @@ def _rewrite_in_force() -> Rewrite | None:
 @functools.cache
 def _install_hooks() -> None:
     mlir.lower_jaxpr_to_module = functools.partial(_lower_module, mlir.lower_jaxpr_to_module)
-    pjit._pjit_lower = functools.partial(_lower_program, pjit._pjit_lower)
+    vars(pjit)["_pjit_lower"] = functools.partial(_lower_program, pjit._pjit_lower)
 
 
 def _lower_program(lower: Callable[..., Any], jaxpr: Jaxpr, *args: Any, **options: Any) -> Any:

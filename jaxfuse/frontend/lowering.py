@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.frontend import backends, jaxprs, sharding
+from jaxfuse.frontend import backends, jaxprs, sharding, surprises
 from jaxfuse.frontend.bodies import map_bodies
 from jaxfuse.frontend.custom.elementwise_primitive import with_references
 from jaxfuse.frontend.exported import run_where_it_fits
@@ -56,7 +56,12 @@ def _lower_call(
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     if module.lowering_parameters.for_export and fallback != "error":
         run = partial(run_where_it_fits, run, call_jaxpr, devices)
-    return mlir.lower_fun(run)(ctx, *args)
+    callbacks_before = len(module.host_callbacks)
+    results = mlir.lower_fun(run)(ctx, *args)
+    calls_host = len(module.host_callbacks) > callbacks_before  # also from a loop that XLA runs
+    if isinstance(backend, backends.NumpyBackend) and nested is None and calls_host:
+        surprises.note_numpy_path(name, call_jaxpr)
+    return results
 
 
 def _origin(program: Program, message: str) -> str:

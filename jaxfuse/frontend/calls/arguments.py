@@ -4,6 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jaxfuse.frontend.calls import equinox, nnx
 from jaxfuse.frontend.calls.objects import SEQUENCES, contents
 from jaxfuse.frontend.calls.options import Options, positional_names
 from jaxfuse.frontend.calls.snapshot import Snapshot
+
+_ABSTRACT = (jax.ShapeDtypeStruct, jax.core.ShapedArray)
 
 
 class Slot(enum.Enum):
@@ -102,27 +105,36 @@ class Form:
             start += len(own)
         return trees, objects, values
 
-    def nodes_of(self, trees: list[Any]) -> list[Any]:
+    def leaves_by_tree(self) -> list[tuple[Any, ...]]:
+        supply = iter(self.leaves)
+        return [tuple(islice(supply, _leaf_count(treedef))) for treedef in self.treedefs]
+
+    def nodes_by_tree(self, trees: list[Any]) -> list[list[Any]]:
         """All containers and leaves of a call, in an order that depends only on the form."""
-        nodes: list[Any] = []
-        for tree, treedef in zip(trees, self.treedefs, strict=True):
+        found: list[list[Any]] = [[] for _ in trees]
+        for tree, treedef, nodes in zip(trees, self.treedefs, found, strict=True):
             if treedef is None:
                 nodes.append(tree)
             else:
                 flatten(tree, nodes)
-        return nodes
+        return found
+
+    def nodes_of(self, trees: list[Any]) -> list[Any]:
+        return [node for nodes in self.nodes_by_tree(trees) for node in nodes]
 
     def apply(self, body: Callable[..., Any], trees: list[Any]) -> Any:
         count = len(trees) - len(self.keywords)
         named = dict(zip(sorted(self.keywords), trees[count:], strict=True))
         return body(*trees[:count], **{name: named[name] for name in self.keywords})
 
+    def tree_names(self, fun: Callable[..., Any]) -> list[str]:
+        count = len(self.treedefs) - len(self.keywords) - 1
+        return ["self", *positional_names(fun, count), *sorted(self.keywords)]
+
     def leaf_names(self, fun: Callable[..., Any]) -> list[str]:
         """The path of each leaf, as the author of `fun` would write it."""
-        count = len(self.treedefs) - len(self.keywords) - 1
-        roots = ["self", *positional_names(fun, count), *sorted(self.keywords)]
         names = []
-        for root, treedef in zip(roots, self.treedefs, strict=True):
+        for root, treedef in zip(self.tree_names(fun), self.treedefs, strict=True):
             names += [root + path for path in ([""] if treedef is None else _paths(treedef))]
         if self.graph is not None:
             owners = [name for name, leaf in zip(names, self.leaves) if leaf is Slot.NNX_OBJECT]
@@ -198,7 +210,7 @@ class Call:
         return treedef
 
     def _add_leaf(self, leaf: Any, donated: bool) -> None:
-        if is_traced(leaf) or (self._abstract and type(leaf) is jax.ShapeDtypeStruct):
+        if is_traced(leaf) or (self._abstract and isinstance(leaf, _ABSTRACT)):
             if donated:
                 self._donated.append(len(self.arrays))
             self.arrays.append(leaf)
@@ -253,6 +265,11 @@ def _leaf_count(treedef: Any) -> int:
     return 1 if treedef is None else int(treedef.num_leaves)
 
 
+def skeleton(treedef: Any) -> Any:
+    """A tree of this structure, whose leaves mean nothing."""
+    return treedef.unflatten([object()] * treedef.num_leaves)
+
+
 def _paths(treedef: Any) -> list[str]:
-    found, _ = jax.tree.flatten_with_path(treedef.unflatten([object()] * treedef.num_leaves))
+    found, _ = jax.tree.flatten_with_path(skeleton(treedef))
     return [jax.tree_util.keystr(path) for path, _ in found]

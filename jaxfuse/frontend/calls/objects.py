@@ -9,7 +9,7 @@ import enum
 import functools
 import sys
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import MappingProxyType, MethodType, ModuleType, SimpleNamespace
@@ -40,6 +40,11 @@ def can_look_inside(value: Any) -> bool:
     if package in sys.stdlib_module_names:
         return is_dataclass(value)  # Python 3.11 puts those of `make_dataclass` into `types`
     return package not in _SEALED_PACKAGES
+
+
+def wraps(fun: Any) -> Callable[[Any], Any]:
+    """`functools.wraps`, but leaves an object's attributes, which would go stale in a copy."""
+    return functools.wraps(fun, updated=() if can_look_inside(fun) else ["__dict__"])
 
 
 def is_container(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """The options of `fuse`, checked against the function's signature."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 _Parameter = inspect.Parameter
@@ -30,12 +30,18 @@ class Selection:
 class Options:
     static: Selection = Selection()
     donated: Selection = Selection()
+    jit: Mapping[str, Any] = field(default_factory=dict)  # the others of `jax.jit`, where given
 
     def __post_init__(self) -> None:
         both = [name for name in self.static.names if name in self.donated.names]
         both += [str(i) for i in self.static.positions if i in self.donated.positions]
         if both:
             raise ValueError(f"Argument {both[0]} cannot be both static and donated.")
+
+    @property
+    def need_own_jit(self) -> bool:
+        """Whether they say something even within another trace, which only a `jit` can say."""
+        return not self.jit.keys().isdisjoint(("in_shardings", "out_shardings", "compiler_options"))
 
 
 def name_of(fun: Any) -> str:

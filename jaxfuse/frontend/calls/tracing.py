@@ -17,7 +17,13 @@ from jaxfuse.frontend.calls import equinox, nnx
 from jaxfuse.frontend.calls.arguments import Call, Form, Slot, is_traced
 from jaxfuse.frontend.calls.edits import Edit, find_edit
 from jaxfuse.frontend.calls.leaks import take_back_tracers
-from jaxfuse.frontend.calls.objects import can_look_inside, changed_keys, contents, reachable
+from jaxfuse.frontend.calls.objects import (
+    can_look_inside,
+    changed_keys,
+    contents,
+    is_container,
+    reachable,
+)
 from jaxfuse.frontend.calls.options import name_of
 from jaxfuse.frontend.calls.snapshot import Snapshot
 
@@ -34,6 +40,7 @@ class _Node:
     index: int
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Outcome:
     """How the outputs of a trace become the result and the changes to the arguments."""
@@ -42,25 +49,35 @@ class Outcome:
     leaves: tuple[Any, ...]  # static values, slots and nodes
     edited: tuple[tuple[int, Edit], ...]  # by the index of the node
     updated: tuple[int, ...]  # positions among the values of the nnx variables
+    with_edited_container: tuple[int, ...]  # the trees of the call with an edited dict or list
 
     @property
     def is_only_arrays(self) -> bool:
         changes = self.edited or self.updated
         return not changes and all(leaf is Slot.ARRAY for leaf in self.leaves)
 
-    def result_of_arrays(self, outputs: Sequence[Any]) -> Any:
-        return self.treedef.unflatten(outputs)[0]
+    def returned_nodes(self, call: Call) -> dict[int, Any]:
+        """The parts of the arguments that the result or a change refers to, by their index."""
+        indices = (leaf.index for leaf in self.leaves if isinstance(leaf, _Node))
+        return {index: call.nodes[index] for index in indices}
 
-    def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
-        """Carries out the changes to the arguments of `call`, and gives its result."""
-        nodes, supply = call.nodes, iter(outputs)
+    def result(self, outputs: Sequence[Any], nodes: dict[int, Any]) -> Any:
+        return self._filled(outputs, nodes)[0]
+
+    def _filled(self, outputs: Sequence[Any], nodes: list[Any] | dict[int, Any]) -> Any:
+        supply = iter(outputs)
 
         def fill(leaf: Any) -> Any:
             if leaf is Slot.ARRAY:
                 return next(supply)
             return nodes[leaf.index] if isinstance(leaf, _Node) else leaf
 
-        result, new_parts, new_values = self.treedef.unflatten(map(fill, self.leaves))
+        return self.treedef.unflatten(map(fill, self.leaves))
+
+    def deliver(self, call: Call, outputs: Sequence[Any]) -> Any:
+        """Carries out the changes to the arguments of `call`, and gives its result."""
+        nodes = call.nodes
+        result, new_parts, new_values = self._filled(outputs, nodes)
         for index, edit in self.edited:
             _check_deliverable(call, nodes[index], edit)
         for (index, edit), parts in zip(self.edited, new_parts, strict=True):
@@ -121,7 +138,8 @@ def _observe(
     name: str, body: Callable[..., Any], form: Form, arrays: Sequence[Any]
 ) -> tuple[Outcome, list[Any]]:
     trees, objects, values = form.rebuild(arrays)
-    nodes = form.nodes_of(trees)
+    by_tree = form.nodes_by_tree(trees)
+    nodes = [node for own in by_tree for node in own]
     donated = {id(arrays[position]) for position in form.donated}
     known = {id(node): _Node(index) for index, node in enumerate(nodes) if id(node) not in donated}
     copies = {i: _Copy(node, known) for i, node in enumerate(nodes) if _is_editable(node)}
@@ -157,7 +175,9 @@ def _observe(
             )
     edits = tuple((index, edit) for index, (edit, _) in edited.items())
     outputs = [leaf for leaf, slot in zip(leaves, skeleton, strict=True) if slot is Slot.ARRAY]
-    return Outcome(treedef, skeleton, edits, tuple(updated)), outputs
+    containers = {id(nodes[index]) for index in edited if is_container(nodes[index])}
+    holders = tuple(n for n, own in enumerate(by_tree) if not containers.isdisjoint(map(id, own)))
+    return Outcome(treedef, skeleton, edits, tuple(updated), holders), outputs
 
 
 def _apply_watched(name: str, body: Callable[..., Any], form: Form, trees: list[Any]) -> Any:
