@@ -4,11 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import numpy as np
-from jax._src import api_util, config, core, effects, linear_util, literals, source_info_util
-from jax._src.interpreters import ad
-from jax._src.interpreters import partial_eval as pe
-from jax.extend import core as extend_core
+from jax._src.core import positional_effects
+from jax._src.effects import JaxprInputEffect
+from jax._src.interpreters.ad import linearize_jaxpr
+from jax._src.interpreters.partial_eval import make_jaxpr_effects
+from jax._src.interpreters.partial_eval import separate_consts as consts_to_inputs
+from jax._src.literals import TypedNdArray
+from jax.extend import core, linear_util, source_info_util
+from jax.interpreters import partial_eval as pe
 
 from jaxfuse.compat.configuration import STAGED, Config, configured, own_config, stage_constants
 from jaxfuse.compat.reading import Jaxpr, cache_while_alive, open_jaxpr
@@ -39,10 +44,10 @@ def trace_flat(
 ) -> Jaxpr:
     """Traces a function of arrays to a closed jaxpr. JAX's errors speak of `user` and `names`."""
     arg_names = None if names is None else tuple(names)
-    info = core.DebugInfo("jaxfuse.fuse", api_util.fun_sourceinfo(user), arg_names, None)
+    info = jax.api_util.debug_info("jaxfuse.fuse", user, (), {})._replace(arg_names=arg_names)
     wrapped = linear_util.wrap_init(function, debug_info=info)
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, avals)
-    return extend_core.ClosedJaxpr(jaxpr, consts)
+    return core.ClosedJaxpr(jaxpr, consts)
 
 
 def trace_like(eqn: Any, function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
@@ -81,16 +86,16 @@ def new_jaxpr(
 ) -> Jaxpr:
     """A closed jaxpr of these parts, which errors attribute to the same function as `like`."""
     like, consts = open_jaxpr(like)[0], consts or {}
-    found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
+    found = make_jaxpr_effects(list(consts), invars, outvars, eqns)
     info = like.debug_info.with_unknown_names()
     jaxpr = core.Jaxpr(list(consts), invars, outvars, eqns, found, info, like.is_high)
-    return extend_core.ClosedJaxpr(jaxpr, list(consts.values()))
+    return core.ClosedJaxpr(jaxpr, list(consts.values()))
 
 
 def new_eqn(primitive: Any, invars: Sequence[Any], outvars: Sequence[Any], **params: Any) -> Any:
     """An equation, with the effects of its `call_jaxpr` if it has one."""
     body = params.get("call_jaxpr")
-    found = core.no_effects if body is None else core.positional_effects(body)
+    found = core.no_effects if body is None else positional_effects(body)
     return core.new_jaxpr_eqn(list(invars), list(outvars), primitive, params, found)
 
 
@@ -99,7 +104,7 @@ def rewire(eqn: Any, invars: Sequence[Any], outvars: Sequence[Any], **changes: A
     if eqn.effects:
         moved = {id(old): new for old, new in zip(eqn.invars, invars, strict=True)}
         changes["effects"] = {
-            e.replace(moved[id(e.input)]) if isinstance(e, effects.JaxprInputEffect) else e
+            e.replace(moved[id(e.input)]) if isinstance(e, JaxprInputEffect) else e
             for e in eqn.effects
         }
     return eqn.replace(invars=list(invars), outvars=list(outvars), **changes)
@@ -107,14 +112,14 @@ def rewire(eqn: Any, invars: Sequence[Any], outvars: Sequence[Any], **changes: A
 
 def separate_consts(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     """A closed jaxpr that takes its constants as leading inputs, and those constants."""
-    return pe.separate_consts(jaxpr) if jaxpr.consts else (jaxpr, [])
+    return consts_to_inputs(jaxpr) if jaxpr.consts else (jaxpr, [])
 
 
 def dce(closed_jaxpr: Jaxpr) -> Jaxpr:
     """Drops the equations that no output and no effect needs. All inputs stay."""
     jaxpr, consts = open_jaxpr(closed_jaxpr)
     pruned, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return extend_core.ClosedJaxpr(pruned, consts)
+    return core.ClosedJaxpr(pruned, consts)
 
 
 def rebind(eqn: Any, args: Iterable[Any], **param_overrides: Any) -> list[Any]:
@@ -144,7 +149,7 @@ def _bind(eqn: Any, args: Iterable[Any], params: dict[str, Any], options: Config
     # depend. One with a body is never narrowed, since its own types do not tell what is inside.
     if _has_wide_types(eqn):
         options = (*options, ("jax_enable_x64", True))
-    elif config.enable_x64.value and next(core.jaxprs_in_params(params), None) is None:
+    elif jax.enable_x64.value and next(core.jaxprs_in_params(params), None) is None:
         options = (*options, ("jax_enable_x64", False))
     with _in_place_of(eqn), configured(options):
         results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
@@ -154,7 +159,7 @@ def _bind(eqn: Any, args: Iterable[Any], params: dict[str, Any], options: Config
 def typed_constant(value: Any, dtype: Any) -> Any:
     """A NumPy value of `dtype`, which JAX does not narrow where x64 is off."""
     array = np.asarray(value, dtype)
-    return literals.TypedNdArray(array, core.ShapedArray(array.shape, array.dtype))
+    return TypedNdArray(array, jax.core.ShapedArray(array.shape, array.dtype))
 
 
 def linearize(
@@ -165,7 +170,7 @@ def linearize(
     The first maps inputs to (*outputs, *residuals), and the second (*residuals, *tangents) to the
     nonzero tangents of the outputs.
     """
-    primal, _, nonzero_out, forwarded, tangent = ad.linearize_jaxpr(
+    primal, _, nonzero_out, forwarded, tangent = linearize_jaxpr(
         jaxpr, nonzero, allow_fwds=False, is_vjp=is_vjp
     )
     # From jax 0.11 "structured" residuals follow the tangents.

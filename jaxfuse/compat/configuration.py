@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import jax
-from jax._src import config
+from jax._src.config import NumpyDtypePromotion, trace_context_names
 
 Config: TypeAlias = tuple[tuple[str, Any], ...]
 """Values of some of JAX's options, by name."""
 
-_OPTIONS: dict[str, Any] = config.config._value_holders
+_OPTIONS: dict[str, Any] = jax.config._value_holders
 
 # These say where and when a trace runs, and not what it computes.
 _PLACEMENT = (
@@ -18,7 +18,7 @@ _PLACEMENT = (
     "jax_no_execution",
 )  # fmt: skip
 _TRACE_OPTIONS = tuple(
-    name for name in config.trace_context_names() if name in _OPTIONS and name not in _PLACEMENT
+    name for name in trace_context_names() if name in _OPTIONS and name not in _PLACEMENT
 )
 STAGED: Config = (("eager_constant_folding", False),)
 # Options by which users make their own code stricter or more exact, at their defaults.
@@ -33,7 +33,7 @@ _DEFAULTS: Config = (
     ("jax_error_checking_behavior_divide", "ignore"),
     ("jax_error_checking_behavior_nan", "ignore"),
     ("jax_error_checking_behavior_oob", "ignore"),
-    ("jax_numpy_dtype_promotion", config.NumpyDtypePromotion.STANDARD),
+    ("jax_numpy_dtype_promotion", NumpyDtypePromotion.STANDARD),
     ("jax_numpy_rank_promotion", "allow"),
 )
 
@@ -74,4 +74,4 @@ def flag(name: str) -> bool:
 
 def jit_disabled() -> bool:
     """Whether `jax.disable_jit` is in force."""
-    return bool(config.disable_jit.value)
+    return flag("jax_disable_jit")

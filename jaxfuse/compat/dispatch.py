@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core, tree_util
-from jax._src.interpreters import pxla
+import jax
+from jax._src.core import trace_ctx, trace_state_clean
+from jax._src.interpreters.pxla import JitGlobalCppCacheKeys, cc_shard_arg
 from jax._src.lib import _jax
+from jax._src.tree_util import dispatch_registry
 
-Tracer = core.Tracer
-outside_any_trace = core.trace_state_clean
+Tracer = jax.core.Tracer
+outside_any_trace = trace_state_clean
 
 # JAX does not record within which trace it began one of these, so each counts as the current one's.
 _ORPHANED_TRACES = ("custom_jvp", "custom_vjp", "shard_map")
@@ -17,7 +19,7 @@ _ORPHANED_TRACES = ("custom_jvp", "custom_vjp", "shard_map")
 def is_of_current_trace(value: Any) -> bool:
     """Whether a value is a tracer of the trace in progress, or of one that was begun within it."""
     trace = value._trace if isinstance(value, Tracer) else None
-    while trace is not None and trace is not core.trace_ctx.trace:
+    while trace is not None and trace is not trace_ctx.trace:
         info = getattr(getattr(trace, "frame", None), "debug_info", None)
         if info is not None and info.traced_for.startswith(_ORPHANED_TRACES):
             return True
@@ -60,8 +62,8 @@ def dispatcher(
         return *call(*args, **kwargs), False
 
     front = _jax.pjit(
-        name, function, cache_miss, static_argnums, static_argnames, pxla.JitGlobalCppCacheKeys(),
-        tree_util.dispatch_registry, pxla.cc_shard_arg, _jax.PjitFunctionCache(),
+        name, function, cache_miss, static_argnums, static_argnames, JitGlobalCppCacheKeys(),
+        dispatch_registry, cc_shard_arg, _jax.PjitFunctionCache(),
     )  # fmt: skip
     describe(front)
     front._fun = function  # which the search for a NaN's origin calls

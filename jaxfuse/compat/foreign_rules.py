@@ -6,9 +6,12 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax._src import core
-from jax._src.interpreters import batching, mlir
+from jax._src.core import no_axis_name
+from jax._src.interpreters.batching import AxisData, batch_jaxpr, broadcast_batcher
+from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
 from jax._src.random import core as random_core
+from jax.extend.core.primitives import random_gamma_p
+from jax.interpreters import batching, mlir
 
 from jaxfuse.compat.building import rebind, trace_in_place_of
 
@@ -18,10 +21,10 @@ _LOWER_FUN = mlir.lower_fun(abs).__code__
 def lowered_function(eqn: Any, platform: str) -> Callable[..., list[Any]] | None:
     """The JAX function of its operands that an equation lowers through, if there is one."""
     primitive, avals = eqn.primitive, [atom.aval for atom in eqn.invars]
-    if primitive is random_core.random_gamma_p and not any(avals[1].sharding.spec):
+    if primitive is random_gamma_p and not any(avals[1].sharding.spec):
         return partial(_gamma_draws, eqn.params["log_space"])
-    entry = mlir._platform_specific_lowerings[platform].get(primitive)
-    rule = getattr(entry or mlir._lowerings.get(primitive), "rule", None)
+    entry = _platform_specific_lowerings[platform].get(primitive)
+    rule = getattr(entry or _lowerings.get(primitive), "rule", None)
     if getattr(rule, "__code__", None) is _LOWER_FUN:
         closure = inspect.getclosurevars(rule).nonlocals  # type: ignore[arg-type]
         function = partial(closure["fun"], **eqn.params)
@@ -49,7 +52,7 @@ def _gamma_draws(log_space: bool, key: Any, shapes: Any) -> list[Any]:
 def is_elementwise(primitive: Any) -> bool:
     """Whether its batching rule says that each element of the result stands alone."""
     rule = batching.fancy_primitive_batchers.get(primitive)
-    return getattr(rule, "func", None) is batching.broadcast_batcher
+    return getattr(rule, "func", None) is broadcast_batcher
 
 
 def ignores_vmap(eqn: Any) -> bool:
@@ -57,5 +60,5 @@ def ignores_vmap(eqn: Any) -> bool:
     if eqn.primitive not in batching.fancy_primitive_batchers:
         return False
     alone = trace_in_place_of(eqn, lambda x: rebind(eqn, [x]), [eqn.invars[0].aval])
-    axis = batching.AxisData(core.no_axis_name, 2, None, None)
-    return not any(batching.batch_jaxpr(alone, axis, [True], False)[1])
+    axis = AxisData(no_axis_name, 2, None, None)
+    return not any(batch_jaxpr(alone, axis, [True], False)[1])

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import source_info_util
+from jax._src.source_info_util import is_user_filename, user_frames
+from jax.extend import source_info_util
 
 from jaxfuse.compat.reading import Jaxpr, cache_while_alive, open_jaxpr
 
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")  # what is under it is a library
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_ONE_PRIMITIVE = "jax._src.dispatch"  # which jits each primitive that is bound outside a trace
 _CONTROL_FLOW = os.path.join("jax", "_src", "lax", "control_flow", "")
-_VMAP = source_info_util.Transform("vmap")
-is_user_filename = source_info_util.is_user_filename
+(_VMAP,) = source_info_util.NameStack().transform("vmap").stack
 
 # So that an equation's line is the user's, and never one of ours.
 source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -27,14 +28,14 @@ def user_line(eqn: Any) -> str:
 
     For one of a library's, it is the line that called the library, and failing that the library's.
     """
-    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    frames = user_frames(eqn.source_info.traceback)
     own = next((frame for frame in frames if not _INSTALLED.match(frame.file_name)), None)
     return _line(own, os.path.basename(own.file_name)) if own else library_line(eqn)
 
 
 def library_line(eqn: Any) -> str:
     """Where an installed package other than JAX wrote an equation, or "" if none did."""
-    frame = source_info_util.user_frame(eqn.source_info.traceback)
+    frame = next(user_frames(eqn.source_info.traceback), None)
     root = frame and _INSTALLED.match(frame.file_name)
     return _line(frame, frame.file_name[root.end() :]) if frame and root else ""
 
@@ -80,13 +81,15 @@ def function_source(jaxpr: Jaxpr) -> str:
 def is_jitted_by_jax(jaxpr: Jaxpr) -> bool:
     """Whether a program is one that JAX runs for an eager operation, such as `jnp.mean(x)`.
 
-    `jax.jit(jax.nn.softmax)` is not: in its module that function is still a plain one.
+    `jax.jit(jax.nn.softmax)` is not: in its module that function is still a plain one. Nor is
+    what `pmap` jits, which is a closure around the user's function.
     """
     file_name = open_jaxpr(jaxpr)[0].debug_info.func_filename or ""
     if not file_name.startswith(_JAX):
         return False
     module = "jax." + file_name.removeprefix(_JAX).removesuffix(".py").replace(os.sep, ".")
-    return not inspect.isfunction(getattr(sys.modules.get(module), function_name(jaxpr), None))
+    function = getattr(sys.modules.get(module), function_name(jaxpr), None)
+    return module == _ONE_PRIMITIVE or not (function is None or inspect.isfunction(function))
 
 
 def vmaps_around(eqn: Any) -> int:

@@ -6,18 +6,20 @@ travels in the lowering's parameters, by which all other caches go. A program th
 keeps its parameters, and so its executable.
 """
 
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
-from jax._src import pjit, xla_bridge
-from jax._src.interpreters import mlir
+from jax._src import pjit
+from jax._src.interpreters import mlir as private_mlir
 from jax._src.lib import _jax
+from jax._src.xla_bridge import canonicalize_platform
 from jax.extend import backend
+from jax.interpreters import mlir
 
 from jaxfuse.compat.dispatch import outside_any_trace
 from jaxfuse.compat.reading import Jaxpr
@@ -43,6 +45,8 @@ class _Rewriting(mlir.LoweringParameters):
     rewrite: Rewrite | None = None
 
 
+_OWN_GENERATION = -1  # of a thread's own choice, which no other thread can change during a call
+
 _choice: Any = _jax.config.Config("jaxfuse", _Choice(None, 0), include_in_jit_key=True)
 _lock = threading.Lock()
 # These may be in a call for which the dispatcher made its key before the last change.
@@ -63,7 +67,7 @@ def rewrite_in_process(rewrite: Rewrite | None) -> None:
 
 def rewrite_in_thread(rewrite: Rewrite | None) -> None:
     """Gives this thread a rewrite of its own, until it is to `follow_process` again."""
-    _choice.set_local(_choice.get_global()._replace(rewrite=rewrite))
+    _choice.set_local(_Choice(rewrite, _OWN_GENERATION))
 
 
 def follow_process() -> None:
@@ -73,7 +77,7 @@ def follow_process() -> None:
 @contextmanager
 def no_rewrite() -> Iterator[None]:
     """Within it this thread's programs are lowered as they are. Other threads see no change."""
-    before = _choice.swap_local(_Choice(None, 0))
+    before = _choice.swap_local(_Choice(None, _OWN_GENERATION))
     try:
         yield
     finally:
@@ -91,10 +95,10 @@ def _rewrite_in_force() -> Rewrite | None:
         return choice.rewrite
 
 
-@functools.cache
+@cache
 def _install_hooks() -> None:
-    mlir.lower_jaxpr_to_module = functools.partial(_lower_module, mlir.lower_jaxpr_to_module)
-    vars(pjit)["_pjit_lower"] = functools.partial(_lower_program, pjit._pjit_lower)
+    private_mlir.lower_jaxpr_to_module = partial(_lower_module, private_mlir.lower_jaxpr_to_module)
+    vars(pjit)["_pjit_lower"] = partial(_lower_program, pjit._pjit_lower)
 
 
 def _lower_program(lower: Callable[..., Any], jaxpr: Jaxpr, *args: Any, **options: Any) -> Any:
@@ -102,7 +106,7 @@ def _lower_program(lower: Callable[..., Any], jaxpr: Jaxpr, *args: Any, **option
     # What is exported must load where jaxfuse is absent, unless its author asked for kernels.
     if rewrite is not None and not parameters.for_export:
         platforms = options["lowering_platforms"] or backend.backends()
-        if rewrite.wants(jaxpr, map(xla_bridge.canonicalize_platform, platforms)):
+        if rewrite.wants(jaxpr, map(canonicalize_platform, platforms)):
             given = {field.name: getattr(parameters, field.name) for field in fields(parameters)}
             options["lowering_parameters"] = _Rewriting(**given, rewrite=rewrite)
     return lower(jaxpr, *args, **options)
@@ -110,5 +114,5 @@ def _lower_program(lower: Callable[..., Any], jaxpr: Jaxpr, *args: Any, **option
 
 def _lower_module(lower: Callable[..., Any], name: str, jaxpr: Jaxpr, **options: Any) -> Any:
     if rewrite := getattr(options["lowering_parameters"], "rewrite", None):
-        jaxpr = rewrite.apply(jaxpr, map(xla_bridge.canonicalize_platform, options["platforms"]))
+        jaxpr = rewrite.apply(jaxpr, map(canonicalize_platform, options["platforms"]))
     return lower(name, jaxpr, **options)

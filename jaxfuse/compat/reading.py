@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-from jax._src import ad_checkpoint, core, util
 from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.util import weakref_lru_cache
+from jax.extend import core
 
 Jaxpr: TypeAlias = Any  # open or closed, which are one class from jax 0.11
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,13 +22,13 @@ SCAN_HOISTS_RESIDUALS = jax.__version_info__ < (0, 12, 2)
 XLA_JOINS_FACTORS = jax.__version_info__ < (0, 12)
 
 DropVar = core.DropVar
-abstractify = core.shaped_abstractify
-name_p = ad_checkpoint.name_p
+abstractify = jax.api_util.shaped_abstractify
+name_p = core.primitives.name_p
 
 
 def cache_while_alive(function: Function) -> Function:
     """Caches by arguments and JAX's configuration, for as long as the first argument lives."""
-    cached: Any = util.weakref_lru_cache(function)
+    cached: Any = weakref_lru_cache(function)
     return cached
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.lib import xla_client
-from jax._src.sharding_impls import GSPMDSharding, ShardingContext
+from jax.extend.sharding import GSPMDSharding
+from jax.interpreters.mlir import ShardingContext
 
 
 def tiles_of(sharding: Any, rank: int) -> np.ndarray:

@@ -66,13 +66,16 @@ def _can_gain(jaxpr: Jaxpr) -> bool:
 
 
 def _unfused_operations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """The loops, and the equations that a kernel could merge, outside fused calls."""
     for eqn in jaxpr.eqns:
-        bodies = list(jaxprs_in_params(eqn.params))
-        if eqn.primitive.name in kinds.LOOPS or (not bodies and work_of(eqn) is not Work.VIEW):
+        name, bodies = eqn.primitive.name, list(jaxprs_in_params(eqn.params))
+        if name in kinds.LOOPS:
             yield eqn
-        elif eqn.primitive is not fuse_p:
+        elif bodies and eqn.primitive is not fuse_p:
             for body in bodies:
                 yield from _unfused_operations(body)
+        elif not bodies and name not in kinds.MATRIX_PRODUCTS and work_of(eqn) is not Work.VIEW:
+            yield eqn
 
 
 @dataclass(frozen=True, eq=False)

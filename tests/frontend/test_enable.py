@@ -139,7 +139,7 @@ def test_bad_arguments_change_nothing(runs_plan):
 
 
 def test_eager_operations_are_neither_planned_nor_compiled_again(monkeypatch):
-    one_op = jax.jit(lambda x: x.reshape(-1) + 1)
+    one_op = jax.jit(lambda x: (x @ x).reshape(-1) + 1)
 
     def operations(x):
         noise = jax.random.normal(jax.random.key(0), x.shape)
