@@ -1,8 +1,8 @@
 """Times NumPyro's `MCMC.run` and a Flax training loop, without and with `jaxfuse.enable()`.
 
 Neither knows of jaxfuse. Needs numpyro, flax and optax. On a CPU `enable` leaves programs to XLA,
-so there the sizes are small. Each job runs twice, and the second times, less compiling, are
-compared. NumPyro compiles its loop anew for each `MCMC`.
+so there the sizes are small. A first run also pays for what JAX sets up once, so the last runs are
+compared, without their time to compile.
 """
 
 import time
@@ -19,8 +19,8 @@ from numpyro.infer import MCMC, NUTS
 import jaxfuse
 
 ON_GPU = jax.default_backend() == "gpu"
-CHAINS, DRAWS = (1024, 500) if ON_GPU else (4, 5)
-BATCH, LENGTH, WIDTH, STEPS = (128, 256, 64, 300) if ON_GPU else (8, 6, 8, 5)
+CHAINS, DRAWS = (1024, 150) if ON_GPU else (4, 5)
+BATCH, LENGTH, WIDTH, STEPS = (128, 256, 64, 100) if ON_GPU else (8, 6, 8, 5)
 
 EFFECTS = np.array([28, 8, -3, 7, -1, 1, 18, 12], np.float32)
 ERRORS = np.array([15, 10, 16, 11, 9, 11, 10, 18], np.float32)
@@ -54,7 +54,7 @@ class Classifier(nn.Module):
         return nn.Dense(4)(states.mean(axis=1))
 
 
-model, optimizer = Classifier(), optax.adam(3e-3)
+model, optimizer = Classifier(), optax.adam(6e-4)
 
 
 @jax.jit
@@ -63,7 +63,7 @@ def next_batch(step):
     for_labels, for_noise = jax.random.split(jax.random.key(step))
     labels = jax.random.randint(for_labels, (BATCH,), 0, 4)
     noise = jax.random.normal(for_noise, (BATCH, LENGTH, 16))
-    return noise + 0.15 * jax.nn.one_hot(labels, 16)[:, None], labels
+    return noise + 0.3 * jax.nn.one_hot(labels, 16)[:, None], labels
 
 
 @jax.jit
@@ -106,24 +106,19 @@ def timed(label, job):
     for start, end in sorted(spans):  # they nest
         compiling += max(0, end - max(start, reached))
         reached = max(reached, end)
-    print(f"  {label:17}{total - compiling:8.2f} s, and {compiling:5.1f} s to compile; {result}")
+    print(f"  {label}{total - compiling:8.3f} s, and {compiling:5.1f} s to compile; {result}")
     return total - compiling
 
 
-def first_and_second(label, job):
-    timed(f"{label}, first", job)
-    return timed(f"{label}, again", job)
+def compare(title, job, plain_runs):
+    print(title)
+    with jaxfuse.enable():  # the one line
+        fused = [timed("jaxfuse", job) for _ in range(2)]
+    plain = [timed("jax.jit", job) for _ in range(plain_runs)]
+    print(f"  {plain[-1] / fused[-1]:.1f}x as fast" if ON_GPU else "  With no GPU, XLA ran both.")
 
 
 if __name__ == "__main__":
-    jobs = {
-        f"NumPyro: {CHAINS} NUTS chains, {DRAWS} steps of warm-up and {DRAWS} draws": sample,
-        f"Flax: {STEPS} Adam steps of an LSTM({WIDTH}), on {BATCH} sequences of {LENGTH}": train,
-    }
-    for title, job in jobs.items():
-        print(title)
-        plain = first_and_second("jax.jit", job)
-        with jaxfuse.enable():  # the one line
-            fused = first_and_second("jaxfuse", job)
-        verdict = f"{plain / fused:.1f}x as fast" if ON_GPU else "XLA ran both, as there is no GPU"
-        print(f"  {verdict}\n")
+    # NumPyro compiles its loop anew for each run, so a second one would be no warmer.
+    compare(f"NumPyro: {CHAINS} NUTS chains, {DRAWS} warm-up steps and {DRAWS} draws", sample, 1)
+    compare(f"Flax: {STEPS} steps of an LSTM({WIDTH}) on {BATCH} sequences of {LENGTH}", train, 2)

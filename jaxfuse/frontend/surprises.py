@@ -24,7 +24,7 @@ _MOST_STATES = 3  # of one `self`, since a few modes, such as training and testi
 _NUMPY_OPERATION_US = 10
 _NUMPY_ELEMENT_US = 0.001
 _NOTICEABLE_US = 10_000
-_STEPS_OF_A_WHILE = 1000  # which nobody knows before it runs
+_STEPS_OF_A_WHILE = 1000  # nobody knows them beforehand, so it counts as long
 
 _numpy_is_meant = ContextVar("numpy_is_meant", default=False)
 _slow_in_numpy: set[str] = set()

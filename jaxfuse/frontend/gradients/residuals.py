@@ -46,16 +46,16 @@ class Forward:
         self._work = [work_of(eqn, in_loop=self._in_loop) for eqn in eqns]
         light_step = self._in_loop and max(self._work, default=Work.VIEW) <= Work.SMALL
         heaviest = Work.SMALL if light_step else Work.CHEAP
-        distances = _distances(eqns, self._work, loop[1]) if loop and not light_step else {}
+        pair_sums = _sums_over_pairs(eqns, self._work, loop[1]) if loop and not light_step else {}
         self._viewed: dict[Var, Var] = {}
-        self._recipes = dict(distances)
+        self._recipes = dict(pair_sums)
         for eqn, work in zip(eqns, self._work, strict=True):
             if work is Work.VIEW and isinstance(eqn.invars[0], Var):
                 self._viewed[eqn.outvars[0]] = self._source(eqn.invars[0])
             if work <= heaviest:
                 self._recipes.update(dict.fromkeys(eqn.outvars, eqn))
 
-        if Work.BARRIER in self._work or distances:
+        if Work.BARRIER in self._work or pair_sums:
             for var in self._ties():
                 self._recipes.pop(var, None)
 
@@ -162,10 +162,13 @@ class Forward:
         return {*constants, *(var for eqn in self.eqns for var in eqn.outvars)} - varying
 
 
-def _distances(
+def _sums_over_pairs(
     eqns: Sequence[JaxprEqn], works: Sequence[Work], carries: Sequence[Var]
 ) -> dict[Var, JaxprEqn]:
-    """Short sums that far outgrow the state, as over all pairs. Reading them would cost more."""
+    """Short sums that far outgrow the state, as the distances of all pairs of particles do.
+
+    Reading them would cost more than computing them again.
+    """
     carried = sum(_bytes(var.aval) for var in carries)
     small = (eqn for eqn, work in zip(eqns, works, strict=True) if work is Work.SMALL)
     sums = {eqn.outvars[0]: eqn for eqn in small if eqn.primitive.name == "reduce_sum"}

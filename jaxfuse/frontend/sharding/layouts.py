@@ -9,7 +9,10 @@ import numpy as np
 from jaxfuse import compat
 
 Cut = tuple[int, ...]
-"""One way to cut a dimension: the number of the piece that each device holds."""
+"""One way to cut a dimension: the number of the piece that each device holds.
+
+On a mesh of 2 x 2, a dimension that is sharded over the first axis has (0, 0, 1, 1).
+"""
 
 Layout = tuple[Cut | None, ...]
 """The cut of each dimension of an array; None where every device holds all of it."""
