@@ -58,7 +58,7 @@ def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> S
     )
     if shares_launch:
         return Schedule(Spread(runs, width, unroll, block))
-    if plan.instructions > gpu.tuning.cheap_instructions:
+    if 2 * plan.instructions > gpu.tuning.cheap_instructions:
         width = min(width, share)
     return Schedule(Spread(runs, width, unroll, block // unroll))
 
