@@ -12,6 +12,7 @@ import jaxfuse
 from benchmarks import compile_times, results
 from benchmarks.workloads.chains import bias_gelu
 from jaxfuse import timing
+from jaxfuse.runtime import ffi
 
 ROUNDS = 5
 
@@ -69,6 +70,7 @@ def main(argv=None):
         jit, fused = seconds["jit"] * 1e6, seconds["jaxfuse"] * 1e6
         record.add(name, {"times": {"jit": {"us": jit}, "jaxfuse": {"us": fused}}})
         print(f"{name:44}{jit:10.1f}{fused:10.1f}{fused - jit:+10.1f}{fused / jit:7.2f}")
+    print(f"{ffi.recorded_launches()} launches became plain nodes of a CUDA graph")
 
 
 if __name__ == "__main__":

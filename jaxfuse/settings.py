@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 FALLBACKS = ("numpy", "xla", "error")
-_OLDEST_ARCH = 70
+OLDEST_ARCH = 70
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCH |= {"": False, "0": False, "false": False, "no": False, "off": False}
 
@@ -48,9 +48,9 @@ def cuda_arch() -> int | None:
     if not value:
         return None
     digits = re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", value)
-    if digits is None or (arch := int(digits[1] + digits[2])) < _OLDEST_ARCH:
+    if digits is None or (arch := int(digits[1] + digits[2])) < OLDEST_ARCH:
         raise ValueError(
-            f"JAXFUSE_CUDA_ARCH must be a compute capability of {_OLDEST_ARCH} or more, "
+            f"JAXFUSE_CUDA_ARCH must be a compute capability of {OLDEST_ARCH} or more, "
             f"such as 80 for an A100 or 90 for an H100, not {value!r}."
         )
     return arch

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 LARGEST_CLUSTER = 8  # blocks, on any GPU that has clusters
 MOST_POINTERS = 4095  # in a kernel's parameters, which take at most 32,764 bytes
-FEW_POINTERS = 512  # and 4 KB before sm_70, and before CUDA 12.1 with its driver 530
+FEW_POINTERS = 512  # and 4 KB before CUDA 12.1 with its driver 530
 
 # By compute capability: the shared memory that a block may opt in to, and the threads and blocks
 # that a multiprocessor holds.
@@ -20,7 +20,7 @@ _MULTIPROCESSORS = {
     100: (227, 2048, 32),
     120: (99, 1536, 24),
 }
-_LEAST_MULTIPROCESSOR = (48, 1024, 16)
+_LEAST_MULTIPROCESSOR = (64, 1024, 16)
 SHARED_KIB = {arch: kib for arch, (kib, _, _) in _MULTIPROCESSORS.items()}
 
 
@@ -39,8 +39,7 @@ def usual_limits(arch: int) -> DeviceLimits:
     """Those of a whole GPU with a recent driver, for when there is none to ask."""
     kib, threads, blocks = _MULTIPROCESSORS.get(arch, _LEAST_MULTIPROCESSOR)
     cluster = LARGEST_CLUSTER if arch >= 90 else 1
-    pointers = MOST_POINTERS if arch >= 70 else FEW_POINTERS
-    return DeviceLimits(kib << 10, threads, blocks, cluster, pointers, cooperative_launch=True)
+    return DeviceLimits(kib << 10, threads, blocks, cluster, MOST_POINTERS, cooperative_launch=True)
 
 
 def common_limits(several: Iterable[DeviceLimits]) -> DeviceLimits:

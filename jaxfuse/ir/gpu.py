@@ -164,8 +164,7 @@ class Gpu:
 
     @property
     def has_grids(self) -> bool:
-        """Their barrier needs the memory model that came with sm_70."""
-        return self.arch >= 70 and self.limits.cooperative_launch
+        return self.limits.cooperative_launch
 
     @property
     def small_block(self) -> int:

@@ -71,7 +71,10 @@ def team_row(plan: Plan, form: TeamForm) -> Spread:
 
 
 def _suits(steps: int, period: int, wanted: int) -> bool:
-    """Ghosts are refreshed between unrolled iterations, so those must not waste their margin."""
+    """Ghosts are refreshed between unrolled iterations, so those must not waste their margin.
+
+    Ghosts that last 6 steps suit iterations of 3, and with 4 a third of them would go unused.
+    """
     return steps == wanted if period == LONGEST_PERIOD else 4 * (period % steps) < period
 
 

@@ -53,7 +53,7 @@ def target() -> Gpu | None:
 def _limits(arch: int, able: list[Any]) -> DeviceLimits | None:
     if not able or driver.library() is None:
         return None
-    found = [driver.limits_of(device.local_hardware_id, arch_of(device)) for device in able]
+    found = [driver.limits_of(device.local_hardware_id) for device in able]
     if arch not in map(arch_of, able):
         found.append(usual_limits(arch))
     if (compiler := nvrtc.library()) and compiler.version < driver.LARGE_PARAMETERS_FROM:

@@ -8,7 +8,7 @@ from ctypes import byref, c_int, c_uint, c_void_p
 from typing import Any
 
 from jaxfuse.errors import JaxfuseError
-from jaxfuse.ir.device_limits import FEW_POINTERS, LARGEST_CLUSTER, DeviceLimits, usual_limits
+from jaxfuse.ir.device_limits import FEW_POINTERS, LARGEST_CLUSTER, MOST_POINTERS, DeviceLimits
 from jaxfuse.ir.gpu import LARGEST_BLOCK
 from jaxfuse.ir.powers import power_below
 
@@ -50,7 +50,7 @@ def version() -> tuple[int, int] | None:
 
 
 @functools.cache
-def limits_of(ordinal: int, arch: int) -> DeviceLimits:
+def limits_of(ordinal: int) -> DeviceLimits:
     """Of a device that JAX has opened."""
     device = _result_of("cuDeviceGet", c_int, ordinal)
 
@@ -64,7 +64,7 @@ def limits_of(ordinal: int, arch: int) -> DeviceLimits:
         attribute(_RESIDENT_THREADS),
         attribute(_RESIDENT_BLOCKS),
         _largest_cluster(device, shared_bytes) if attribute(_CLUSTER_LAUNCH) else 1,
-        usual_limits(arch).pointers if has_large_parameters else FEW_POINTERS,
+        MOST_POINTERS if has_large_parameters else FEW_POINTERS,
         bool(attribute(_COOPERATIVE_LAUNCH)),
     )
 

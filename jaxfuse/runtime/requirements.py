@@ -36,6 +36,11 @@ def compatibility() -> str | None:
 
 
 def _unknown_gpu(library: nvrtc.Library, arch: int) -> str | None:
+    if arch < settings.OLDEST_ARCH:
+        return (
+            f"The GPU is sm_{arch}, and kernels need sm_{settings.OLDEST_ARCH} or later. "
+            "If there is a later one too, show JAX only that, with CUDA_VISIBLE_DEVICES."
+        )
     known = nvrtc.architectures(library)
     if arch in known:
         return None

@@ -110,7 +110,8 @@ def test_long_rows_without_clusters_are_held_or_fill_the_gpu(
 @pytest.mark.parametrize(
     ("gpus", "cuda", "compiler", "cure"),
     [
-        (["3.5"], 13000, (13, 0), "The GPU is sm_35, for which NVRTC 13.0 cannot.*`cuda12` extra"),
+        (["6.1"], 13000, (13, 0), "The GPU is sm_61, and kernels need sm_70"),
+        (["7.0"], 13000, (13, 0), "The GPU is sm_70, for which NVRTC 13.0 cannot.*`cuda12` extra"),
         (["99.0"], 13000, (13, 0), "The GPU is sm_990.*Upgrade NVRTC"),
         (["9.0"], 12080, (13, 0), "CUDA 12.8, and NVRTC is 13.0.*`cuda12` extra"),
         (["8.0", "9.0"], 13000, (13, 1), "whose PTX it cannot compile.*CUDA_VISIBLE_DEVICES"),

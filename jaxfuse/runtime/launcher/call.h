@@ -1,4 +1,4 @@
-// Reads and checks the frame of a call. docs/install.md describes the format of its attributes, and
+// Reads and checks the attributes of a call. docs/install.md describes the format, and
 // jaxfuse/runtime/ffi.py writes it. Saved programs hold it, so every version must stay readable.
 #pragma once
 
@@ -7,7 +7,6 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "xla/ffi/api/c_api.h"
 
@@ -20,15 +19,6 @@ constexpr int64_t kMaxBuffers = 4095;  // a kernel's parameters take at most 32,
 struct InvalidCall : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
-
-// An error that XLA made, on its way back to XLA.
-struct FfiError {
-  XLA_FFI_Error* error;
-};
-
-inline void CheckFfi(XLA_FFI_Error* error) {
-  if (error) throw FfiError{error};
-}
 
 using Extent = std::array<unsigned, 3>;
 
@@ -105,25 +95,6 @@ struct Call {
   unsigned barrier_bytes = 0;  // at the start of the last result; if any, the launch is cooperative
   bool is_probe = false;       // only asks whether that launch would fit on the GPU
 };
-
-inline void* StreamOf(const XLA_FFI_CallFrame& frame) {
-  XLA_FFI_Stream_Get_Args args{XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, nullptr};
-  CheckFfi(frame.api->XLA_FFI_Stream_Get(&args));
-  return args.stream;
-}
-
-// The operands' and then the results'. They last until this thread's next call.
-inline std::vector<void*>& PointersOf(const XLA_FFI_CallFrame& frame) {
-  thread_local std::vector<void*> pointers;
-  pointers.clear();
-  for (int64_t i = 0; i < frame.args.size; ++i) {
-    pointers.push_back(static_cast<const XLA_FFI_Buffer*>(frame.args.args[i])->data);
-  }
-  for (int64_t i = 0; i < frame.rets.size; ++i) {
-    pointers.push_back(static_cast<const XLA_FFI_Buffer*>(frame.rets.rets[i])->data);
-  }
-  return pointers;
-}
 
 inline const XLA_FFI_Buffer& LastResult(const XLA_FFI_CallFrame& frame) {
   if (frame.rets.size == 0) throw InvalidCall("the call has no result");

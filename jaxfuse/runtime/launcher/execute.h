@@ -7,6 +7,7 @@
 
 #include "call.h"
 #include "driver.h"
+#include "frame.h"
 #include "kernels.h"
 
 namespace jaxfuse {
@@ -51,7 +52,7 @@ inline void LaunchCooperatively(const Driver& driver, Kernel& kernel,
   if (auto cause = kernel.Misfit(driver, call); !cause.empty()) RefuseCooperative(call, cause);
   FillLastResult(driver, frame, 0, call.barrier_bytes / 4, stream);
   const Result launched = driver.cuLaunchCooperativeKernel(
-      kernel.Prepare(driver, call), call.grid[0], call.grid[1], call.grid[2], call.block[0],
+      kernel.Loaded(driver, call), call.grid[0], call.grid[1], call.grid[2], call.block[0],
       call.block[1], call.block[2], call.shared_bytes, stream, ParametersOf(frame));
   if (launched == kCooperativeLaunchTooLarge) {
     RefuseCooperative(call, "this process may use only part of the GPU, as under MPS");
@@ -62,7 +63,7 @@ inline void LaunchCooperatively(const Driver& driver, Kernel& kernel,
 inline void Launch(const Driver& driver, Kernel& kernel, const XLA_FFI_CallFrame& frame,
                    const Call& call, Stream stream) {
   const Result launched = driver.cuLaunchKernel(
-      kernel.Prepare(driver, call), call.grid[0], call.grid[1], call.grid[2], call.block[0],
+      kernel.Loaded(driver, call), call.grid[0], call.grid[1], call.grid[2], call.block[0],
       call.block[1], call.block[2], call.shared_bytes, stream, ParametersOf(frame), nullptr);
   CheckLaunch(driver, call, launched);
 }
@@ -82,7 +83,7 @@ inline void LaunchEarly(const Driver& driver, Kernel& kernel, const XLA_FFI_Call
                             {call.block[0], call.block[1], call.block[2]},
                             call.shared_bytes, stream, &early, 1};
   const Result launched =
-      launch(&config, kernel.Prepare(driver, call), ParametersOf(frame), nullptr);
+      launch(&config, kernel.Loaded(driver, call), ParametersOf(frame), nullptr);
   CheckLaunch(driver, call, launched);
 }
 

@@ -34,7 +34,7 @@ class Kernel {
   bool IsLoaded() const { return shared_bytes_.load(std::memory_order_acquire) >= 0; }
 
   // The function, ready for this call on the current device.
-  Function Prepare(const Driver& driver, const Call& call) {
+  Function Loaded(const Driver& driver, const Call& call) {
     if (call.shared_bytes > shared_bytes_.load(std::memory_order_acquire)) SetUp(driver, call);
     return function_;
   }
@@ -67,7 +67,7 @@ class Kernel {
     if (!driver.Query(kDeviceCooperativeLaunch)) {
       throw DoesNotFit("this GPU or its driver has no cooperative launch");
     }
-    const Function function = Prepare(driver, call);
+    const Function function = Loaded(driver, call);
     const OutsideCapture outside_capture(driver);
     int each = 0;
     driver.Check(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(

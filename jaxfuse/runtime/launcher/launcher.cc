@@ -9,6 +9,7 @@
 #include "call.h"
 #include "driver.h"
 #include "execute.h"
+#include "frame.h"
 #include "kernels.h"
 #include "record.h"
 #include "registration.h"
@@ -45,7 +46,7 @@ void Prepare(const XLA_FFI_CallFrame& frame) {
   Kernel& kernel = KernelTable::Get().Find(context, hash);
   if (kernel.IsLoaded()) return;
   try {
-    kernel.Prepare(driver, ReadCall(frame));
+    kernel.Loaded(driver, ReadCall(frame));
   } catch (const DoesNotFit&) {
     // No error yet: the call may be in a branch that a probe keeps this GPU out of.
   }

@@ -1,5 +1,5 @@
 // The record stage: a kernel becomes a plain node of XLA's CUDA graph, as XLA's own kernels are.
-// Without it, XLA captures the execute stage into a child graph, which costs about twice as much.
+// Without it, XLA captures the execute stage into a child graph, which is slower to run.
 #pragma once
 
 #include <atomic>
@@ -9,6 +9,7 @@
 
 #include "call.h"
 #include "driver.h"
+#include "frame.h"
 #include "kernels.h"
 #include "record_api.h"
 #include "repeats.h"
@@ -82,7 +83,7 @@ inline void Record(const XLA_FFI_CallFrame& frame) {
     const Context context = driver.Enter(static_cast<Stream>(StreamOf(frame)));
     if (CanBeNode(call, context) && !Repeats::Get().IsRepeatedCreation(frame)) {
       Kernel& kernel = KernelTable::Get().Find(context, call.hash);
-      kernel.Prepare(driver, call);  // whose errors say more than XLA's would
+      kernel.Loaded(driver, call);  // whose errors say more than XLA's would
       return CreateNode(graph, frame, call, kernel.LastingImage(driver, call));
     }
   } else if (*graph.command_count && !Repeats::Get().IsRepeatedUpdate(frame, *graph.commands)) {

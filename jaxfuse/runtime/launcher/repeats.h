@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "call.h"
+#include "frame.h"
 #include "record_api.h"
 
 namespace jaxfuse {
@@ -48,12 +48,6 @@ class Repeats {
  private:
   // By the address of a call's attributes, which all of its frames share.
   using Nodes = std::unordered_map<const void*, const record::Command*>;
-
-  static int64_t RunOf(const XLA_FFI_CallFrame& frame) {
-    XLA_FFI_RunId_Get_Args args{XLA_FFI_RunId_Get_Args_STRUCT_SIZE, nullptr, frame.ctx, 0};
-    CheckFfi(frame.api->XLA_FFI_RunId_Get(&args));
-    return args.run_id;
-  }
 
   static Nodes& NodesOfThisRun(const XLA_FFI_CallFrame& frame) {
     thread_local int64_t run = 0;

@@ -1,4 +1,4 @@
-// Host twin of the thread block cluster primitives.
+// Host form of the thread block cluster primitives.
 #pragma once
 
 namespace jf {

@@ -1,4 +1,4 @@
-// Host twin of the barrier of a team of blocks.
+// Host form of the barrier of a team of blocks.
 #pragma once
 
 namespace jf {

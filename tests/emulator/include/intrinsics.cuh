@@ -1,4 +1,4 @@
-// Host twins of jaxfuse/codegen/include/intrinsics.cuh, and the CUDA built-ins that the ops call.
+// Host forms of jaxfuse/codegen/include/intrinsics.cuh, and the CUDA built-ins that the ops call.
 // The approximations are as exact as the host's, but flush subnormals where the hardware does.
 #pragma once
 #include "types.cuh"
