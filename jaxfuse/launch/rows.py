@@ -21,18 +21,24 @@ def schedule_rows(
 ) -> Schedule:
     length, widest = extent_of(plan.row), traffic.vector_width(traffic.heavy(plan), runs[-1][-1])
     row, tuning = Spread(runs, traffic.dividing_width(plan, runs[-1])), gpu.tuning
+    together = _lanes_together(plan, lanes, runs, gpu) if lanes else 1
     if row.width < widest and len(runs) == 1:
         if length <= tuning.short_run and not plan.split:  # whole rows side by side align again
             record = max((traffic.record_bytes(plan, run[-1]) for run in lanes[-1:]), default=0)
             most = min(tuning.batch.points / length, traffic.MERGED_SPAN / max(record, 1))
-            together = min(widest // row.width, power_below(most))
-            return _side_by_side(Spread(lanes, together), Spread(runs, length), gpu, block)
-        if length >= tuning.block * widest:  # among so many groups, two ragged ones cost little
+            rows = min(widest // row.width, power_below(most))
+            return _side_by_side(Spread(lanes, rows), Spread(runs, length), gpu, block)
+        # Among so many groups, two ragged ones cost little.
+        if length >= tuning.block * widest and together == 1:
             row = Spread(runs, widest, realigned=bool(lanes))
 
-    if lanes and not row.realigned and (together := _lanes_together(plan, lanes, runs, gpu)) > 1:
-        threads = min(power_above(row.chunks / (plan.partials or 1)), tuning.block)
-        return _side_by_side(Spread(lanes, together), replace(row, threads=threads), gpu, block)
+    if together > 1:
+        groups = row.chunks / (plan.partials or 1)
+        threads = min(power_above(groups), tuning.block)
+        # Narrow groups of a streamed row go several at a time, to keep as many bytes in flight.
+        wanted = 1 if traffic.is_over_pairs(plan) else widest // row.width
+        row = replace(row, unroll=min(wanted, power_below(groups / threads)), threads=threads)
+        return _side_by_side(Spread(lanes, together), row, gpu, block)
     if plan.split:
         return _split_rows(plan, Spread(lanes), row, gpu, block)
     if held := _held_by_a_block(plan, Spread(lanes), row, gpu, block):
