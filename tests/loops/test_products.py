@@ -130,7 +130,8 @@ def test_each_sequence_of_an_lstm_with_joined_gates_gets_a_team(dtype, problems)
 
     args = weights(8, 400), *[weights(100, 100)] * 4, normal(50, problems, 8)
     teams = [k.team for k in jaxfuse.explain(trained(joined, 5), *args).kernels if k.team]
-    assert [f"each of {problems} problem" in team for team in teams] == [True, True]
+    expected = "the one problem" if problems == 1 else f"each of {problems} problems"
+    assert [expected in team for team in teams] == [True, True]
 
 
 def test_gates_with_weights_of_their_own_share_one_product():
