@@ -1,14 +1,14 @@
 """The benchmark's kernels, planned for each kind of GPU, compile for it and keep to its limits."""
 
-import jax
 import pytest
 
 import jaxfuse
 from benchmarks import workloads
 from common import needs_nvrtc, slow
 from jaxfuse import runtime
-from jaxfuse.frontend import backends
+from jaxfuse.codegen.kernel import generate
 from jaxfuse.ir.gpu import H100, Gpu
+from jaxfuse.report import kernels
 from jaxfuse.runtime import limits
 
 pytestmark = needs_nvrtc
@@ -22,27 +22,25 @@ def check_kernels(workload, gpu, monkeypatch):
     """Returns how many there are."""
     for module in workload.needs:
         pytest.importorskip(module)
-    kernels = []
+    generated = {}
 
-    class Collector(backends.DeviceBackend):
-        def warm_up(self, called):
-            kernels.extend(called)
+    def generate_and_keep(kernel, schedules):
+        generated[code := generate(kernel, schedules)] = kernel
+        return code
 
-        def run(self, kernel, operands, results):
-            return [jax.numpy.zeros(result.shape, result.dtype) for result in results]
-
-    backend = Collector(gpu)
-    monkeypatch.setattr(backends, "choose", lambda *_: backend)
-    fused = jaxfuse.fuse(lambda *args: workload.fn(*args), donate_argnums=workload.donate)
-    jax.jit(workload.outer(fused)).trace(*workload.shapes()).lower(lowering_platforms=("cuda",))
-    codes = [backend.code(kernel) for kernel in kernels]
-    for kernel, code, binary in zip(kernels, codes, runtime.compile_all(codes, gpu.arch)):
+    monkeypatch.setattr(kernels, "generate", generate_and_keep)
+    monkeypatch.setattr(runtime, "target", lambda: gpu)
+    fused = jaxfuse.fuse(workload.fn, donate_argnums=workload.donate)
+    jaxfuse.explain(workload.outer(fused), *workload.shapes())
+    for (code, kernel), binary in zip(
+        generated.items(), runtime.compile_all([*generated], gpu.arch)
+    ):
         results = len(kernel.outputs) + bool(code.scratch_bytes)
         limits.check_call(code, binary, len(kernel.inputs), results)
         assert binary.cubin.startswith(b"\x7fELF") and code.cluster <= gpu.largest_cluster
         if code.is_cooperative:
             assert code.grid[0] * code.block[0] <= gpu.multiprocessors * gpu.resident_threads
-    return len(codes)
+    return len(generated)
 
 
 @pytest.mark.parametrize("gpu", OTHERS)
