@@ -13,6 +13,7 @@ from jaxfuse import compat
 from jaxfuse.comparison import AS_WRITTEN, Comparison
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.custom.elementwise_primitive import elementwise_p
+from jaxfuse.frontend.lowering import regardless_of_profit
 from jaxfuse.report.explain import explain
 
 __all__ = ["assert_parity"]
@@ -34,6 +35,7 @@ def assert_parity(
 
     A float passes if `|fused - plain| <= atol + rtol * |plain|`. NaNs and infinities must be in the
     same places, and integers and booleans must be equal. No argument is donated or changed.
+    If no kernel would pay at these sizes, those that other sizes get are compared.
 
     Args:
         fun: A fused function, one that calls fused functions, or a plain one to fuse.
@@ -51,6 +53,9 @@ def assert_parity(
             raise ValueError(f"{name} must be zero or more, not {value!r}.")
     transform = _with_gradients if grad else lambda function, _: function
     comparison = Comparison(fun, args, {}, transform, AS_WRITTEN)
+    if not comparison.kernels:  # a test must not start to fail because an estimate has changed
+        with regardless_of_profit():
+            comparison = Comparison(fun, args, {}, transform, AS_WRITTEN)
     if not comparison.kernels:
         raise AssertionError(
             "Nothing was fused, so there is nothing to compare. jaxfuse.explain gives the reasons "

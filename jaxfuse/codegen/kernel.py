@@ -50,8 +50,9 @@ def _single_plan(kernel: Kernel, schedule: Schedule, head: str) -> Function:
     (plan,) = kernel.plans
     index_type = C_TYPES[INDEX_TYPES[schedule.index_bits]]
     # Not in a shared launch, where the wait would keep loads off the read-only path.
-    lines = ["jf::ptx::wait_for_predecessors();"]
-    lines.append(f"[[maybe_unused]] const {index_type} block = blockIdx.x;")
+    lines = ["jf::ptx::wait_for_predecessors();"] * schedule.starts_early
+    block = f"{schedule.blocks - 1} - blockIdx.x" if schedule.backward else "blockIdx.x"
+    lines.append(f"[[maybe_unused]] const {index_type} block = {block};")
     body = write_function(plan, schedule, in_place=kernel.in_place)
     parameters = parameters_of(kernel, plan)
     if body.shared_bytes:

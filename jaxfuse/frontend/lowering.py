@@ -1,6 +1,8 @@
 """Lowers a fused call: plans its jaxpr, then traces the program of kernels and XLA's steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,6 +23,18 @@ from jaxfuse.frontend.sharding.devices import read
 from jaxfuse.planner.program import plan_program
 from jaxfuse.planner.sequence.steps import KernelStep, Program
 from jaxfuse.planner.setting import Setting
+
+_weighs_profit = ContextVar("weighs_profit", default=True)
+
+
+@contextmanager
+def regardless_of_profit() -> Iterator[None]:
+    """What is lowered here also gets the kernels that would not pay at its sizes."""
+    token = _weighs_profit.set(False)
+    try:
+        yield
+    finally:
+        _weighs_profit.reset(token)
 
 
 def _lower(platform: str, ctx: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
@@ -52,7 +66,8 @@ def _lower_call(
         call_jaxpr = with_references(call_jaxpr)
     setting = (nested or Setting()).donating(compat.donated_operands(args))
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
-    program = plan_program(call_jaxpr, name, setting, replace(devices.target(), platform=platform))
+    target = replace(devices.target(), platform=platform, weighs_profit=_weighs_profit.get())
+    program = plan_program(call_jaxpr, name, setting, target)
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     if module.lowering_parameters.for_export and fallback != "error":
         run = partial(run_where_it_fits, run, call_jaxpr, devices)

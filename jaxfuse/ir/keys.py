@@ -16,7 +16,8 @@ from jaxfuse.ir.values import Buffer, Loop, Store, Value
 def kernel_key(kernel: Kernel) -> Hashable:
     number = {buffer: n for n, buffer in enumerate(kernel.inputs)}
     plans = ((plan_key(plan), *(number[b] for b in plan.inputs)) for plan in kernel.plans)
-    return kernel.name, tuple(kernel.aliases.items()), *plans
+    succession = kernel.follows_kernel, kernel.backward
+    return kernel.name, tuple(kernel.aliases.items()), succession, *plans
 
 
 def plan_key(plan: Plan, *records: object) -> Hashable:

@@ -216,6 +216,14 @@ class Kernel:
     name: str
     plans: tuple[Plan, ...]
     in_place: dict[Buffer, Buffer] = field(default_factory=dict)  # input: the output that takes it
+    follows_kernel: bool = False  # one of jaxfuse's, and not one of XLA's or a library's
+    backward: bool = False  # its blocks had better start from the end of its arrays
+
+    @property
+    def has_any_order(self) -> bool:
+        """Whether each block takes one stretch of the arrays, so that their order is a choice."""
+        plan, *others = self.plans
+        return not (others or plan.loops or plan.team or plan.split)
 
     @cached_property
     def inputs(self) -> tuple[Buffer, ...]:

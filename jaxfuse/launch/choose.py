@@ -1,5 +1,7 @@
 """Chooses a plan's schedule by its kind. The numbers behind each choice come from the `Gpu`."""
 
+from dataclasses import replace
+
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.launch import traffic
@@ -18,7 +20,24 @@ def choose_schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
     """One for each plan. They are compiled together, so they share one budget for their code."""
     shares_launch = len(kernel.plans) > 1
     fastest = [_fastest(plan, gpu, shares_launch) for plan in kernel.plans]
-    return within_budget(kernel.plans, fastest, gpu, shares_launch)
+    schedules = within_budget(kernel.plans, fastest, gpu, shares_launch)
+    return schedules if shares_launch else [_in_succession(kernel, schedules[0], gpu)]
+
+
+def _in_succession(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> Schedule:
+    """A library lets the next kernel in early, and its blocks then crowd where there is room.
+
+    That does no harm to a kernel that is brief, or that fills every multiprocessor in any case.
+    """
+    (plan,) = kernel.plans
+    nbytes = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
+    is_brief = max(gpu.memory_us(nbytes), gpu.compute_us(plan.work)) <= 2 * gpu.launch_us
+    is_full = schedule.blocks >= gpu.wave_blocks
+    return replace(
+        schedule,
+        backward=kernel.backward and schedule.cluster == 1 and not schedule.prefetch_blocks,
+        starts_early=kernel.follows_kernel or is_full or (is_brief and not plan.loops),
+    )
 
 
 def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:

@@ -50,6 +50,8 @@ def _block_faults(schedule: Schedule) -> Iterator[str]:
         yield "a thread has several rows, and can be aligned with only one"
     if schedule.staged and (lanes.points > 1 or row.runs or lanes.threads not in STAGED_BLOCKS):
         yield "staged stores need a few whole warps, with one lane for each thread"
+    if schedule.backward and schedule.cluster > 1:
+        yield "the blocks of a cluster must keep their order"
     if schedule.cluster > LARGEST_CLUSTER:
         yield f"a cluster has {schedule.cluster} blocks"
     if schedule.cluster > 1 and (lanes.threads > 1 or schedule.lanes_adjacent):
@@ -71,6 +73,8 @@ def _plan_faults(plan: Plan, schedule: Schedule) -> Iterator[str]:
         yield "only independent points may be staged"
     if plan.row and not plan.team and not _can_combine(plan, schedule):
         yield "the threads cannot combine their totals"
+    if schedule.backward and (plan.team or plan.loops):
+        yield "a loop's blocks find their scratch by their order"
     if plan.team:
         yield from _team_faults(plan, schedule)
     if plan.diverges and lanes.points > 1:

@@ -82,6 +82,8 @@ class Schedule:
     scratch: tuple[int, ...] = ()  # the local buffers, by number, that are in global memory
     stashed: tuple[int, ...] = ()  # the weights in shared memory, by number among the values
     mirrored: tuple[int, ...] = ()  # a grid's shared buffers, by number, that each block copies
+    backward: bool = False  # the first block takes the last chunk
+    starts_early: bool = True  # it may be launched while the kernel before it is still ending
     index_bits: int = 32
     resident_blocks: int = 0  # on a multiprocessor, which registers must leave room for
 
@@ -99,6 +101,7 @@ class Schedule:
         phrases += [f"{self.steps} steps unrolled"] * (self.steps > 1)
         phrases += [f"{len(self.unrolled)} inner loops unrolled"] * bool(self.unrolled)
         phrases += ["branches"] * bool(self.branches) + ["staged stores"] * self.staged
+        phrases += ["backward"] * self.backward
         phrases += [f"{len(self.stashed)} weights of each thread stashed"] * bool(self.stashed)
         phrases += ["global scratch"] * bool(self.scratch)
         return "; ".join([*phrases, f"{self.index_bits}-bit indices"])

@@ -6,10 +6,11 @@ points, or `VECTOR_WORDS` each way. Where a warp touches many lines at once, hal
 """
 
 import math
+from dataclasses import replace
 
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, Gpu
 from jaxfuse.ir.plan import Plan
-from jaxfuse.ir.powers import ceil_div, power_above
+from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.ir.values import extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
@@ -68,6 +69,10 @@ def _with_odd_rows(
         is_narrow = warps <= gpu.tuning.narrow_tile_warps
         unroll = 2 if tall < VECTOR_WORDS or (tall == VECTOR_WORDS and is_narrow) else 1
     lanes = Spread(down, tall, VECTOR_WORDS if tall == 1 else 1, gpu.tuning.block // WARP)
+    if warps > 1 and (height := extent_of(down[-1])) <= WARP:
+        # One block takes short records whole. Two would each read sectors of which they use a part.
+        lanes = replace(lanes, unroll=ceil_div(height, tall * lanes.threads))
+        unroll = max(unroll, power_below(gpu.tuning.unroll / (lanes.points * wide)))
     return Schedule(lanes, Spread((across,), wide, unroll, WARP))
 
 

@@ -29,3 +29,4 @@ class Target:
     refusal: Refusal | None = None  # why no kernel can run on these devices
     may_fall_back: bool = False  # XLA may yet compute any kernel's results, as on several devices
     platform: str = "cuda"  # whose lowering rules say what a primitive means
+    weighs_profit: bool = True  # or else a kernel is made even where XLA is estimated to be as fast

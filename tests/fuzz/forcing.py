@@ -217,7 +217,8 @@ def forced_code(kernel, seed, gpu: Gpu):
             schedule = _rows(rng, plan, lanes, row, block, clusters)
         else:
             schedule = _elementwise(rng, lanes, block)
-        schedule = replace(schedule, branches=rng.choice([0, 1, 1, 1, 4]))
+        backward = kernel.has_any_order and schedule.cluster == 1 and plan.size % 3 == 0
+        schedule = replace(schedule, branches=rng.choice([0, 1, 1, 1, 4]), backward=backward)
         schedules.append(completed(plan, replace(schedule, index_bits=rng.choice([32, 32, 64]))))
     with mock.patch.object(records, "MERGED_SPAN", 0):
         return generate(kernel, schedules)

@@ -14,6 +14,7 @@ from jax import lax
 
 import emulator
 import jaxfuse
+from common import array
 from jaxfuse.launch import choose
 from jaxfuse.launch.budget import within_budget
 
@@ -176,3 +177,26 @@ def knapsack(weights):
 def test_warps_are_narrow_only_while_their_local_arrays_stay_cached(lanes, threads):
     (kernel,) = jaxfuse.explain(knapsack, jax.ShapeDtypeStruct((lanes, 40), np.int32)).kernels
     assert kernel.launch.block == threads
+
+
+def test_a_second_sweep_starts_where_the_first_has_ended():
+    kernels = jaxfuse.explain(lambda x: x - x.mean(0), array(16384, 4096)).kernels
+    assert ["backward" in kernel.launch.schedule for kernel in kernels] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "starts_early"),
+    [
+        (jnp.tanh, (8, 128), True),
+        (jnp.tanh, (4096, 4096), True),
+        (lambda x: jnp.cumsum(x, 1), (16, 2048, 256), False),
+    ],
+)
+def test_few_blocks_with_much_to_do_wait_until_the_gpu_is_empty(function, shape, starts_early):
+    (kernel,) = jaxfuse.explain(function, array(*shape)).kernels
+    assert ("wait_for_predecessors" in kernel.source) == starts_early
+
+
+def test_a_thread_takes_all_channels_of_an_odd_number_of_pixels():
+    first, _ = jaxfuse.explain(lambda x: x.sum(0), array(11_184_811, 3)).kernels
+    assert "lanes 3 over 1 x 1 threads" in first.launch.schedule

@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import lax
 import emulator
 import jaxfuse
 from jaxfuse.comparison import Comparison
+from jaxfuse.planner.partition.balance import Scales
 from jaxfuse.testing import _mismatch, _Tolerance, assert_parity
 
 pytestmark = pytest.mark.jax_facing
@@ -144,3 +147,12 @@ def test_a_jitted_function_keeps_its_static_arguments():
     assert_parity(jax.jit(lambda x, n: chain(x[:n]), static_argnames="n"), X, 2)
     with pytest.raises(TypeError, match="needs arrays"):
         assert_parity(chain, jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
+def test_kernels_that_would_not_pay_at_these_sizes_are_compared_all_the_same(launches, monkeypatch):
+    monkeypatch.setattr(Scales, "program_us", lambda _: math.inf)
+    x, w = np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32)
+    layer = lambda x, w: jnp.tanh(x @ w)
+    assert not jaxfuse.explain(layer, x, w).kernels
+    assert_parity(layer, x, w)
+    assert launches

@@ -48,7 +48,7 @@ def left_to_xla(
         for task in unit.tasks:
             if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in refusals:
                 refusals[unit] = refusals[first]
-    if not judge.stands_alone:
+    if target.weighs_profit and not judge.stands_alone:
         refusals = with_tied_groups(graph, partition, refusals)
         refusals |= _estimated_losses(graph, partition, refusals, setting, target.gpu)
     return refusals
@@ -57,7 +57,7 @@ def left_to_xla(
 def _estimated_losses(
     graph: Graph, partition: Partition, in_xla: Mapping[Unit, Refusal], setting: Setting, gpu: Gpu
 ) -> dict[Unit, Refusal]:
-    scales, refusals = Scales(graph, partition, in_xla.keys(), gpu), {}
+    scales, refusals = Scales(graph, partition, in_xla.keys(), gpu), dict[Unit, Refusal]()
     if not setting.is_body and scales.program_us() < gpu.call_us:
         return {}  # the GPU waits for the host, so a pass more or less does not show
     for island in _islands(graph, partition, in_xla):

@@ -1,6 +1,6 @@
 """Flattens jaxprs into nodes. Transformations are over by now, so calls have no meaning left."""
 
-from collections.abc import Hashable, Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 

@@ -14,6 +14,7 @@ from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.sequence.launches import kernel_name, packed
 from jaxfuse.planner.sequence.steps import KernelStep, ProgramStep, XlaStep
+from jaxfuse.planner.sequence.succession import in_succession
 from jaxfuse.planner.setting import Target
 
 _FREE_VIEW = Refusal(Cause.FREE_VIEW)
@@ -22,7 +23,8 @@ _FREE_VIEW = Refusal(Cause.FREE_VIEW)
 def sequence(
     graph: Graph, partition: Partition, refusals: dict[Unit, Refusal], name: str, target: Target
 ) -> list[ProgramStep]:
-    return _in_program_order(_Sequencer(graph, partition, refusals, name, target).steps, graph)
+    steps = _Sequencer(graph, partition, refusals, name, target).steps
+    return list(in_succession(_in_program_order(steps, graph), target.gpu))
 
 
 class _Sequencer:
