@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from jaxfuse.runtime import machine_code
+
 POINTER_BYTES = 8
 
 _ENTRY = re.compile(rb"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 _BOUND = re.compile(rb"\.maxntid\s+([\d, ]+)")
 _SHARED_ARRAY = re.compile(rb"^\s+\.shared\s+\.align\s+\d+\s+\.b8\s+[\w$]+\[(\d+)\]", re.MULTILINE)
 _PARAMETER = re.compile(rb"\.param[^,]*?\.([busf])(\d+)\b[^,\[]*(?:\[(\d+)\])?")
-_OPCODE = re.compile(rb"^\s*(?:@\S+\s+)?([a-z][\w.:]*)", re.MULTILINE)
-_ONLY_REGISTERS = (b"ld.param", b"mov.", b"cvta.", b"add.")
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,9 @@ class Binary:
 
     @cached_property
     def waits_for_predecessors(self) -> bool:
-        """Whether it may start before the kernel ahead of it has ended, as XLA's own kernels do.
-
-        Only the compiled code can tell: the compiler is free to move a read-only load past a wait.
-        """
-        prologue, wait, _ = self._own_ptx.partition(b"{")[2].partition(b"griddepcontrol.wait")
-        return bool(wait) and all(x.startswith(_ONLY_REGISTERS) for x in _OPCODE.findall(prologue))
+        """Whether its cubin may start before the kernel ahead of it has ended, as XLA's do."""
+        waits = b"griddepcontrol.wait" in self.ptx
+        return waits and machine_code.first_waits(self.cubin, self.name, self.arch)
 
     @cached_property
     def _own_ptx(self) -> bytes:

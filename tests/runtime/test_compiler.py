@@ -59,7 +59,7 @@ def test_products_do_not_contract_and_subnormals_stay():
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("arch", "waits"), [(80, False), (90, True)])
+@pytest.mark.parametrize(("arch", "waits"), [(80, False), (90, True), (100, True), (120, True)])
 def test_a_generated_kernel_first_waits_for_its_predecessors(arch, waits):
     (kernel,) = jaxfuse.explain(lambda x: x * x + 1, np.ones(1000, np.float32)).kernels
     code = dataclasses.replace(
@@ -67,6 +67,18 @@ def test_a_generated_kernel_first_waits_for_its_predecessors(arch, waits):
     )
     generated, written = runtime.compile_all([code, axpy_code()], arch)
     assert (generated.waits_for_predecessors, written.waits_for_predecessors) == (waits, False)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("first", ["out[1] = x[1];", "while (clock() % 7);"], ids=["load", "loop"])
+def test_a_wait_that_comes_too_late_does_not_count(arch, first):
+    wait = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+    codes = [
+        dataclasses.replace(axpy_code(), source=axpy_code().source.replace("{", "{" + start))
+        for start in (first + wait, wait + first)
+    ]
+    assert [x.waits_for_predecessors for x in runtime.compile_all(codes, arch)] == [False, True]
 
 
 @needs_nvrtc

@@ -39,10 +39,12 @@ def graph(driver):
     return driver
 
 
-def new_binary(buffers=2, arch=90, body=""):
+def new_binary(buffers=2, arch=90, waits=False):
     """A kernel that the launcher has not seen."""
-    ptx = f".entry probe(.param .align 8 .b8 p[{8 * buffers}]) {{\n{body}}} // {uuid.uuid4()}"
-    return runtime.Binary("probe", arch, b"\x7fELF\0\xff", ptx.encode())
+    ptx = f".entry probe(.param .align 8 .b8 p[{8 * buffers}]) // {uuid.uuid4()}"
+    binary = runtime.Binary("probe", arch, b"\x7fELF\0\xff", ptx.encode())
+    vars(binary)["waits_for_predecessors"] = waits
+    return binary
 
 
 def jitted(binary, **launch):
@@ -287,24 +289,18 @@ def test_all_nodes_of_a_kernel_share_one_image(graph, built):
     assert (len(images), graph.nodes) == (1, 3)
 
 
-@pytest.mark.parametrize(
-    ("body", "early"),
-    [
-        ("ld.param.u64 %rd1, [p];\n// inline\ngriddepcontrol.wait;\nld.global.f32 %f1, [%rd1];", 1),
-        ("ld.global.nc.f32 %f1, [%rd1];\ngriddepcontrol.wait;", 0),
-        ("@%p1 bra $L;\ngriddepcontrol.wait;", 0),
-        ("ld.param.u64 %rd1, [p];", 0),
-    ],
-)
-def test_only_a_kernel_that_first_waits_starts_early(graph, body, early):
-    assert (run(new_binary(body=body)), graph.nodes, graph.starts_early) == (1, 1, early)
+@pytest.mark.parametrize("where", ["driver", "graph"])
+@pytest.mark.parametrize(("waits", "present", "early"), [(1, 90, 1), (0, 90, 0), (1, 100, 0)])
+def test_only_a_cubin_that_first_waits_starts_early(request, where, waits, present, early):
+    driver = request.getfixturevalue(where)
+    driver.arch = present
+    assert run(new_binary(waits=waits), shared_bytes=64) == 1
+    assert (list(driver.launch), driver.starts_early) == ([32, 5, 6, 7, 8, 9, 64], early)
 
 
-@pytest.mark.parametrize("is_captured", [False, True])
-def test_on_a_stream_it_starts_early_unless_it_is_captured(driver, is_captured):
-    driver.is_captured = is_captured
-    assert run(new_binary(body="griddepcontrol.wait;"), shared_bytes=64) == 1
-    assert (list(driver.launch), driver.starts_early) == ([32, 5, 6, 7, 8, 9, 64], not is_captured)
+def test_a_captured_launch_does_not_start_early(driver):
+    driver.is_captured = 1
+    assert (run(new_binary(waits=True)), driver.starts_early) == (1, 0)
 
 
 def test_what_no_node_can_express_is_captured(graph):

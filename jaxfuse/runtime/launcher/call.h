@@ -91,7 +91,7 @@ struct Call {
   std::string_view name, hash, cubin, ptx;
   Extent grid, block;
   unsigned arch, shared_bytes, cluster, buffers;
-  bool may_start_early;        // because it waits for the kernels before it by itself
+  bool waits_first;            // its cubin waits for the kernels before it by itself
   unsigned barrier_bytes = 0;  // at the start of the last result; if any, the launch is cooperative
   bool is_probe = false;       // only asks whether that launch would fit on the GPU
 };
@@ -157,7 +157,7 @@ inline Call ReadCall(const XLA_FFI_CallFrame& frame) {
   call.shared_bytes = attributes.Integer("shared_bytes", 0);
   call.cluster = attributes.Integer("cluster", 1, 16);
   call.buffers = attributes.Integer("buffers", 1, kMaxBuffers);
-  call.may_start_early = attributes.Has("early") && attributes.Integer("early", 0, 1);
+  call.waits_first = attributes.Has("early") && attributes.Integer("early", 0, 1);
   if (call.grid[0] % call.cluster) throw InvalidCall("the grid is no whole number of clusters");
   if (int64_t given = frame.args.size + frame.rets.size; given != call.buffers) {
     throw InvalidCall("it takes " + std::to_string(call.buffers) + " buffers, but the call has " +

@@ -96,7 +96,7 @@ inline void Execute(const XLA_FFI_CallFrame& frame) {
     FillLastResult(driver, frame, kernel.Misfit(driver, call).empty(), 1, stream);
   } else if (call.barrier_bytes) {
     LaunchCooperatively(driver, kernel, frame, call, stream);
-  } else if (call.may_start_early) {
+  } else if (kernel.MayStartEarly(driver, call)) {
     LaunchEarly(driver, kernel, frame, call, stream);
   } else {
     Launch(driver, kernel, frame, call, stream);

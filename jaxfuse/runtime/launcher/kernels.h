@@ -39,6 +39,12 @@ class Kernel {
     return function_;
   }
 
+  // Only the cubin was checked, and for any other GPU the driver may make machine code anew.
+  bool MayStartEarly(const Driver& driver, const Call& call) {
+    Loaded(driver, call);
+    return call.waits_first && device_arch_ == call.arch;
+  }
+
   // XLA knows a module by the address of its image, so all calls of a kernel must give the same.
   const Image& LastingImage(const Driver& driver, const Call& call) {
     const std::lock_guard lock(mutex_);
@@ -85,7 +91,10 @@ class Kernel {
     const std::lock_guard lock(mutex_);
     if (call.shared_bytes <= shared_bytes_.load(std::memory_order_relaxed)) return;
     const OutsideCapture outside_capture(driver);
-    if (!function_) function_ = Load(driver, call);
+    if (!function_) {
+      device_arch_ = CurrentArch(driver);
+      function_ = Load(driver, call);
+    }
     if (call.cluster > kPortableClusterSize) {
       driver.Check(driver.cuFuncSetAttribute(function_, kFunctionNonPortableClusterSize, 1),
                    "allow a cluster of more than 8 blocks");
@@ -139,6 +148,7 @@ class Kernel {
 
   std::mutex mutex_;
   Function function_ = nullptr;
+  unsigned device_arch_ = 0;
   std::optional<Image> image_;
   // The dynamic shared memory that launches may use. It only grows, and is -1 until loaded.
   std::atomic<int64_t> shared_bytes_{-1};

@@ -56,7 +56,7 @@ inline bool CanBeNode(const Call& call, Context context) {
 }
 
 inline void CreateNode(const record::Frame& graph, const XLA_FFI_CallFrame& frame, const Call& call,
-                       const Image& image) {
+                       const Image& image, bool starts_early) {
   record::Dimensions dimensions{};  // the kernel declares its cluster itself
   for (size_t i = 0; i < call.grid.size(); ++i) {
     dimensions.grid[i] = static_cast<int32_t>(call.grid[i]);
@@ -68,7 +68,7 @@ inline void CreateNode(const record::Frame& graph, const XLA_FFI_CallFrame& fram
       graph.context, std::string(call.name).c_str(), image.bytes.c_str(),
       static_cast<int64_t>(image.bytes.size()),
       image.is_ptx ? record::Format::kPtx : record::Format::kCubin, dimensions, call.shared_bytes,
-      call.may_start_early, &arguments, nullptr, 0, &graph.commands[0]));
+      starts_early, &arguments, nullptr, 0, &graph.commands[0]));
   *graph.command_count = 1;
   Repeats::Get().NoteCreation(frame, graph.commands[0]);
   ++recorded_launches;
@@ -84,7 +84,8 @@ inline void Record(const XLA_FFI_CallFrame& frame) {
     if (CanBeNode(call, context) && !Repeats::Get().IsRepeatedCreation(frame)) {
       Kernel& kernel = KernelTable::Get().Find(context, call.hash);
       kernel.Loaded(driver, call);  // whose errors say more than XLA's would
-      return CreateNode(graph, frame, call, kernel.LastingImage(driver, call));
+      return CreateNode(graph, frame, call, kernel.LastingImage(driver, call),
+                        kernel.MayStartEarly(driver, call));
     }
   } else if (*graph.command_count && !Repeats::Get().IsRepeatedUpdate(frame, *graph.commands)) {
     const record::Arguments arguments = ArgumentsOf(frame);
