@@ -116,7 +116,7 @@ def test_a_short_step_is_not_made_to_copy_its_carry(bodies, kernels):
 
 @pytest.mark.usefixtures("no_grids")
 def test_chains_in_the_body_are_still_fused(backend, launches):
-    function = repeated(lambda h, w: jax.nn.gelu(h @ w) + jnp.sin(h))
+    function = repeated(lambda h, w: jax.nn.softmax(h @ w) + jnp.sin(h))
     assert_same(jaxfuse.fuse(function), function, normal(4, 1500), normal(1500, 1500) / 1500)
     assert launches
     assert not any(plan.loops for kernel in launches for plan in kernel.plans)

@@ -110,7 +110,7 @@ def test_a_very_long_chain_is_split_without_recursion(launches):
 @pytest.mark.parametrize("shape_of_program", planning.PROGRAMS)
 def test_no_plan_grows_with_the_program(shape_of_program):
     jaxpr = planning.traced(shape_of_program, 400)
-    kernels = program.plan_program(jaxpr, "f", Setting(), Target()).kernels
+    kernels = program.plan_program(jaxpr, "f", Setting(), Target(weighs_profit=False)).kernels
     plans = [plan for kernel in kernels for plan in kernel.plans]
     assert 0 < max(len(plan.values) for plan in plans) <= 2 * limits.PLAN_VALUES
     assert max(len(plan.inputs) for plan in plans) <= limits.PLAN_BUFFERS

@@ -29,7 +29,7 @@ def chain(x):
 
 
 def recurrent(x, w):
-    return lax.fori_loop(0, 3, lambda _, h: jnp.tanh(h @ w) + h, x)
+    return lax.fori_loop(0, 3, lambda _, h: jax.nn.standardize(h @ w) + h, x)
 
 
 def line_of(function, offset):
@@ -51,7 +51,7 @@ def test_a_chain_is_one_kernel():
 
 
 def test_records_are_frozen_plain_values():
-    report = jaxfuse.explain(recurrent, X, W)
+    report = jaxfuse.explain(recurrent, W, W)
     assert pickle.loads(pickle.dumps(report)) == report
     for record in (report, report.kernels[0], report.kernels[0].launch, report.left_to_xla[0]):
         with pytest.raises(dataclasses.FrozenInstanceError):
@@ -98,7 +98,7 @@ def test_the_line_is_the_users_and_not_a_librarys():
 
 
 def test_a_refused_loop_names_its_cause_and_its_body_is_planned():
-    report = jaxfuse.explain(recurrent, X, W)
+    report = jaxfuse.explain(recurrent, W, W)
     loop, product = report.left_to_xla
     assert loop.primitive == "scan" and f"dot_general at {line_of(recurrent, 1)}" in loop.reason
     assert product.inside == report.kernels[0].inside == f"scan at {loop.line}"
@@ -135,7 +135,7 @@ PROGRAMS = {
     "scan": (lambda: lambda x: lax.scan(lambda h, _: (fuse()(h), None), x, length=3)[0], 1, 0),
     "while": (lambda: lambda x: lax.while_loop(jnp.any, fuse(donate_argnums=0), x), 1, 1),
     "cond": (lambda: lambda x: lax.cond(x[0, 0] > 0, fuse(), jaxfuse.fuse(jnp.sin), x), 2, 0),
-    "body left to XLA": (lambda: jaxfuse.fuse(lambda x: recurrent(x, x.T @ x)), 1, 1),
+    "body left to XLA": (lambda: jaxfuse.fuse(lambda x: recurrent(x.T @ x, x.T @ x)), 1, 1),
     "shard_map": (lambda: in_shard_map(fuse()), 1, 0),
     "partly manual": (lambda: in_shard_map(fuse(), axis_names={"a"}), 0, 0),
 }

@@ -151,8 +151,8 @@ def test_a_jitted_function_keeps_its_static_arguments():
 
 def test_kernels_that_would_not_pay_at_these_sizes_are_compared_all_the_same(launches, monkeypatch):
     monkeypatch.setattr(Scales, "program_us", lambda _: math.inf)
-    x, w = np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32)
-    layer = lambda x, w: jnp.tanh(x @ w)
+    x, w = np.random.default_rng(0).normal(size=(2, 160, 160)).astype(np.float32)
+    layer = lambda x, w: jnp.tanh(x @ w / 16)
     assert not jaxfuse.explain(layer, x, w).kernels
     assert_parity(layer, x, w)
     assert launches

@@ -1,7 +1,7 @@
 """What kernels save over XLA's fusions, and what they cost as barriers, in microseconds.
 
 XLA is at the memory limit on one pass over some arrays, so a kernel earns its place with the
-passes, the launches or the arithmetic that it saves. A close call goes to XLA.
+passes, the launches or the arithmetic that it saves. A close call on large arrays goes to XLA.
 """
 
 from collections import Counter
@@ -12,13 +12,12 @@ from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.assemble.tasks import Kind, Task
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.partition.groups import Partition, Unit
-from jaxfuse.planner.partition.neighbours import PERHAPS, Neighbours
+from jaxfuse.planner.partition.neighbours import PERHAPS, SURELY, Neighbours
 from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules.reductions import Reduction
-from jaxfuse.planner.sequence.launches import shares_launches
 
 SHARED_ARITHMETIC = 0.3  # of a kernel's instructions: what XLA executes on top, a point at a time
-MARGIN = 0.05  # of a kernel's time, for all that the estimates miss
+MARGIN = 0.07  # of a kernel's time, for all that the estimates miss
 XLA_ROW = 16_384  # elements, up to which XLA has one kernel for the softmax or the norm of an array
 
 
@@ -70,12 +69,12 @@ class Scales:
         us = (len(passes) - self._launches(group)) * gpu.launch_us
         if len(passes) > 1:
             us += gpu.memory_us(max(sum(map(self._pass_traffic, passes)) - self._traffic(group), 0))
-        return us + SHARED_ARITHMETIC * self._compute_us(group)
+        return us + SHARED_ARITHMETIC * self._past_launch(self._compute_us(group))
 
     def _overhead(self, group: Unit) -> float:
         gpu = self._gpu
         own = max(gpu.memory_us(self._traffic(group)), self._compute_us(group))
-        return self._launches(group) * (gpu.host_launch_us + gpu.launch_us / 2) + MARGIN * own
+        return self._launches(group) * gpu.host_launch_us + MARGIN * self._past_launch(own)
 
     def _launches(self, group: Unit) -> float:
         return 1 / self._packed[group.level] if self._is_packed(group) else 1
@@ -83,7 +82,7 @@ class Scales:
     def _is_packed(self, unit: Unit) -> bool:
         """As the updates of many arrays are. Work that others read, XLA may launch with those."""
         is_last = bool(unit.tasks) and not unit.users and unit not in self._in_xla
-        return is_last and shares_launches(unit, self._gpu)
+        return is_last and unit.can_share_launch(self._gpu)
 
     def _compute_us(self, group: Unit) -> float:
         return self._gpu.compute_us(self._partition.assembly(group).plan(group.results).work)
@@ -138,7 +137,7 @@ class Scales:
             else:
                 chance = PERHAPS * (maker in self._in_xla and self._partition.is_optional(var))
             readers = sum(var in user.leaves for user in maker.users)  # which share the blame
-            yield Barrier(chance * self._pass_us(var) / readers, var.node)
+            yield Barrier(self._pass_us(var, chance) / readers, var.node)
 
     def _after(self, group: Unit) -> Iterator[Barrier]:
         for task in group.tasks:
@@ -146,7 +145,7 @@ class Scales:
             readers = [user for user in group.users if var in user.leaves]
             nodes = sorted(filter(None, (user.node for user in readers)), key=lambda n: n.kind)
             if self._partition.is_optional(var) and not self._in_xla.isdisjoint(readers):
-                yield Barrier(PERHAPS * self._pass_us(var), task.node)
+                yield Barrier(self._pass_us(var, PERHAPS), task.node)
             if task.kind is not Kind.MAP or not nodes:
                 continue
             reads_more = _bytes_read(task.leaves, task.size) > 1.25 * var.nbytes
@@ -158,10 +157,15 @@ class Scales:
             ]
             # If it is stored for others in any case, XLA would only have read it once less.
             is_stored = len(nodes) < len(readers) or var in self._outputs or not min(chances)
-            yield Barrier(max(chances) * self._pass_us(var) / (1 + is_stored), nodes[0])
+            yield Barrier(self._pass_us(var, max(chances)) / (1 + is_stored), nodes[0])
 
-    def _pass_us(self, var: Var) -> float:
-        return self._gpu.launch_us + self._gpu.memory_us(2 * var.nbytes)
+    def _pass_us(self, var: Var, chance: float) -> float:
+        """A tiny product that takes more work in is slower by about the launch that it saves."""
+        us = self._gpu.memory_us(2 * var.nbytes)
+        return self._gpu.launch_us + us if chance == SURELY else chance * self._past_launch(us)
+
+    def _past_launch(self, us: float) -> float:
+        return max(us - self._gpu.launch_us, 0)
 
 
 def _bytes_read(arrays: Iterable[Var], points: int | None = None) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.gpu import WORD, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
@@ -50,6 +50,11 @@ class Unit:
 
     def has(self, *kinds: Kind) -> bool:
         return any(task.kind in kinds for task in self.tasks)
+
+    def can_share_launch(self, gpu: Gpu) -> bool:
+        """For a small reduction a launch saved counts for more than a tuned block."""
+        is_small = gpu.memory_us(WORD * self.size) <= gpu.launch_us or self.has(Kind.FINISH)
+        return not self.has(Kind.LOOP) and (is_small or not self.has(Kind.REDUCE))
 
 
 class Partition:

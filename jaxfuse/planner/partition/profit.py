@@ -48,7 +48,7 @@ def left_to_xla(
         for task in unit.tasks:
             if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in refusals:
                 refusals[unit] = refusals[first]
-    if target.weighs_profit and not judge.stands_alone:
+    if target.weighs_profit and judge.has_xla_work:
         refusals = with_tied_groups(graph, partition, refusals)
         refusals |= _estimated_losses(graph, partition, refusals, setting, target.gpu)
     return refusals
@@ -63,7 +63,7 @@ def _estimated_losses(
     for island in _islands(graph, partition, in_xla):
         if any(map(_needs_no_estimate, island)):
             continue
-        if (balance := scales.balance(island)).saved_us <= balance.lost_us:
+        if (balance := scales.balance(island)).saved_us < balance.lost_us:
             refusals |= dict.fromkeys(island, _refusal_for(balance))
     return refusals
 
@@ -101,9 +101,10 @@ def _refusal_for(balance: Balance) -> Refusal:
 class _Judge:
     def __init__(self, graph: Graph, setting: Setting, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.stands_alone = not setting.is_body and not any(
+        self.has_xla_work = any(
             node.refusal and any(var.size for var in node.outputs) for node in graph.nodes
         )
+        self.stands_alone = not (setting.is_body or self.has_xla_work)
         self.outputs = {wanted_from(var, None) for var in graph.outputs}
         self.per_step = {graph.inputs[i] for i in setting.sliced}
         self.per_step |= {wanted_from(graph.outputs[i], None) for i in setting.stacked}

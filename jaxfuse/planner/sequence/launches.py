@@ -4,20 +4,13 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxfuse.ir.code_size import code_key, least_code_size
-from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import Apply
 from jaxfuse.planner import limits
-from jaxfuse.planner.assemble.tasks import Kind
 from jaxfuse.planner.partition.groups import Unit
 
 Launch = list[tuple[Unit, Plan]]
-
-
-def shares_launches(group: Unit, gpu: Gpu) -> bool:
-    """For a small reduction a launch saved counts for more than a tuned block."""
-    is_small = gpu.memory_us(WORD * group.size) <= gpu.launch_us or group.has(Kind.FINISH)
-    return not group.has(Kind.LOOP) and (is_small or not group.has(Kind.REDUCE, Kind.PARTIAL))
 
 
 def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
@@ -27,7 +20,7 @@ def packed(groups: Launch, gpu: Gpu) -> Iterator[Launch]:
     room = gpu.tuning.code_budget // 4
     most_pointers = min(limits.KERNEL_BUFFERS, gpu.limits.pointers)
     for unit, plan in groups:
-        if len(groups) == 1 or not shares_launches(unit, gpu):
+        if len(groups) == 1 or not unit.can_share_launch(gpu):
             yield [(unit, plan)]
             continue
         count, key = len(plan.inputs) + len(plan.outputs), code_key(plan)
