@@ -15,6 +15,7 @@ from jaxfuse.comparison import Comparison
 Batch = Callable[[int], None]  # makes that many calls, and returns once all have finished
 
 _ROUNDS = 5
+_MOST_ROUNDS, _FEWEST_CALLS = 15, 20  # short calls take more turns, as the host's speed wanders
 _FEWEST_ROUNDS = 3
 # Well past any GPU's cache. On a CPU the figure only gives a sense of scale.
 _PROBE_ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 22}
@@ -116,11 +117,12 @@ def time_batches(batches: Mapping[str, Batch], seconds: float = 0.3) -> dict[str
         estimate = _seconds_per_call(batch, 1)
         if estimate < seconds / 100:  # mostly the wait for the result, which a batch pays once
             estimate = _seconds_per_call(batch, 8)
-        calls[name] = math.ceil(seconds / _ROUNDS / estimate)
-        rounds[name] = max(_FEWEST_ROUNDS, min(_ROUNDS, int(seconds / estimate)))
+        most = max(_ROUNDS, min(_MOST_ROUNDS, int(seconds / estimate / _FEWEST_CALLS)))
+        calls[name] = math.ceil(seconds / most / estimate)
+        rounds[name] = max(_FEWEST_ROUNDS, min(most, int(seconds / estimate)))
         if calls[name] == 1:
             samples[name].append(estimate)
-    for _ in range(_ROUNDS):
+    for _ in range(_MOST_ROUNDS):
         for name, batch in batches.items():
             if len(samples[name]) < rounds[name]:
                 samples[name].append(_seconds_per_call(batch, calls[name]))
