@@ -13,6 +13,7 @@ from jaxfuse import timing
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates
+from jaxfuse.planner.partition.balance import Scales
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
@@ -61,6 +62,12 @@ def no_teams(monkeypatch):
 def no_grids(monkeypatch):
     """What outgrows a cluster then stays with XLA, as would what outgrows the whole chip."""
     monkeypatch.setattr(Gpu, "has_grids", False)
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """Any call counts as waiting for the host, and so keeps the kernels that only tie with XLA."""
+    monkeypatch.setattr(Scales, "program_us", lambda _: 0)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from jaxfuse.compat.building import (
     trace_like,
     typed_constant,
 )
+from jaxfuse.compat.compiler_options import suggest_option
 from jaxfuse.compat.configuration import (
     Config,
     configured,

@@ -68,6 +68,10 @@ def _lower_call(
     devices = sharding.devices_of(ctx, call_jaxpr, backend)
     target = replace(devices.target(), platform=platform, weighs_profit=_weighs_profit.get())
     program = plan_program(call_jaxpr, name, setting, target)
+    if platform == "cuda" and program.kernels and not portable:
+        # By default XLA makes a CUDA graph of five launches or more. A program that now has fewer
+        # would get them one by one, which takes the host longer than the graph did.
+        compat.suggest_option(ctx, "xla_gpu_graph_min_graph_size", 2)
     run = partial(_run, program, devices, {"name": name, "fallback": fallback})
     if module.lowering_parameters.for_export and fallback != "error":
         run = partial(run_where_it_fits, run, call_jaxpr, devices)

@@ -46,7 +46,7 @@ def target() -> Gpu | None:
         arch,
         min(counts, default=H100.multiprocessors),
         _limits(arch, able),
-        host_launch_us=0.0 if is_recorded else _CAPTURED_LAUNCH_US,
+        host_launch_us=H100.host_launch_us if is_recorded else _CAPTURED_LAUNCH_US,
     )
 
 

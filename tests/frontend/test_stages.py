@@ -26,7 +26,8 @@ def test_plain_arguments_get_the_stages_of_jax(launches):
     compiled = fused.lower({"w": array(8)}, 3, x=jax.typeof(X)).compile()
     assert isinstance(compiled, jax.stages.Compiled) and launches
     np.testing.assert_allclose(compiled({"w": X}, x=X), np.exp(X * X)[:3], rtol=1e-6)
-    exported = jax.export.export(fused)({"w": X}, 3, x=X)
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxfuse_launch")]
+    exported = jax.export.export(fused, disabled_checks=allowed)({"w": X}, 3, x=X)
     np.testing.assert_allclose(exported.call({"w": X}, x=X), np.exp(X * X)[:3], rtol=1e-6)
 
 

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from jaxfuse.frontend.lowering import regardless_of_profit
 
 pytestmark = pytest.mark.gpu
 SHAPE = (512, 1024)
@@ -39,7 +40,8 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_compiled_program_holds_no_copy(name, launches):
     make, in_place = PROGRAMS[name]
-    text = make().lower(ARRAY, ARRAY).compile().as_text()
+    with regardless_of_profit():
+        text = make().lower(ARRAY, ARRAY).compile().as_text()
     assert not re.search(r"f32\[512,\d+\]\S* copy(-start)?\(", text)
     assert [bool(kernel.in_place) for kernel in launches] == [in_place]
 

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from jaxfuse.frontend.lowering import regardless_of_profit
 from planner.helpers import whole_numbers
 
 pytestmark = pytest.mark.jax_facing
@@ -71,4 +72,5 @@ def test_the_carry_of_a_loop_that_xla_runs_is_taken_over(launches):
 
         return lax.fori_loop(0, 3, step, (x, x))
 
-    assert aliases(launches, f, SQUARE, donate=()) == [[(12, 12)]]
+    with regardless_of_profit():
+        assert aliases(launches, f, SQUARE, donate=()) == [[(12, 12)]]

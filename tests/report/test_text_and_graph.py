@@ -23,6 +23,7 @@ def layers(x, count=3):
     return x
 
 
+@pytest.mark.usefixtures("brief")
 def test_repeats_are_grouped():
     words = str(jaxfuse.explain(lambda x: layers(x, 200), X))
     assert "200 kernels (1 distinct), 200 operations left to XLA" in words
@@ -30,6 +31,7 @@ def test_repeats_are_grouped():
     assert len(words.splitlines()) < 20
 
 
+@pytest.mark.usefixtures("brief")
 def test_many_distinct_kernels_make_a_short_table():
     def model(x):
         for scale in range(2, 62):
