@@ -1,5 +1,7 @@
 """The pictures in the README and the docs."""
 
+import statistics
+
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
@@ -7,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from benchmarks import results
 
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+TIE = 0.97
 AXIS_LABELS = {
     "lanes": "lanes",
     "steps": "steps",
@@ -17,31 +20,31 @@ AXIS_LABELS = {
 
 
 def speedups(run, families, path):
-    """A bar for each workload, up or down from a tie with jax.jit."""
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    """A line for each family, with a dot for each program and a bar at their geometric mean."""
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
     axes = figure.subplots()
-    valid = {name: row for name, row in run["rows"].items() if results.is_valid(row)}
-    means = results.family_means(valid)
-    for color, (family, title) in zip(COLORS, families.items(), strict=True):
-        if family not in means:
-            continue
-        gains = {n: results.speedup(row) for n, row in valid.items() if row["family"] == family}
-        names = sorted(gains, key=gains.get, reverse=True)
-        label = f"{title}: {means[family][1]:.3g}x"
-        bars = axes.bar(names, [gains[n] - 1 for n in names], bottom=1, color=color, label=label)
-        axes.bar_label(
-            bars,
-            [f"{gains[n]:.{2 if gains[n] < 10 else 0}f}" for n in names],
-            fontsize=7,
-            padding=2,
-        )
-    _speedup_axis(axes)
-    axes.use_sticky_edges = False
-    axes.margins(x=0.01, y=0.08)
-    for label in axes.get_xticklabels():
-        label.set(rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
-    axes.legend(title="geometric mean", frameon=False)
-    axes.set_title(f"jaxfuse against jax.jit, {run['device']}", loc="left")
+    gains = {title: results.speedups_of(family, run["rows"]) for family, title in families.items()}
+    gains = {title: sorted(each) for title, each in gains.items() if each}
+    for line, each in enumerate(gains.values()):
+        # Neighbours go to different heights, so that ties do not hide each other.
+        heights = [line + 0.55 * ((n * 0.618 + 0.5) % 1 - 0.5) for n in range(len(each))]
+        colors = [COLORS[1] if x < TIE else "grey" if x <= 1 / TIE else COLORS[0] for x in each]
+        axes.scatter(each, heights, s=18, c=colors, alpha=0.8, linewidths=0)
+        mean = statistics.geometric_mean(each)
+        axes.vlines(mean, line - 0.36, line + 0.36, color="black", linewidth=1.5)
+        place = axes.get_yaxis_transform()
+        axes.text(1.01, line, f"{mean:.3g}x, worst {each[0]:.2f}x", transform=place, va="center")
+    axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    axes.set_yticks(range(len(gains)), [f"{title} ({len(each)})" for title, each in gains.items()])
+    axes.set(xscale="log", xlim=(0.6, None), ylim=(len(gains) - 0.5, -0.5))
+    axes.set_xlabel("speed-up over jax.jit. Grey: within 3%. Orange: slower. Bar: geometric mean")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}x"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(axis="x", alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    count = sum(map(len, gains.values()))
+    axes.set_title(f"All {count} benchmark programs, in one run on an {run['device']}", loc="left")
     figure.savefig(path, dpi=130)
 
 

@@ -7,12 +7,22 @@ docs. Where several files hold the same figure, the latest run counts.
 import argparse
 import json
 import re
+import statistics
 from pathlib import Path
 
 from benchmarks import results
 
 ROOT = Path(__file__).parents[1]
-FAMILIES = {"loop": "Loops", "row": "Rows", "tree": "Trees", "chain": "Chains", "model": "Models"}
+FAMILIES = {
+    "programs": "Programs with loops, as users write them",
+    "loop": "Loops that were tuned for",
+    "tree": "Optimizer updates",
+    "variety": "Short functions",
+    "row": "Norms, softmax and losses",
+    "chain": "Elementwise chains",
+    "fields": "Programs where XLA is strong",
+    "model": "Transformer and ResNet",
+}
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end table -->)", re.DOTALL)
 
 
@@ -25,18 +35,8 @@ def load(folder):
         earlier = merged.get(run["kind"], run | {"rows": {}})
         if (earlier["device"], earlier["small"]) != (run["device"], run["small"]):
             raise SystemExit(f"{folder} mixes {run['kind']} of different devices or sizes")
-        rows = {
-            name: _update(earlier["rows"].get(name, {}), row) for name, row in run["rows"].items()
-        }
-        merged[run["kind"]] = run | {"rows": earlier["rows"] | rows}
+        merged[run["kind"]] = run | {"rows": earlier["rows"] | run["rows"]}
     return merged
-
-
-def _update(old, new):
-    """A later row keeps an earlier one's rivals and compile times, unless it has its own."""
-    if "failure" in old or "failure" in new:
-        return new
-    return old | new | {key: old[key] | new[key] for key in ("times", "checks") if key in old}
 
 
 def tables(runs):
@@ -44,15 +44,14 @@ def tables(runs):
     found = {}
     if run := runs.get("workloads"):
         rows = run["rows"]
-        found = {"setup": _setup(run), "summary": _summary(rows), "compile": _compile(rows)}
+        found = {"setup": _setup(run), "summary": _summary(rows)}
+        small = {name: row for name, row in rows.items() if row.get("fits_a_thread")}
+        found["libraries"] = _workloads(small)
         for family in FAMILIES:
-            members = {name: row for name, row in rows.items() if row["family"] == family}
-            found[family] = (_models if family == "model" else _workloads)(members)
-        found["variety"] = _variety({n: r for n, r in rows.items() if r["family"] == "variety"})
-        programs = {name: row for name, row in rows.items() if row["family"] == "programs"}
-        small = {name: row for name, row in programs.items() if row.get("fits_a_thread")}
-        found["libraries"] = _programs(small)
-        found["programs"] = _programs({n: r for n, r in programs.items() if n not in small})
+            members = {n: r for n, r in rows.items() if r["family"] == family and n not in small}
+            found[family] = _workloads(members)
+    if run := runs.get("rivals"):
+        found["rivals"] = _rivals({n: r for n, r in run["rows"].items() if results.is_valid(r)})
     if run := runs.get("overheads"):
         lines = [
             (name, _us(row, "jit"), _us(row, "jaxfuse"), f"{1 / results.speedup(row):.2f}")
@@ -68,95 +67,63 @@ def _setup(run):
 
 
 def _summary(rows):
-    means = results.family_means(rows)
-    lines = [
-        (title, means[family][0], *(f"{mean:.2f}x" for mean in means[family][1:]))
-        for family, title in FAMILIES.items()
-        if family in means
-    ]
-    if "programs" in means:  # another route is timed for only a few of these
-        count, over_jit, _ = means["programs"]
-        lines.append(("Programs as users write them", count, f"{over_jit:.2f}x", ""))
-    return _table(("geometric mean", "workloads", "over `jax.jit`", "over the best other"), lines)
+    lines = []
+    for family, title in FAMILIES.items():
+        if gains := results.speedups_of(family, rows):
+            figures = statistics.geometric_mean(gains), statistics.median(gains), min(gains)
+            lines.append((title, len(gains), *(f"{figure:.2f}x" for figure in figures)))
+    return _table(("family", "programs", "geometric mean", "median", "worst"), lines)
 
 
-def _workloads(rows):
-    def cells(row):
-        best = [f"{_us(row, name)} ({name})" for name in results.rivals(row)]
-        return (
-            *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
-            *(_target(row), f"{row['floor_us']:,.0f}", row["kernels"]),
-            best[0] if best else "",
-        )
-
-    heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "floor µs", "kernels"
-    return _by_workload((*heading, "best other route, µs"), rows, cells)
+def _compiles(row):
+    seconds = row.get("compile_seconds") or row.get("build_seconds")
+    return f"{seconds['jit']:.1f} / {seconds['jaxfuse']:.1f}" if seconds else ""
 
 
-def _programs(rows):
-    has_rivals = any(results.is_valid(row) and results.rivals(row) for row in rows.values())
-
-    def cells(row):
-        seconds, memory = row.get("build_seconds"), row["peak_bytes"]
-        best = next((f"{_us(row, name)} ({name})" for name in results.rivals(row)), "")
-        return (
-            *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
-            *(_target(row), row["kernels"], row["xla_loops"]),
-            f"{seconds['jit']:.1f} / {seconds['jaxfuse']:.1f}" if seconds else "",
-            f"{memory['jaxfuse'] / memory['jit']:.2f}x",
-            *[best] * has_rivals,
-        )
-
-    heading = "`jax.jit` µs", "jaxfuse µs", "speed-up", "target µs", "kernels", "loops left to XLA"
-    heading += "compile s, `jax.jit` / jaxfuse", "peak memory"
-    return _by_workload((*heading, *["best other route, µs"] * has_rivals), rows, cells)
-
-
-def _models(rows):
-    def cells(row):
-        inner, memory = "jaxfuse on the activation", row["peak_bytes"]
-        timed = row["checks"].get(inner, {}).get("ok")
-        return (
-            *(_us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x"),
-            f"{results.speedup(row, of=inner):.2f}x" if timed else "",
-            f"{memory['jit'] / 1e9:.2f} / {memory['jaxfuse'] / 1e9:.2f}",
-        )
-
-    heading = "`jax.jit` µs", "jaxfuse µs", "`fuse` on the loss", "`fuse` on the activation"
-    return _by_workload((*heading, "peak GB, `jax.jit` / jaxfuse"), rows, cells)
-
-
-def _variety(rows):
-    def cells(row):
-        busy = [sum(us for *_, us in row.get("profile", {}).get(v, ())) for v in ("jit", "jaxfuse")]
-        on_gpu = [f"{us:,.1f}" for us in busy] + [f"{busy[0] / busy[1]:.2f}x" if all(busy) else ""]
-        return _us(row, "jit"), _us(row, "jaxfuse"), f"{results.speedup(row):.2f}x", *on_gpu
-
-    heading = "`jax.jit` µs", "jaxfuse µs", "speed-up"
-    return _by_workload((*heading, *(f"GPU busy: {title}" for title in heading)), rows, cells)
-
-
-def _compile(rows):
-    lines = [
-        (f"`{name}`", f"{cold['jit']:.2f}", f"{cold['jaxfuse']:.2f}")
-        for name, row in rows.items()
-        if (cold := row.get("compile_seconds"))
-    ]
-    return _table(("cold compile", "`jax.jit` s", "jaxfuse s"), lines)
-
-
-def _by_workload(heading, rows, cells):
-    invalid = ("failed or gave a wrong result", *[""] * (len(heading) - 1))
-    lines = [
-        (f"`{name}`", *(cells(row) if results.is_valid(row) else invalid))
-        for name, row in rows.items()
-    ]
-    return _table(("workload", *heading), lines)
+def _busy(row):
+    """The sum of the kernels' times in a profile."""
+    kernels = row.get("profile", {}).values()
+    return " / ".join(f"{sum(us for *_, us in each):,.0f}" for each in kernels)
 
 
 def _target(row):
-    missed = " (missed)" if row["times"]["jaxfuse"]["us"] > row["target_us"] else ""
-    return f"{row['target_us']}{missed}"
+    if "target_us" not in row:
+        return ""
+    return f"{row['target_us']}{' (missed)' * (row['times']['jaxfuse']['us'] > row['target_us'])}"
+
+
+_COLUMNS = {
+    "`jax.jit` µs": lambda row: _us(row, "jit"),
+    "jaxfuse µs": lambda row: _us(row, "jaxfuse"),
+    "speed-up": lambda row: f"{results.speedup(row):.2f}x",
+    "target µs": _target,
+    "floor µs": lambda row: f"{row['floor_us']:,.0f}" if "max_kernels" in row else "",
+    "GPU busy µs": lambda row: "" if "target_us" in row else _busy(row),
+    "kernels": lambda row: str(row["kernels"]),
+    "compile s": _compiles,
+    "memory": lambda row: f"{row['peak_bytes']['jaxfuse'] / row['peak_bytes']['jit']:.2f}x",
+}
+
+
+def _workloads(rows):
+    """With the columns that any of them has something in."""
+    valid = [row for row in rows.values() if results.is_valid(row)]
+    columns = {title: cell for title, cell in _COLUMNS.items() if any(map(cell, valid))}
+    invalid = ("failed or gave a wrong result", *[""] * (len(columns) - 1))
+    lines = [
+        (f"`{name}`", *([cell(row) for cell in columns.values()] if row in valid else invalid))
+        for name, row in rows.items()
+    ]
+    return _table(("program", *columns), lines)
+
+
+def _rivals(rows):
+    lines = []
+    for name, row in rows.items():
+        for best in results.rivals(row)[:1]:
+            gain = f"{results.speedup(row, over=best):.2f}x"
+            lines.append((f"`{name}`", best, _us(row, best), _us(row, "jaxfuse"), gain))
+    return _table(("program", "best other route", "its µs", "jaxfuse µs", "speed-up"), lines)
 
 
 def _us(row, variant):

@@ -73,6 +73,10 @@ def rivals(row):
     return sorted(others, key=lambda name: row["times"][name]["us"])
 
 
+def speedups_of(family, rows):
+    return [speedup(row) for row in rows.values() if row["family"] == family and is_valid(row)]
+
+
 def family_means(rows):
     """family -> (workloads, speed-up over jax.jit, and over the best of it and the rivals)."""
     valid = [row for row in rows.values() if is_valid(row)]

@@ -40,8 +40,9 @@ def main(argv=None):
     ):
         workers.wait()
         bandwidth = timing.memory_bandwidth(jax.devices()[0])
+        kind = "rivals" if options.rivals else "workloads"
         order = [workload.name for workload in selected]
-        record = results.Results("workloads", options, order, bandwidth=bandwidth)
+        record = results.Results(kind, options, order, bandwidth=bandwidth)
         print(f"{record.header['device']}: {bandwidth / 1e9:.0f} GB/s\n{HEADING}", flush=True)
         for name, row in rows(options.seconds, bandwidth, options.profile):
             if "failure" not in row:

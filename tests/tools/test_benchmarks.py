@@ -136,7 +136,7 @@ def test_jobs_feed_the_table_of_programs(tmp_path, untimed):
 
     tables = report.tables(report.load(tmp_path))
     assert "| `cumsum_drawdown` |" in tables["programs"] and "nbody_32" not in tables["loop"]
-    assert "| Programs as users write them | 2 |" in tables["summary"]
+    assert "| Programs with loops, as users write them | 2 |" in tables["summary"]
     assert "Loops" not in tables["summary"]
 
 

@@ -27,19 +27,14 @@ def program_row(**rival_is_right):
     return {
         "times": {name: {"us": 200} for name in ("jit", *right)},
         "checks": {name: {"ok": ok} for name, ok in right.items()},
-        "peak_bytes": {"jit": 1, "jaxfuse": 1},
-        "target_us": 300,
-        "kernels": 1,
-        "xla_loops": 0,
     }
 
 
-def test_the_table_of_programs_shows_the_rivals_that_were_right():
+def test_the_table_shows_the_rivals_that_were_right():
     rows = {"alone": program_row(), "wrong": program_row(cuDNN=False), "failed": {"failure": ""}}
-    assert "other route" not in report._programs(rows)
-    lines = report._programs(rows | {"right": program_row(cuDNN=True)}).splitlines()
-    last_cells = [line.split("|")[-2].strip() for line in lines]
-    assert last_cells == ["best other route, µs", "---:", "", "", "", "200 (cuDNN)"]
+    run = {"rows": rows | {"right": program_row(cuDNN=True)}}
+    _, _, *lines = report.tables({"rivals": run})["rivals"].splitlines()
+    assert lines == ["| `right` | cuDNN | 200 | 200 | 1.00x |"]
 
 
 @pytest.mark.slow
