@@ -36,7 +36,7 @@ class Caller:
     body: Callable[..., Any]
     options: Options
     fallback: str | None  # None leaves it to the environment
-    warned_of: set[str] = field(default_factory=set)  # arguments, which copies share
+    warned_of: set[str] = field(default_factory=set)  # subjects, which copies share
 
     def __post_init__(self) -> None:
         self.name, static = name_of(self.fun), self.options.static

@@ -1,5 +1,6 @@
 """The `fuse` decorator."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import MethodType
@@ -134,7 +135,7 @@ class FusedFunction:
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         """As that of `jax.jit`, for any arguments that a call takes."""
-        return stages.trace(self._caller, args, kwargs)
+        return stages.trace_to_compile(self._caller, args, kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """As that of `jax.jit`, for any arguments that a call takes."""
@@ -142,12 +143,16 @@ class FusedFunction:
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result, with a `ShapeDtypeStruct` for each array. Nothing runs or changes."""
-        return self.trace(*args, **kwargs).out_info
+        return stages.trace(self._caller, args, kwargs).out_info
 
     def clear_cache(self) -> None:
         """Forgets this function's traces and executables."""
         self._caller = replace(self._caller)
         self.__call__ = self._caller.front
+
+    @property
+    def __signature__(self) -> inspect.Signature:  # `getfullargspec` does not follow `__wrapped__`
+        return inspect.signature(self._caller.fun)
 
     def __get__(self, instance: Any, _: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)

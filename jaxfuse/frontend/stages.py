@@ -4,30 +4,57 @@ Each stands in front of JAX's own stage for the call's flat arrays, and has all 
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from jaxfuse.frontend import surprises
 from jaxfuse.frontend.caller import Caller, Pending
 from jaxfuse.frontend.calls.arguments import Call, Form, Slot
 from jaxfuse.frontend.calls.snapshot import Snapshot
 from jaxfuse.frontend.calls.tracing import Outcome
 
+_OWNER = 0  # among the trees of a call
+
+# What `jax.jit` raises for a leaf that is no array, and Python code for a flag that is traced.
+_WRONG_KIND_OF_LEAF = (TypeError, ValueError, AttributeError, AssertionError)
+
 
 def trace(caller: Caller, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """JAX's own `Traced` wherever that does all that the call does."""
-    call = Call(caller.options, caller.owner, args, kwargs, abstract=True)
-    _, outcome = caller.bare.traced(call.form, call.avals(caller.fun))
-    arguments = zip(call.form.treedefs[1:], call.form.leaves_by_tree()[1:], strict=True)
-    leaves = (leaf for treedef, own in arguments if treedef is not None for leaf in own)
-    if outcome.is_only_arrays and all(isinstance(leaf, Slot) for leaf in leaves):
-        # That jit takes the owner for a constant, and would not notice that it has changed.
-        return (caller if caller.owner is None else replace(caller)).jit_around.trace(
-            *args, **kwargs
-        )
+    """The `Traced` of a `jax.jit` around the call if that can take it, and otherwise our own.
+
+    Only trying tells: `jit` traces a bool, which suits `jnp.where(flag, ...)` and not `if flag`.
+    """
+    # That jit takes the owner for a constant. It would leave tracers in one that the call changes,
+    # and would not notice that one has changed since the last trace.
+    if caller.owner is None or _OWNER not in _changed_trees(caller, args, kwargs):
+        around = (caller if caller.owner is None else replace(caller)).jit_around
+        with suppress(*_WRONG_KIND_OF_LEAF):
+            return around.trace(*args, **kwargs)
+    call, outcome = _as_called(caller, args, kwargs)
     traced = caller.jit_for(call).trace((call.form, caller.chosen_fallback()), *call.arrays)
     return Traced(traced, _Signature(caller, call.form, outcome, outcome.returned_nodes(call)))
+
+
+def trace_to_compile(caller: Caller, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`trace`, with a warning if the compiled function will do less than the call does."""
+    traced = trace(caller, args, kwargs)
+    if not isinstance(traced, Traced) and _changed_trees(caller, args, kwargs):
+        surprises.note_dropped_changes(caller.fun, caller.warned_of)
+    return traced
+
+
+def _as_called(caller: Caller, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Outcome]:
+    call = Call(caller.options, caller.owner, args, kwargs, abstract=True)
+    return call, caller.bare.traced(call.form, call.avals(caller.fun))[1]
+
+
+def _changed_trees(caller: Caller, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    with suppress(*_WRONG_KIND_OF_LEAF):
+        return _as_called(caller, args, kwargs)[1].changed_trees
+    return ()  # arguments that only `jit` takes, such as any object with a shape and a dtype
 
 
 @dataclass(frozen=True)

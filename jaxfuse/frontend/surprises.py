@@ -42,6 +42,17 @@ def note_changes(fun: Callable[..., Any], arguments: Sequence[str], warned: set[
         )
 
 
+def note_dropped_changes(fun: Callable[..., Any], warned: set[str]) -> None:
+    """The function changes an argument, and is being lowered by `jax.jit`."""
+    if ".lower" not in warned:
+        warned.add(".lower")
+        _warn(
+            f"jaxfuse: {name_of(fun)} changes its arguments, but what is compiled ahead of time "
+            "for these works on copies, as under jax.jit. Return what it changes, or call the "
+            "fused function itself."
+        )
+
+
 class SelfWatch:
     """Counts the states of each `self` for which one method has been traced."""
 

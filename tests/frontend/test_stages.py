@@ -1,6 +1,8 @@
 """What a fused function has of a jitted one: its options, its stages and `clear_cache`."""
 
 import copy
+import inspect
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -59,15 +61,64 @@ def test_only_the_compiled_call_changes_and_donates_its_arguments():
     nnx = import_nnx()
 
     @jaxfuse.fuse(donate_argnums=1)
-    def step(total, x):
-        total[...] += x.sum()
+    def step(total, x, how):
+        total[...] += getattr(x, how)()
         return x * 2
 
     total, x = nnx.Variable(jnp.float32(0)), jnp.array(X)
-    compiled = step.lower(total, x).compile()
+    compiled = step.lower(total, x, "sum").compile()
     assert total[...] == 0 and not x.is_deleted()
     compiled(total, compiled(total, x))
     assert x.is_deleted() and total[...] == pytest.approx(3 * X.sum())
+
+
+def test_what_jit_can_trace_stays_an_argument_of_the_compiled_function():
+    class Scale(eqx.Module):
+        rate: float
+
+    @jaxfuse.fuse(fallback="xla")
+    def f(scale, x, negate):
+        return jnp.where(negate, -x, x) * scale.rate, True
+
+    like_x = SimpleNamespace(shape=X.shape, dtype=X.dtype)
+    compiled = f.lower(Scale(2.0), like_x, True).compile()
+    assert isinstance(compiled, jax.stages.Compiled)
+    for call in (compiled, jax.export.export(f)(Scale(2.0), X, True).call):
+        y, flag = call(Scale(3.0), X, False)
+        np.testing.assert_allclose(y, 3 * X)
+        assert flag.dtype == bool
+
+
+def test_a_flag_that_python_branches_on_is_static():
+    compiled = jaxfuse.fuse(lambda x, negate: -x if negate else x).lower(X, True).compile()
+    np.testing.assert_allclose(compiled(X, True), -X)
+
+
+def test_the_stages_of_jax_change_no_argument_and_say_so():
+    @jaxfuse.fuse
+    def double(state):
+        state["x"] *= 2
+        return state
+
+    state = {"x": X}
+    with pytest.warns(UserWarning, match="double changes its arguments, but"):
+        compiled = double.lower(state).compile()
+    for call in (compiled, jax.export.export(double)(state).call):
+        np.testing.assert_allclose(call(state)["x"], 2 * X)
+        assert state["x"] is X
+
+
+def test_lowering_leaves_no_tracer_in_the_object_of_a_method():
+    nnx = import_nnx()
+    norm = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
+    compiled = jaxfuse.fuse(norm, fallback="xla").lower(X[:, None]).compile()
+    assert norm.mean[0] == 0
+    compiled(X[:, None])
+    assert norm.mean[0] == pytest.approx(X.mean())
+
+
+def test_the_signature_is_the_functions():
+    assert inspect.getfullargspec(jaxfuse.fuse(shrink)) == inspect.getfullargspec(shrink)
 
 
 def test_lowering_a_bound_method_reads_its_object_anew():

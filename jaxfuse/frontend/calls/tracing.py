@@ -4,7 +4,7 @@ The function runs on copies of its containers and nnx objects. What it changes i
 extra outputs, which each call writes into the caller's own objects.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,8 @@ class Outcome:
     leaves: tuple[Any, ...]  # static values, slots and nodes
     edited: tuple[tuple[int, Edit], ...]  # by the index of the node
     updated: tuple[int, ...]  # positions among the values of the nnx variables
-    with_edited_container: tuple[int, ...]  # the trees of the call with an edited dict or list
+    changed_trees: tuple[int, ...]  # those of the call that hold any of these
+    with_edited_container: tuple[int, ...]  # those with an edited dict or list
 
     @property
     def is_only_arrays(self) -> bool:
@@ -175,9 +176,18 @@ def _observe(
             )
     edits = tuple((index, edit) for index, (edit, _) in edited.items())
     outputs = [leaf for leaf, slot in zip(leaves, skeleton, strict=True) if slot is Slot.ARRAY]
-    containers = {id(nodes[index]) for index in edited if is_container(nodes[index])}
-    holders = tuple(n for n, own in enumerate(by_tree) if not containers.isdisjoint(map(id, own)))
-    return Outcome(treedef, skeleton, edits, tuple(updated), holders), outputs
+    changed = [nodes[index] for index in edited]
+    if form.graph is not None:
+        owners = [objects[path[0]] for path in form.graph.value_paths()]
+        changed += [owners[position] for position in updated]
+    holders = _holders(by_tree, changed), _holders(by_tree, filter(is_container, changed))
+    return Outcome(treedef, skeleton, edits, tuple(updated), *holders), outputs
+
+
+def _holders(nodes_by_tree: list[list[Any]], nodes: Iterable[Any]) -> tuple[int, ...]:
+    """The trees that hold any of these nodes."""
+    ids = set(map(id, nodes))
+    return tuple(n for n, own in enumerate(nodes_by_tree) if not ids.isdisjoint(map(id, own)))
 
 
 def _apply_watched(name: str, body: Callable[..., Any], form: Form, trees: list[Any]) -> Any:
