@@ -102,6 +102,9 @@ class _Switch:
             match _own_requests():
                 case [*_, _Request(is_block=False) as overruled, _Request(is_block=False)]:
                     _requests.remove(overruled)
+            # A thread that has ended withdraws nothing, so its call overrules others for good.
+            for request in [r for r in _requests if not r.thread.is_alive()][:-1]:
+                _requests.remove(request)
             _requests.append(self._call)
             _apply_requests()
 

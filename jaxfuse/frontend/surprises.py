@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakValueDictionary
 
 from jax.extend.core import jaxprs_in_params
 
@@ -59,13 +60,17 @@ class SelfWatch:
     def __init__(self, fun: Callable[..., Any]) -> None:
         self._fun = fun
         self._states: dict[int, dict[Hashable, objects.Contents]] = {}  # by the id of `self`
+        self._watched: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._has_warned = False
 
     def note_trace(self, owner: Any, args: Sequence[Any], form: Form) -> None:
         if owner is None and args and positional_names(self._fun, 1) == ["self"]:
             owner = args[0]
-        if self._has_warned or not objects.can_look_inside(owner):
+        if self._has_warned or isinstance(owner, tuple) or not objects.can_look_inside(owner):
             return
+        if type(owner).__weakrefoffset__ and id(owner) not in self._watched:
+            self._watched[id(owner)] = owner
+            self._states.pop(id(owner), None)  # of an object that died, and had the same id
         states = self._states.setdefault(id(owner), {})
         state, now = _state_and_attributes(owner, any(x is owner for x in form.static_values))
         states[state] = now

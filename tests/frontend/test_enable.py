@@ -14,7 +14,7 @@ from jax.experimental import io_callback
 import emulator
 import jaxfuse
 from common import assert_trees_close
-from jaxfuse.frontend import host_call, lowering
+from jaxfuse.frontend import enable, host_call, lowering
 
 pytestmark = pytest.mark.jax_facing
 
@@ -254,6 +254,14 @@ def test_other_threads_follow_unless_they_have_a_block(runs_plan):
         assert in_other_thread(runs_plan, f)
     assert not in_other_thread(runs_plan, f)
     assert not in_other_thread(in_own_block)
+
+
+def test_the_calls_of_threads_that_have_ended_do_not_pile_up(runs_plan):
+    for _ in range(20):
+        in_other_thread(on)
+    with jaxfuse.enable(False):
+        assert len(enable._requests) <= 3
+    assert runs_plan(new_jit())
 
 
 def test_overlapping_blocks_end_with_it_off(runs_plan):

@@ -91,6 +91,13 @@ def test_modes_shapes_and_other_instances_are_no_surprise():
             owner.fused_scale(X[:size])
 
 
+def test_instances_that_share_an_id_one_after_another_are_no_surprise():
+    fused = jaxfuse.fuse(Tree.scale, fallback="xla")
+    with warns():
+        for step in range(30):
+            fused(Tree(X, step), X)
+
+
 def decay(x, steps):
     return lax.scan(lambda y, _: (jnp.sin(y) * 0.5, None), x, length=steps)[0]
 
