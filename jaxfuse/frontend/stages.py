@@ -18,8 +18,8 @@ from jaxfuse.frontend.calls.tracing import Outcome
 
 _OWNER = 0  # among the trees of a call
 
-# What `jax.jit` raises for a leaf that is no array, and Python code for a flag that is traced.
-_WRONG_KIND_OF_LEAF = (TypeError, ValueError, AttributeError, AssertionError)
+# What `jax.jit` raises for a leaf that is no array, and a function for a setting that is traced.
+_WRONG_KIND_OF_LEAF = (TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
 def trace(caller: Caller, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -89,9 +89,25 @@ def test_what_jit_can_trace_stays_an_argument_of_the_compiled_function():
         assert flag.dtype == bool
 
 
-def test_a_flag_that_python_branches_on_is_static():
-    compiled = jaxfuse.fuse(lambda x, negate: -x if negate else x).lower(X, True).compile()
-    np.testing.assert_allclose(compiled(X, True), -X)
+class Settings(eqx.Module):
+    negate: bool = True
+    top: int = 3
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda s, x: -x if s.negate else x,
+        lambda s, x: x[: s.top],
+        lambda s, x: jnp.sum(x, keepdims=s.negate),
+        lambda s, x: jax.jit(lambda x, top: x[:top], static_argnums=1)(x, s.top),
+        lambda s, x: x * s.top.bit_length(),
+    ],
+    ids=["branch", "slice", "option", "static argument", "method"],
+)
+def test_a_setting_that_jit_cannot_trace_is_static(f):
+    compiled = jaxfuse.fuse(f, fallback="xla").lower(Settings(), X).compile()
+    np.testing.assert_allclose(compiled(Settings(), X), f(Settings(), X), rtol=1e-6)
 
 
 def test_the_stages_of_jax_change_no_argument_and_say_so():
