@@ -110,6 +110,13 @@ def test_a_loop_stores_its_results_as_the_product_after_it_reads_them():
 
 
 @pytest.mark.jax_facing
+def test_a_product_of_symbolic_size_is_not_weighed():
+    (rows,) = jax.export.symbolic_shape("rows")
+    layer = lambda x, w, b: (x @ w, jnp.tanh(b) * b)
+    assert len(kernels_of(layer, array(rows, 64), array(64, 64), array(64))) == 1
+
+
+@pytest.mark.jax_facing
 def test_repeated_work_is_done_once(backend, launches):
     def twice(x, w):
         return jnp.abs(x * x - x) @ w, jnp.abs(x * x - x) @ w

@@ -38,6 +38,11 @@ def is_fusible(node: Node) -> bool:
     return node.kind in _FUSIBLE or (node.kind in RULES and not kinds.is_random(node.kind))
 
 
+def _has_fixed_sizes(node: Node) -> bool:
+    """Of an array with a symbolic shape, the planner knows not even the rank."""
+    return all(len(var.shape) == var.aval.ndim for var in (*node.inputs, *node.outputs))
+
+
 class Product:
     """A `dot_general`, as batches of rows by terms times terms by columns."""
 
@@ -89,7 +94,7 @@ class Neighbours:
     """How likely XLA is to fuse elementwise work into each of the operations that it runs."""
 
     def __init__(self, nodes: Iterable[Node], gpu: Gpu) -> None:
-        dots = (node for node in nodes if node.kind == "dot_general")
+        dots = (node for node in nodes if node.kind == "dot_general" and _has_fixed_sizes(node))
         self.products = {node: Product(node, gpu) for node in dots}
         mergeable = (product for product in self.products.values() if product.may_merge)
         self._sharing = Counter(product.shared(side) for product in mergeable for side in (0, 1))
