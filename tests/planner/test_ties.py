@@ -130,6 +130,14 @@ def carried_to_the_comparison(w):
     return lax.fori_loop(0, 20, step, (jnp.zeros_like(w), y))[0].sum(1)
 
 
+def carried_from_a_repeat(w):
+    sums = windowed(w)
+    first, y = jnp.tanh(sums / 50), jnp.tanh(sums / 50)
+    highest = peak(y)
+    step = lambda _, carry: (carry[0] + (carry[1] == highest), jnp.minimum(carry[1], 2))
+    return lax.fori_loop(0, 20, step, (jnp.zeros_like(w), y))[0].sum(1) + 0 * first.sum()
+
+
 @pytest.mark.parametrize(
     "count",
     [
@@ -138,6 +146,7 @@ def carried_to_the_comparison(w):
         compared_in_the_loop,
         compared_before_the_loop,
         carried_to_the_comparison,
+        carried_from_a_repeat,
     ],
 )
 def test_a_loop_finds_each_maximum_on_every_step(count, backend, launches):

@@ -9,13 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxfuse.planner.analyse.rounding import rounds
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Graph, Node, Var, producers
 from jaxfuse.planner.rules import RULES
 
 
 def without_repeats(graph: Graph) -> Graph:
-    """A loop goes on reading the arrays that its mapping names, so a repeat may stay for it."""
+    """A loop goes on reading the arrays that its mapping names, so a repeat may stay for it.
+
+    If that one rounds, its other readers stay with it too: two copies could break a tie.
+    """
+    in_loops = {var for node in graph.nodes if type(node) is not Node for var in node.inputs}
     first: dict[Hashable, Node] = {}
     original: dict[Var, Var] = {}
     nodes, repeats = [], set()
@@ -27,7 +32,9 @@ def without_repeats(graph: Graph) -> Graph:
         if type(node) is Node and any(var in original for var in node.sources):
             node = replace(node, inputs=originals(node.inputs), operands=originals(node.operands))
         nodes.append(node)
-        if _is_pure(node) and (same := first.setdefault(_key(node), node)) is not node:
+        if not _is_pure(node) or (same := first.setdefault(_key(node), node)) is node:
+            continue
+        if in_loops.isdisjoint(node.outputs) or node.refusal or not rounds(node):
             original.update(zip(node.outputs, same.outputs, strict=True))
             repeats.add(node)
     outputs = list(originals(tuple(graph.outputs)))
