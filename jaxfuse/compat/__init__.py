@@ -75,7 +75,6 @@ from jaxfuse.compat.reading import (
     is_offloaded,
     is_plain_jit,
     key_impl_name,
-    name_p,
     open_jaxpr,
     primitive_name,
     scan_counts,

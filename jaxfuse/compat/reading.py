@@ -28,7 +28,6 @@ HAS_RECORD_STAGE = jaxlib.version.__version_info__ == (0, 11, 2)
 
 DropVar = core.DropVar
 abstractify = jax.api_util.shaped_abstractify
-name_p = core.primitives.name_p
 
 
 def cache_while_alive(function: Function) -> Function:

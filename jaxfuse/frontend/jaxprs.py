@@ -8,6 +8,7 @@ from jax.extend.core.primitives import closed_call_p
 
 from jaxfuse import compat
 from jaxfuse.compat import Jaxpr
+from jaxfuse.frontend.marker import is_marker, marking
 from jaxfuse.planner.graph.kinds import DONATED, PLAIN_CALLS
 
 Atom = Var | Literal
@@ -116,10 +117,6 @@ def holds(jaxpr: Jaxpr, primitive: Any) -> bool:
     return any(eqn.primitive is primitive for eqn in all_equations(jaxpr))
 
 
-def is_marker(eqn: JaxprEqn, name: str) -> bool:
-    return eqn.primitive is compat.name_p and eqn.params["name"] == name
-
-
 def donated_inputs(jaxpr: Jaxpr) -> set[int]:
     """The positions of the inputs that pass through a donation marker."""
     body, _ = compat.open_jaxpr(jaxpr)
@@ -134,7 +131,7 @@ def mark_donated(jaxpr: Jaxpr, positions: Iterable[int]) -> Jaxpr:
     for position in sorted(positions):
         var = invars[position]
         invars[position] = Var(var.aval)
-        markers.append(compat.new_eqn(compat.name_p, [invars[position]], [var], name=DONATED))
+        markers.append(marking(invars[position], var, DONATED))
     if not markers:
         return jaxpr
     bound = dict(zip(body.constvars, consts, strict=True))

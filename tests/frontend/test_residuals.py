@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.jet import jet
 from jax.extend.core import Var, jaxprs_in_params
 
 import jaxfuse
@@ -210,6 +211,22 @@ def test_two_backward_passes_share_one_forward_pass(backend, launches):
     x = np.random.default_rng(0).normal(size=(8, 64)).astype(f32)
     got, want = jax.jit(both, static_argnums=0)(jaxfuse.fuse(squashed), x), both(squashed, x)
     np.testing.assert_allclose(got, want, atol=1e-5)
+    assert launches
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f, x: jax.linear_transpose(f, x)(x), lambda f, x: jet(f, [x], [[x]])],
+    ids=["transposed", "jet"],
+)
+def test_markers_stop_no_transformation_of_a_gradient(transform, launches):
+    def energy(x):
+        sums, tripled = x.sum(1), 3 * x
+        return jnp.sum(sums * sums) + jnp.sum(tripled * tripled)
+
+    x = np.random.default_rng(0).integers(-4, 5, (8, 64)).astype(f32)
+    got, want = (transform(jax.grad(wrap(energy)), x) for wrap in (jaxfuse.fuse, jax.jit))
+    np.testing.assert_array_equal(jax.tree.leaves(got), jax.tree.leaves(want))
     assert launches
 
 

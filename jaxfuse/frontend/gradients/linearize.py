@@ -14,6 +14,7 @@ from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.gradients.rejoin import mark_residuals
 from jaxfuse.frontend.gradients.residuals import Forward
 from jaxfuse.frontend.jaxprs import Atom, Builder, fresh_vars
+from jaxfuse.frontend.marker import marking
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.rules import RULES, Family
 
@@ -110,10 +111,10 @@ def _without(eqn: JaxprEqn, saved: set[Var]) -> JaxprEqn:
 def _keep_rounding(
     eqns: Sequence[JaxprEqn], repeated: Sequence[int], results: Sequence[Atom]
 ) -> list[list[JaxprEqn]]:
-    """Each equation, followed by a `name` where its repetition could otherwise round differently.
+    """Each equation, followed by a marker where its repetition could otherwise round differently.
 
     The planner contracts a product that has one use into an FMA, unless it passes through a
-    `name`. A product with several uses can be left with one in either pass.
+    marker. A product with several uses can be left with one in either pass.
     """
     users: dict[int, list[JaxprEqn | None]] = defaultdict(list)
     for eqn in eqns:
@@ -135,7 +136,7 @@ def _keep_rounding(
         if (eqn := eqns[position]).primitive.name in _PRODUCTS:
             raw = [Var(var.aval) if is_at_risk(var) else var for var in eqn.outvars]
             steps[position] = [compat.rewire(eqn, eqn.invars, raw)] + [
-                compat.new_eqn(compat.name_p, [product], [var], name=_ROUNDED)
+                marking(product, var, _ROUNDED)
                 for product, var in zip(raw, eqn.outvars, strict=True)
                 if product is not var
             ]

@@ -16,6 +16,7 @@ from jaxfuse.compat import Jaxpr
 from jaxfuse.frontend import jaxprs
 from jaxfuse.frontend.gradients.work import Work, work_of
 from jaxfuse.frontend.jaxprs import Builder
+from jaxfuse.frontend.marker import is_marker, marking
 from jaxfuse.planner.graph import kinds
 
 # An array and its type, since in MLIR a key and its data are one value.
@@ -30,7 +31,7 @@ def mark_residuals(eqns: list[JaxprEqn], residuals: Sequence[Var]) -> list[Var]:
         return list(residuals)
     marked = jaxprs.fresh_vars(var.aval for var in residuals)
     for var, result in zip(residuals, marked, strict=True):
-        eqns.append(compat.new_eqn(compat.name_p, [var], [result], name=_RESIDUAL))
+        eqns.append(marking(var, result, _RESIDUAL))
     return marked
 
 
@@ -89,6 +90,6 @@ def with_forward_passes(jaxpr: Jaxpr, primitive: Any) -> Jaxpr:
 
 def _only_saves(jaxpr: Jaxpr) -> bool:
     body, _ = compat.open_jaxpr(jaxpr)
-    markers = (eqn for eqn in body.eqns if jaxprs.is_marker(eqn, _RESIDUAL))
+    markers = (eqn for eqn in body.eqns if is_marker(eqn, _RESIDUAL))
     marked = {id(eqn.outvars[0]) for eqn in markers}
     return not body.effects and marked.issuperset(map(id, body.outvars))

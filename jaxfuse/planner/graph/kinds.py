@@ -12,7 +12,9 @@ CUSTOM_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"
 CHECKPOINT = "remat2"
 CALLS = PLAIN_CALLS | CUSTOM_CALLS | {CHECKPOINT: "jaxpr"}
 
-MARKERS = frozenset(["name", "stop_gradient", "copy", "stage"])  # they only return their operands
+# Markers only return their operands.
+OWN_MARKER = "jaxfuse_marker"
+MARKERS = frozenset(["name", OWN_MARKER, "stop_gradient", "copy", "stage"])
 DONATED = "jaxfuse_donated"  # the name that marks a donated input
 
 FOREIGN = "foreign"  # stands for the name of a library's primitive, which could be one of JAX's

@@ -31,7 +31,7 @@ _TRANSPARENT = {
     "custom_vjp_call": understands(f"{_CALL} fwd_jaxpr_thunk bwd out_trees"),
     kinds.CHECKPOINT: understands("jaxpr prevent_cse differentiated policy"),
     **dict.fromkeys(kinds.MARKERS, understands()),
-    "name": understands("name"),
+    **dict.fromkeys(["name", kinds.OWN_MARKER], understands("name")),
     "custom_linear_solve": understands("const_lengths jaxprs"),
 }
 BRANCHES = understands("branches branches_platforms")
