@@ -128,6 +128,18 @@ def test_repeated_work_is_done_once(backend, launches):
     assert launches
 
 
+@pytest.mark.jax_facing
+def test_work_under_other_settings_is_not_merged(launches):
+    def keys(x):
+        key = jax.random.key(0, impl="rbg")
+        with jax.threefry_partitionable(False):
+            legacy = jax.random.split(key)
+        return *map(jax.random.key_data, (legacy, jax.random.split(key))), x * x + x
+
+    assert_as_in_jax(keys, whole_numbers(4, 4))
+    assert launches
+
+
 def test_work_that_only_looks_alike_is_not_merged(backend, launches):
     def signs(x):
         halves = x[:2] + 1, x[2:] + 1

@@ -55,7 +55,8 @@ def _key(node: Node) -> Hashable:
     )
     params = tuple((name, _bits(value)) for name, value in node.params.items())
     types = tuple((var.aval, var.shape, var.dtype) for var in node.outputs)
-    return node.kind, inputs, params, types, node.refusal and node.refusal.cause
+    settings = node.eqn.ctx  # such as which stream of random numbers a key stands for
+    return node.kind, inputs, params, types, settings, node.refusal and node.refusal.cause
 
 
 def _bits(value: Hashable) -> Hashable:
