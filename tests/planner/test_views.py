@@ -170,3 +170,12 @@ def test_a_dropout_mask_never_reaches_memory():
 def test_other_generators_stay_with_xla(impl):
     reasons = reasons_of(lambda key: jax.random.bits(key, (64,)), jax.random.key(0, impl=impl))
     assert "kernels do not handle" in reasons["random_bits"]
+
+
+def test_a_transposed_scalar_is_a_view(launches):
+    def scaled(x):
+        total = lax.transpose_p.bind((x * x).sum(), permutation=())
+        return lax.dot_general(total, x, (((), ()), ((), ())))
+
+    assert_as_in_jax(scaled, whole_numbers(4, 4))
+    assert launches

@@ -100,7 +100,7 @@ def _reorders_rows_of_a_loop(transpose: Node) -> bool:
     source, order = transpose.inputs[0], transpose.params["permutation"]
     while source.node and family_of(source.node) is Family.RESHAPE:
         source = source.node.inputs[0]
-    return order[-1] == len(order) - 1 and isinstance(source.node, LoopNode)
+    return tuple(order[-1:]) == (len(order) - 1,) and isinstance(source.node, LoopNode)
 
 
 def _writes_all_anyway(update: Node) -> bool:
