@@ -110,6 +110,13 @@ def test_a_loop_stores_its_results_as_the_product_after_it_reads_them():
 
 
 @pytest.mark.jax_facing
+def test_a_product_of_symbolic_size_is_not_weighed():
+    (rows,) = jax.export.symbolic_shape("rows")
+    layer = lambda x, w, b: (x @ w, jnp.tanh(b) * b)
+    assert len(kernels_of(layer, array(rows, 64), array(64, 64), array(64))) == 1
+
+
+@pytest.mark.jax_facing
 def test_repeated_work_is_done_once(backend, launches):
     def twice(x, w):
         return jnp.abs(x * x - x) @ w, jnp.abs(x * x - x) @ w
@@ -118,6 +125,18 @@ def test_repeated_work_is_done_once(backend, launches):
     left = jaxfuse.explain(twice, *args).left_to_xla
     assert [each.primitive for each in left].count("dot_general") == 1
     assert_as_in_jax(lambda x, w: [y / (2 + x * x) ** 0 for y in twice(x, w)], *args)
+    assert launches
+
+
+@pytest.mark.jax_facing
+def test_work_under_other_settings_is_not_merged(launches):
+    def keys(x):
+        key = jax.random.key(0, impl="rbg")
+        with jax.threefry_partitionable(False):
+            legacy = jax.random.split(key)
+        return *map(jax.random.key_data, (legacy, jax.random.split(key))), x * x + x
+
+    assert_as_in_jax(keys, whole_numbers(4, 4))
     assert launches
 
 
