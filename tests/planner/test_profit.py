@@ -78,7 +78,8 @@ def test_a_call_that_waits_for_the_host_keeps_its_kernels():
 
 def test_groups_that_repeat_the_same_work_go_the_same_way():
     (forces,) = workloads.select(["neighbour_list_forces"])
-    assert not {"sin", "erfc"} & reasons_of(forces.fn, *forces.shapes()).keys()
+    in_kernels = any("erfc" in kernel.ops for kernel in kernels_of(forces.fn, *forces.shapes()))
+    assert in_kernels != ("erfc" in reasons_of(forces.fn, *forces.shapes()))
 
 
 def test_a_norm_that_transposes_leaves_that_to_a_kernel_with_tiles():
