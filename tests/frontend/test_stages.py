@@ -18,6 +18,11 @@ pytestmark = pytest.mark.jax_facing
 X = np.linspace(0, 1, 8, dtype=np.float32)
 
 
+def export(function):
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxfuse_launch")]
+    return jax.export.export(function, disabled_checks=allowed)
+
+
 def shrink(x, top, negate=False, how="tanh"):
     y = getattr(jnp, how)(x[:top]) * 2
     return {"y": -y if negate else y, "how": how}
@@ -28,8 +33,7 @@ def test_plain_arguments_get_the_stages_of_jax(launches):
     compiled = fused.lower({"w": array(8)}, 3, x=jax.typeof(X)).compile()
     assert isinstance(compiled, jax.stages.Compiled) and launches
     np.testing.assert_allclose(compiled({"w": X}, x=X), np.exp(X * X)[:3], rtol=1e-6)
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxfuse_launch")]
-    exported = jax.export.export(fused, disabled_checks=allowed)({"w": X}, 3, x=X)
+    exported = export(fused)({"w": X}, 3, x=X)
     np.testing.assert_allclose(exported.call({"w": X}, x=X), np.exp(X * X)[:3], rtol=1e-6)
 
 
@@ -84,7 +88,7 @@ def test_what_jit_can_trace_stays_an_argument_of_the_compiled_function():
     like_x = SimpleNamespace(shape=X.shape, dtype=X.dtype)
     compiled = f.lower(Scale(2.0), like_x, True).compile()
     assert isinstance(compiled, jax.stages.Compiled)
-    for call in (compiled, jax.export.export(f)(Scale(2.0), X, True).call):
+    for call in (compiled, export(f)(Scale(2.0), X, True).call):
         y, flag = call(Scale(3.0), X, False)
         np.testing.assert_allclose(y, 3 * X)
         assert flag.dtype == bool
@@ -120,7 +124,7 @@ def test_the_stages_of_jax_change_no_argument_and_say_so():
     state = {"x": X}
     with pytest.warns(UserWarning, match="double changes its arguments, but"):
         compiled = double.lower(state).compile()
-    for call in (compiled, jax.export.export(double)(state).call):
+    for call in (compiled, export(double)(state).call):
         np.testing.assert_allclose(call(state)["x"], 2 * X)
         assert state["x"] is X
 

@@ -112,6 +112,13 @@ def test_a_chain_of_kernels_follows_its_buffers_and_keeps_its_order(commands):
         assert (ffi.recorded_launches() > before) == (compat.HAS_RECORD_STAGE and bool(commands))
 
 
+@pytest.mark.skipif(not compat.HAS_RECORD_STAGE, reason="only recorded nodes are counted")
+def test_two_kernels_make_a_graph():
+    x, before = jnp.ones(1 << 20), ffi.recorded_launches()
+    assert [float(jaxfuse.fuse(jnp.sum)(x)) for _ in range(3)] == [1 << 20] * 3
+    assert ffi.recorded_launches() >= before + 2
+
+
 @pytest.mark.parametrize("unrolls", [False, True])
 def test_nodes_in_a_loop_of_the_graph_follow_their_buffers(unrolls):
     def loop(x, y):
