@@ -19,7 +19,7 @@ def suggest_option(ctx: Any, name: str, value: int) -> None:
     """The user's `compiler_options` and `XLA_FLAGS` come first."""
     if name not in os.environ.get("XLA_FLAGS", ""):
         _install_hook()
-        attribute = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        attribute = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)  # type: ignore[attr-defined]
         ctx.module_context.module.operation.attributes[_PREFIX + name] = attribute
 
 
