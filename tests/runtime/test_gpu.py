@@ -114,8 +114,9 @@ def test_a_chain_of_kernels_follows_its_buffers_and_keeps_its_order(commands):
 
 @pytest.mark.skipif(not compat.HAS_RECORD_STAGE, reason="only recorded nodes are counted")
 def test_two_kernels_make_a_graph():
-    x, before = jnp.ones(1 << 20), ffi.recorded_launches()
-    assert [float(jaxfuse.fuse(jnp.sum)(x)) for _ in range(3)] == [1 << 20] * 3
+    """XLA records a graph only on an executable's second run."""
+    total, x, before = jaxfuse.fuse(jnp.sum), jnp.ones(1 << 20), ffi.recorded_launches()
+    assert [float(total(x)) for _ in range(3)] == [1 << 20] * 3
     assert ffi.recorded_launches() >= before + 2
 
 
