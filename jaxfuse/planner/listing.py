@@ -9,9 +9,9 @@ from jaxfuse.planner import limits
 from jaxfuse.planner.analyse.facts import Facts, analyse
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Var
-from jaxfuse.planner.mapping.cost import xla_time
 from jaxfuse.planner.mapping.rank import Option
 from jaxfuse.planner.mapping.search import Search
+from jaxfuse.planner.mapping.xla_cost import xla_time
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.refusal import Cause, Refusal
 from jaxfuse.planner.rewrite import versions

@@ -11,10 +11,10 @@ from jaxfuse.planner.chunks.split import split_over_time
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.listing import list_options, must_round_alike
-from jaxfuse.planner.mapping.cost import gains_in_pairs, xla_time_around
 from jaxfuse.planner.mapping.mapping import MappedLoop
 from jaxfuse.planner.mapping.rank import choose
 from jaxfuse.planner.mapping.search import Search
+from jaxfuse.planner.mapping.xla_cost import gains_in_pairs, xla_time_around
 from jaxfuse.planner.read.inline import Notes
 from jaxfuse.planner.read.support import outside_loops, var_of
 from jaxfuse.planner.refusal import Cause, Refusal

@@ -141,6 +141,10 @@ def constant_in(var: Var) -> np.generic | None:
     return unspread(var).constant
 
 
+def bytes_of(arrays: Iterable[Var]) -> int:
+    return sum(var.nbytes for var in arrays)
+
+
 def producers(
     roots: Iterable[Var], sources: Callable[[Node], Iterable[Var]], stop: Callable[[Var], bool]
 ) -> Iterator[Node]:

@@ -1,33 +1,23 @@
-"""The time of a loop in microseconds: as a kernel, and as XLA runs it.
+"""The time of a loop's kernel in microseconds. `xla_cost` has what it is weighed against.
 
-XLA pays for launches and for state in memory on every step, but it spreads each step over the
-whole GPU and gives products to the tensor cores. A kernel loses when few threads get all the work,
-when it repeats work in many, or when what it keeps outgrows the registers. XLA's rates are at the
-low end of what was measured, so a close call goes to XLA.
+A kernel loses when few threads get all the work, when it repeats work in many, or when what it
+keeps outgrows the registers.
 """
 
 import math
-from collections.abc import Iterable
 
 from jaxfuse.ir.gpu import LOCAL_BYTES, WARP, WORD, Gpu
 from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
-from jaxfuse.planner.analyse.facts import Facts
-from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
-from jaxfuse.planner.graph.nodes import Node, Var
+from jaxfuse.planner.graph.nodes import bytes_of
 from jaxfuse.planner.mapping.mapping import Estimate
 from jaxfuse.planner.mapping.phases import Phased
 from jaxfuse.planner.mapping.team_cost import team_time
-from jaxfuse.planner.mapping.work import ThreadWork, expected_steps
-from jaxfuse.planner.read.decompositions import FACTORIZATIONS
+from jaxfuse.planner.mapping.work import ThreadWork
 from jaxfuse.planner.refusal import Bound
-from jaxfuse.planner.rewrite.rewriter import Version
-from jaxfuse.planner.rules import RULES
-from jaxfuse.planner.rules.reductions import terms_of
 
-_DIRECT_PASSES, _ITERATIVE_PASSES = 10, 100
 _FURTHER_PROBLEM = 0.65  # of a team's code, as its problems share the weights' loads
 
 
@@ -65,7 +55,7 @@ def _most_scratch(phased: Phased) -> float:
     stacked = {var: x for var, x in mapping.phases.items() if isinstance(var.node, LoopNode)}
     held = (var for var, x in {**mapping.state, **stacked}.items() if x.storage is Storage.LOCAL)
     rewritten = (var for var, x in mapping.state.items() if x.updates is None)  # are there twice
-    return 1.1 * _bytes(held) + _bytes(rewritten) + limits.SPARE_SCRATCH
+    return 1.1 * bytes_of(held) + bytes_of(rewritten) + limits.SPARE_SCRATCH
 
 
 def _latency(work: ThreadWork, gpu: Gpu) -> float:
@@ -117,78 +107,5 @@ def _stays_cached(thread_bytes: float, threads: int, gpu: Gpu) -> bool:
     return resident * thread_bytes <= gpu.cached_local_bytes
 
 
-def moved_time(version: Version, gpu: Gpu) -> float:
-    """Each reduction that has left a loop takes a launch, and its terms a way through memory."""
-    number = version.nodes.index(version.loop)
-    xs, nodes = set(version.loop.xs.values()), version.nodes[number + 1 :]
-    ahead = (node for node in version.nodes[:number] if terms_of(node) and node.output in xs)
-    us = sum(gpu.launch_us + gpu.memory_us(_bytes([*n.inputs, n.output, n.output])) for n in ahead)
-    reductions = (node for node in nodes if terms_of(node))
-    us += sum(gpu.launch_us + gpu.memory_us(2 * _bytes(node.inputs)) for node in reductions)
-    us += sum(_scatter_time(node, gpu) for node in nodes if node.kind == "scatter-add")
-    # For a recheck the host reads a predicate, as it does for a step of a while loop.
-    return us + gpu.readback_us * sum(node.kind == kinds.RECHECK for node in nodes)
-
-
 def streaming_time(loop: LoopNode, gpu: Gpu) -> float:
-    return gpu.memory_us(_bytes({*loop.xs.values(), *(y.whole for y in loop.ys)}))
-
-
-def xla_time(nest: LoopNode, facts: Facts, gpu: Gpu) -> float:
-    times: dict[Node, float] = {}
-    for loop, steps in reversed(list(expected_steps(nest))):
-        inner = sum(times.get(node, 0) for node in loop.body if not node.is_decomposed)
-        times[loop] = steps * (_xla_step_time(loop, facts, gpu) + inner)
-    return times[nest]
-
-
-def xla_time_around(nest: LoopNode, facts: Facts, gpu: Gpu, inner_us: float) -> float:
-    """Of XLA's outermost loop alone, if the loops in one step take so long."""
-    _, steps = next(expected_steps(nest))
-    return steps * (_xla_step_time(nest, facts, gpu) + inner_us)
-
-
-def gains_in_pairs(scan: LoopNode, gpu: Gpu) -> bool:
-    """A stencil cannot write over its field, so XLA copies that back. Two steps need no copy."""
-    field = max((carry.current.nbytes for carry in scan.carries), default=0)
-    has_products = any(node.kind in kinds.MATRIX_PRODUCTS for node in scan.operations())
-    is_plain = not (has_products or scan.ys) and all(x.nbytes < field for x in scan.xs.values())
-    return is_plain and gpu.memory_us(2 * field) > gpu.xla_step_us
-
-
-def _xla_step_time(loop: LoopNode, facts: Facts, gpu: Gpu) -> float:
-    """Less that of its inner loops."""
-    rewritten = [carry.current for carry in loop.carries if facts.rewrites(carry)]
-    step = gpu.xla_step_us + gpu.memory_us(2 * _bytes(rewritten))
-    if loop.kind == "while":  # whose carries are masked one by one
-        step += gpu.readback_us + gpu.launch_us * len(loop.carries)
-    step += sum(_library_time(call, gpu) for call in loop.library_calls)
-    for node in (n for n in loop.body if not (n.is_decomposed or isinstance(n, LoopNode))):
-        if terms_of(node):  # which is a kernel of its own
-            passes = 2 if node.kind == "dot_general" else 1  # whose result the next one reads
-            step += gpu.launch_us + gpu.memory_us(_bytes(node.inputs) + passes * node.output.nbytes)
-        elif node.refusal and node.kind in kinds.SUMMING_SCATTERS:
-            step += _scatter_time(node, gpu)
-        else:
-            step += gpu.compute_us(node.output.size * RULES[node.kind].cost(node))
-    return step
-
-
-def _library_time(call: Node, gpu: Gpu) -> float:
-    """A direct factorization takes several launches and passes over its arrays, with transposes."""
-    one_pass = gpu.launch_us + gpu.memory_us(_bytes((*call.inputs, *call.outputs)))
-    if not (found := FACTORIZATIONS.get(call.kind)):
-        return 2 * one_pass
-    return one_pass * (_ITERATIVE_PASSES if found.is_iterative else _DIRECT_PASSES)
-
-
-def _scatter_time(scatter: Node, gpu: Gpu) -> float:
-    """XLA adds with atomics, and those that meet in one cache line take turns."""
-    _, indices, terms = scatter.inputs
-    lines = min(math.ceil(scatter.output.nbytes / gpu.line_bytes), gpu.atomic_lines)
-    atomics = terms.size * gpu.atomic_us / lines
-    return gpu.launch_us + atomics + gpu.memory_us(2 * _bytes([indices, terms]))
-
-
-def _bytes(arrays: Iterable[Var]) -> int:
-    return sum(var.nbytes for var in arrays)
+    return gpu.memory_us(bytes_of({*loop.xs.values(), *(y.whole for y in loop.ys)}))

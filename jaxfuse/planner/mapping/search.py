@@ -14,13 +14,14 @@ from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Node, Var
 from jaxfuse.planner.mapping.candidates import candidates
-from jaxfuse.planner.mapping.cost import kernel_time, moved_time, streaming_time
+from jaxfuse.planner.mapping.cost import kernel_time, streaming_time
 from jaxfuse.planner.mapping.mapping import faults_in
 from jaxfuse.planner.mapping.phases import Phased, cut_into_phases
 from jaxfuse.planner.mapping.rank import Option
 from jaxfuse.planner.mapping.team_cost import may_gain_by_inner_loops
 from jaxfuse.planner.mapping.teams import Team
 from jaxfuse.planner.mapping.tiles import tilings
+from jaxfuse.planner.mapping.xla_cost import moved_time
 from jaxfuse.planner.rewrite.rewriter import Version
 
 

@@ -11,7 +11,7 @@ from jaxfuse.planner.analyse.facts import analyse
 from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.loops import LoopNode
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
-from jaxfuse.planner.mapping.cost import xla_time
+from jaxfuse.planner.mapping.xla_cost import xla_time
 from jaxfuse.planner.regions.cutout import Arrays, Cutout, compute
 from jaxfuse.planner.regions.growth import Region
 from jaxfuse.planner.regions.lanes import lanes_through
