@@ -93,6 +93,14 @@ def test_an_empty_slice_is_an_array_like_any_other(backend, launches):
     assert any(plan.loops for kernel in launches for plan in kernel.plans)
 
 
+def test_nothing_is_computed_for_the_empty_pieces_of_a_pad(backend, launches):
+    def f(x):
+        return jnp.pad(x * x, [(2, 2), (0, 0)], "edge") + 1
+
+    assert_as_in_jax(f, X)
+    assert [len(kernel.outputs) for kernel in launches] == [1] and not reasons_of(f, X)
+
+
 def test_gathers_follow_jax_s_rules_out_of_range(backend, launches):
     def f(x, ids):
         rows = [x.at[ids].get(mode=mode) for mode in ("clip", "fill")]

@@ -28,7 +28,17 @@ def read_function(closed_jaxpr: Any, platform: str) -> Graph:
     inputs = [support.var_of(aval) for aval in jaxpr.in_avals]
     top = _TopLevel(platform)
     outputs = top.inline(jaxpr, inputs)
-    return Graph(inputs, outputs, top.nodes, top.notes.constants, top.notes.donated)
+    return Graph(inputs, outputs, _live(top.nodes, outputs), top.notes.constants, top.notes.donated)
+
+
+def _live(nodes: Sequence[Node], outputs: Sequence[Var]) -> list[Node]:
+    """Reading drops empty pieces and branches not taken, and so may leave work with no user."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.has_effects or not needed.isdisjoint(node.outputs):
+            needed.update(node.sources)
+            kept.append(node)
+    return kept[::-1]
 
 
 class _TopLevel(Inliner):
