@@ -169,6 +169,8 @@ def test_a_team_holds_each_row_of_a_benchmark_program(name, kernels):
         ((4096, 1000, 3), 1, 1),
         ((1000, 65536), 0, 1),
         ((100_000, 64), 0, 3),
+        ((512, 8), 0, 1),
+        ((8192, 8), 0, 3),  # a team for each column would keep only eight multiprocessors busy
         ((10_000_001,), 0, 3),
         ((64, 50257), 1, 3),
     ],

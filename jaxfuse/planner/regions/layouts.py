@@ -50,10 +50,16 @@ class Sequences:
         return self.stride <= VECTOR_WORDS
 
     def suit_teams(self, gpu: Gpu, longest: int) -> bool:
-        """A team that reads down a column wastes most of each sector, so those must be small."""
-        wasted_us = gpu.memory_us(2 * self.size * gpu.sector_bytes)
-        is_cheap = self.are_dense or wasted_us <= _CHUNK_LAUNCHES * gpu.launch_us
+        is_cheap = self.are_dense or self._scattered_us(gpu) <= _CHUNK_LAUNCHES * gpu.launch_us
         return self.length <= limits.SHORT_SEQUENCE or (is_cheap and self.row <= longest)
+
+    def _scattered_us(self, gpu: Gpu) -> float:
+        """For teams to load and store their columns, where each element has a sector to itself.
+
+        It has a cache line to itself too, and a team's multiprocessor serves those one by one.
+        """
+        in_turn = self.length * gpu.cache_line_cycles * gpu.cycle_us
+        return 2 * max(gpu.memory_us(self.size * gpu.sector_bytes), in_turn)
 
     def suit_threads(self, gpu: Gpu, instructions: int) -> bool:
         """Whether a thread for each sequence beats chunks. `instructions` are for one element."""
