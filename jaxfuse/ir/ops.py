@@ -40,6 +40,13 @@ class Op:
         """Its name, less the digest of its code that a user's op ends in."""
         return self.name.partition("#")[0]
 
+    def cost_in(self, dtype: np.dtype, ends_in_literal: bool) -> int:
+        """Its instructions, given the dtype of its last operand and whether that is a literal."""
+        if self.name == "abs" and dtype in _COMPLEX:
+            return _MODULUS
+        is_multiplied = self.name in ("div", "rem") and ends_in_literal and dtype in _INTEGER
+        return _LITERAL_DIVISION if is_multiplied else self.cost
+
     def evaluate(self, result_dtype: np.dtype, *arrays: np.ndarray | np.generic) -> np.ndarray:
         """The op's value in NumPy, over operands that broadcast together."""
         shape = np.broadcast_shapes(*(np.shape(array) for array in arrays))
@@ -65,6 +72,8 @@ _NUMBER = _INTEGER | _INEXACT
 _ORDERED = _BITS | _FLOAT
 _ANY = _BITS | _INEXACT
 _F32_F64 = frozenset({F32, F64})
+_LITERAL_DIVISION = 5  # instructions: of an integer, it is a multiplication and shifts
+_MODULUS = 24
 
 OPS: dict[str, Op] = {}
 

@@ -170,7 +170,8 @@ class Apply(Value):
 
     @property
     def cost(self) -> int:
-        return self.op.cost
+        last = self.arguments[-1]
+        return self.op.cost_in(last.dtype, isinstance(last, Const))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ def _objection(node: Node) -> Refusal | None:
 
 
 def _cost(node: Node) -> int:
-    return _op(node).cost
+    last = node.inputs[-1]
+    return _op(node).cost_in(last.dtype, constant_in(last) is not None)
 
 
 def _from_table(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
