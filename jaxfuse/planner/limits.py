@@ -6,7 +6,7 @@ They bound planning and compiling. What depends on the speed of a GPU is in its 
 CONE_COST = 600  # instructions inlined into one array's computation before it is materialized
 CONE_LEAVES = 32  # arrays read by it
 CONE_SPLITS = 64  # pieces that the reshapes inlined into it cut one index into
-INLINED_TERMS = 32  # of a reduction that is inlined like any other arithmetic
+INLINED_TERMS = 32  # of a reduction that can be inlined like any other arithmetic
 POOLED_TERMS = 4  # of each of two reductions in a row, for the first to be inlined into the second
 INDEX_WEIGHT = 1024  # atoms in one coordinate, where inlining is a choice
 PLACED_WEIGHT = 32  # atoms in a coordinate that other work starts from

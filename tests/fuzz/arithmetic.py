@@ -219,6 +219,18 @@ def reduce(scope, x, axes=None):
     return made
 
 
+@move(2, lambda x: 0 < x.rank < 4 and x.size > 0)
+def sliding_window(scope, x):
+    """Reduces over a stack of shifted slices."""
+    axis, at = scope.rng.randrange(x.rank), scope.rng.choice([0, x.rank])
+    count = scope.rng.randint(1, min(x.shape[axis], 6))
+    if count * x.size > scope.largest:
+        return None
+    length = x.shape[axis] - count + 1
+    slices = f"[lax.slice_in_dim({x}, k, k + {length}, 1, {axis}) for k in range({count})]"
+    return reduce(scope, scope.let(f"jnp.stack({slices}, {at})", x.bound), (at,))
+
+
 @move(3, lambda x: x.rank > 0 and x.dtype in (F32, I32))
 def product(scope, x):
     length, columns = x.shape[-1], scope.rng.choice([2, 3, scope.extent()])

@@ -30,7 +30,7 @@ from jaxfuse.planner.chunks import split
 from jaxfuse.planner.chunks.passes import Chunking
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams, tiles
-from jaxfuse.planner.partition import materialize
+from jaxfuse.planner.partition import inlining, materialize
 from jaxfuse.planner.partition.balance import Scales
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.regions.layouts import Sequences
@@ -110,6 +110,8 @@ def forced_planning(seed):
         patches += [(Sequences, "chunk", lambda self, _: min(chunk, self.length // 2))]
         patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]
     patches += [*_time_splits(seed), (verifier, "is_on", True)]
+    if Random(f"inlining {seed}").random() < 0.4:  # as for short reductions with many results
+        patches.append((inlining, "_suits_a_thread", lambda *_: True))
     if Random(f"estimates {seed}").random() < 0.5:  # as for programs that keep the GPU busy
         patches.append((Scales, "program_us", lambda _: math.inf))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])

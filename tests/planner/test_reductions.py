@@ -125,6 +125,54 @@ def test_pooling_over_and_over_keeps_the_patch_of_a_thread_small(launches):
     assert [len(kernel.plans[0].loads) for kernel in launches] == [4, 32]
 
 
+def aggregated(features, neighbours):
+    near = features[neighbours]
+    return jnp.concatenate([near.sum(1), (near - near.max(1, keepdims=True)).min(1)], -1)
+
+
+def test_short_reductions_with_many_results_join_their_user(backend, launches):
+    neighbours = np.random.default_rng(0).integers(0, 50, (4300, 5), np.int32)
+    assert_as_in_jax(aggregated, whole_numbers(50, 64), neighbours)
+    assert [[buffer.shape for buffer in kernel.outputs] for kernel in launches] == [[(4300, 128)]]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        pytest.param(lambda x: jnp.tile(x.sum(0), 2), (12, 1000), id="few results"),
+        pytest.param(lambda x: jnp.pad(x.sum(1), 1), (1 << 20, 32), id="terms side by side"),
+        pytest.param(lambda x: x.sum(0).max(), (12, 1 << 20), id="a split user"),
+    ],
+)
+def test_other_short_reductions_keep_their_own_threads(function, shape):
+    assert "reduce_add" in kernels_of(function, array(*shape))[0].ops
+
+
+def test_reductions_over_the_same_pairs_share_one_sweep(backend, launches):
+    def nearest(a, b):
+        gaps = jnp.abs(a[:, None] - b)
+        return gaps.argmin(1), gaps.min(1)
+
+    assert_as_in_jax(nearest, whole_numbers(40), whole_numbers(70))
+    assert [len(kernel.plans) for kernel in launches] == [1]
+
+
+def test_cheap_indices_are_not_stored():
+    def bag(table, cell):
+        return table[(cell[:, None] * 31 + jnp.arange(8) * 1009) % len(table)].sum(1)
+
+    assert len(kernels_of(bag, array(100_003, 4), array(1 << 21, dtype=np.int32))) == 1
+
+
+def test_a_large_array_of_pairs_that_is_read_often_is_stored():
+    def concordance(x):
+        signs = jnp.sign(x[:, :, None] - x[:, None]).astype(jnp.int8)
+        return (signs[:, None] * signs).sum((2, 3))
+
+    assert kernels_of(concordance, array(12, 2003))[0].results == ("int8[12,2003,2003]",)
+    assert len(kernels_of(concordance, array(12, 40))) == 1
+
+
 def test_empty_rows_give_the_identity():
     def f(x, y):
         return x.sum(-1) + y, x.prod(-1) * y, jnp.max(x, -1, initial=-inf), (x > 0).all(-1)

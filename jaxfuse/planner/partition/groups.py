@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jaxfuse.ir.gpu import WORD, Gpu
-from jaxfuse.ir.plan import Plan
-from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
 from jaxfuse.planner.assemble.assembly import Assembly, assemble
 from jaxfuse.planner.assemble.tasks import Kind, Task
 from jaxfuse.planner.graph.nodes import Node, Var, producers
+from jaxfuse.planner.partition.inlining import is_worth_inlining
 from jaxfuse.planner.partition.materialize import Materialization
 from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules.evaluator import Misfit
@@ -126,7 +125,9 @@ class Partition:
             return -var.nbytes, -self.owner[var].position
 
         produced = sorted((var for var in task.leaves if var in self.owner), key=rank)
-        shared = [var for var in task.leaves if 2 * var.size >= task.size > 1]
+        # Over pairs or gathered rows, even the largest array is small. Its readers share work.
+        largest = min(task.size, max((var.size for var in task.leaves), default=0))
+        shared = [var for var in task.leaves if 2 * var.size >= largest > 1]
         siblings = {reader for var in shared for reader in self._readers.get(var, ())}
         recent = sorted(siblings, key=lambda sibling: -self._position[sibling])[:8]
         return [*produced, *(s.results[0] for s in recent if s.size == task.size)]
@@ -185,32 +186,31 @@ class Partition:
 
     def _inline_if_cheaper(self, unit: Unit) -> None:
         """Inline the arrays that one group alone uses, unless it would then compute far more."""
-        if not unit.tasks or len(unit.users) != 1 or not all(task.optional for task in unit.tasks):
+        if not unit.tasks or len(unit.users) != 1:
             return
         (user,) = unit.users
+        if not all(task.optional or self._is_a_step(task, user) for task in unit.tasks):
+            return
         if not user.tasks or len(unit.leaves | user.leaves) > limits.PLAN_BUFFERS:
             return
         values = self._values(unit) + self._values(user)
         if values > limits.PLAN_VALUES or user.rebuilt > limits.PLAN_VALUES:
             return
         user.rebuilt += values
-        apart = sum(self.assembly(u).plan(u.results).work for u in (unit, user))
+        producer, consumer = (self.assembly(u).plan(u.results) for u in (unit, user))
         inlined = self.arrays.in_memory.intersection(unit.results)
         self.arrays.in_memory -= inlined
         merged = _attempt(user.tasks, self.arrays.is_in_memory, 2 * limits.PLAN_VALUES)
-        if merged and _is_worth_inlining(unit, merged.plan(user.results), apart, self.gpu):
+        if merged and is_worth_inlining(producer, consumer, merged.plan(user.results), self.gpu):
             user.assembly = merged
             self._absorb(user, unit, user.tasks)
         else:
             self.arrays.in_memory |= inlined
 
-
-def _is_worth_inlining(unit: Unit, merged: Plan, work_apart: int, gpu: Gpu) -> bool:
-    """A reduction is inlined only as in pooling, where each thread reads a small patch."""
-    pools = 1 < extent_of(merged.row) <= limits.POOLED_TERMS
-    if unit.has(Kind.REDUCE) and not (pools and len(merged.loads) <= limits.INLINED_TERMS):
-        return False
-    return gpu.compute_us(merged.work - 1.25 * work_apart) <= 1.5 * gpu.launch_us
+    def _is_a_step(self, task: Task, user: Unit) -> bool:
+        """Whether it is elementwise work that only its own group reads, as a variance's mean is."""
+        var = task.results[0]
+        return task.kind is Kind.MAP and var not in user.leaves and var not in self.arrays.wanted
 
 
 def _attempt(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxfuse.ir.code_size import op_size
-from jaxfuse.ir.gpu import WORD, Gpu
+from jaxfuse.ir.gpu import VECTOR_WORDS, WORD, Gpu
 from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.values import extent_of
 from jaxfuse.planner import limits
@@ -20,8 +20,9 @@ from jaxfuse.planner.read.support import wanted_from
 from jaxfuse.planner.rules import MOVES, RULES, Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 
-CLEAR_GAIN = 6  # times what a launch costs, since the array's own way through memory is not counted
-FEWEST_REPEATED = 16  # instructions for an element, below which repeating it is never worse
+CLEAR_GAIN = 6  # times what a launch costs, since repeated work often hides behind the loads
+FEWEST_REPEATED = 16  # instructions for an element, below which repeating it is rarely worse
+CHEAP_DOUBT = 4  # times the gain that is asked of such an array, if it is one of all pairs
 TRIVIAL_CODE = 8  # of an array that is always inlined into a loop: a cast or two
 
 
@@ -36,12 +37,16 @@ class _Window:
 
 @dataclass(frozen=True)
 class _Cone:
-    """All that is inlined into an array. A value reached twice counts twice, as it may shift."""
+    """All that is inlined into an array. What two views reach counts twice, as they may shift."""
 
-    cost: int
+    costs: frozenset[tuple[Var, int]]  # of arithmetic, and of each view with all that is behind it
     windows: frozenset[_Window]
     code_size: int = 0
     splits: int = 1  # how often an index can come to stand in the position of a load
+
+    @cached_property
+    def cost(self) -> int:
+        return sum(cost for _, cost in self.costs)
 
     @cached_property
     def reads(self) -> dict[Var, float]:
@@ -54,6 +59,15 @@ class _Cone:
     @property
     def leaves(self) -> frozenset[Var]:
         return frozenset(self.reads)
+
+    def is_of_pairs(self, var: Var) -> bool:
+        """Whether `var` dwarfs all that it is computed from."""
+        return all(4 * leaf.size <= var.size for leaf in self.leaves)
+
+    def closed(self, var: Var, times: int = 1) -> "_Cone":
+        """As `var` reads it, so many times and at positions of its own."""
+        costs = frozenset([(var, self.cost * times)] if self.cost else [])
+        return replace(self, costs=costs, code_size=self.code_size * times)
 
     def sliced(self, whole: Var, part: Var) -> "_Cone":
         share = part.size / whole.size
@@ -107,6 +121,7 @@ class Materialization:
                 reads = int(share * sum(self._reads[o] + o.size * (o in self.wanted) for o in out))
                 spread = sum(self._spread[o] + o.size * (o in self.wanted) for o in out)
                 spread = int(spread * share) if node.kind in kinds.JOINS else spread
+                spread //= _sharing_an_index(node) if var is not node.inputs[0] else 1
             else:
                 reads, spread = var.size, max(var.size, out[0].size)
             self._demand(var, reads, spread)
@@ -147,27 +162,29 @@ class Materialization:
         if isinstance(node, MappedLoop):
             self._add(Task(Kind.LOOP, node, node.outputs, leaves))
             return
-        cost = RULES[node.kind].cost(node) + sum(c.cost for c in inputs)
+        own = [(node.outputs[0], cost)] if (cost := RULES[node.kind].cost(node)) else []
+        costs = frozenset(own).union(*(cone.costs for cone in inputs))
         size = _code_size(node) + sum(c.code_size for c in inputs)
         splits = _splits(node) * max((c.splits for c in inputs), default=1)
-        cone = _Cone(cost, windows, size, splits)
+        cone = _Cone(costs, windows, size, splits)
         if family_of(node) is Family.REDUCTION:
             reduction = Reduction(node)
-            cone = replace(cone, cost=cost * reduction.length, code_size=size * reduction.length)
+            cone = cone.closed(node.output, reduction.length)
             if not _is_unrolled(reduction, cone):
                 self._add_reduction(reduction, leaves)
                 return
         whole = max(node.inputs, key=lambda var: var.size, default=node.output)
         for var in node.outputs:
             is_slice = family_of(node) in MOVES and var.size < whole.size
-            self._cones[var] = cone.sliced(whole, var) if is_slice else cone
+            seen = cone if family_of(node) is Family.ARITHMETIC else cone.closed(var)
+            self._cones[var] = seen.sliced(whole, var) if is_slice else seen
             self._decide(var, node, self._cones[var])
 
     def _cone(self, var: Var) -> _Cone:
         if var.constant is not None:
-            return _Cone(0, frozenset())
+            return _Cone(frozenset(), frozenset())
         if self.is_in_memory(var):
-            return _Cone(0, frozenset([_Window(var, var.size)]))
+            return _Cone(frozenset(), frozenset([_Window(var, var.size)]))
         return self._cones[var]
 
     def _add(self, task: Task) -> None:
@@ -177,8 +194,7 @@ class Materialization:
     def _add_reduction(self, reduction: Reduction, leaves: frozenset[Var]) -> None:
         node, count = reduction.node, partials_for(reduction, leaves, self.gpu)
         if count == 1:
-            result, pools = node.output, reduction.length <= limits.POOLED_TERMS
-            optional = pools and self._spread[result] <= result.size and result not in self.wanted
+            optional = reduction.length <= limits.INLINED_TERMS and node.output not in self.wanted
             only_reads = has_ragged_columns(reduction, self.gpu)
             self._add(Task(Kind.REDUCE, node, node.outputs, leaves, optional, only_reads))
             return
@@ -197,7 +213,9 @@ class Materialization:
         if wanted:
             loaded = firm or too_large or (not broadcast and traffic >= var.nbytes)
         else:
-            is_slow = self.gpu.compute_us(cone.cost) > self.gpu.memory_us(WORD)  # to compute again
+            # To store and load it, less what computing it again would read.
+            moved = max(WORD, 2 * var.dtype.itemsize - traffic / max(var.size, 1))
+            is_slow = self.gpu.compute_us(cone.cost) > self.gpu.memory_us(moved)
             costly = is_slow or traffic >= 2 * var.nbytes
             shared = self._reads[var] > var.size and not broadcast and costly
             loaded = (
@@ -213,15 +231,23 @@ class Materialization:
         # Neighbouring points belong to one thread, which computes what they share only once.
         cost = cone.cost if var.shape and var.shape[-1] > 1 else cone.cost // 4
         spread = self._spread[var]
-        is_repeated = cost >= FEWEST_REPEATED and spread >= 4 * self._reads[var]
-        return is_repeated and self.gpu.compute_us(spread * cost) >= CLEAR_GAIN * self.gpu.launch_us
+        storing_us = max(CLEAR_GAIN * self.gpu.launch_us, self.gpu.memory_us(2 * var.nbytes))
+        if cost < FEWEST_REPEATED:
+            saves_loads = cone.is_of_pairs(var) and var.size > self.gpu.cached_words
+            storing_us *= CHEAP_DOUBT if cone.leaves and saves_loads else math.inf
+        is_repeated = spread >= 4 * self._reads[var]
+        return is_repeated and self.gpu.compute_us(spread * cost) >= storing_us
 
 
 def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:
     """True of a short one over all pairs, such as a distance, whose result dwarfs its sources."""
-    result = reduction.node.output
     short = reduction.length <= limits.INLINED_TERMS and cone.cost <= limits.CONE_COST
-    return short and all(4 * leaf.size <= result.size for leaf in cone.leaves)
+    return short and cone.is_of_pairs(reduction.node.output)
+
+
+def _sharing_an_index(node: Node) -> int:
+    """How many elements of a gathered row a thread takes together, and so finds only once."""
+    return math.gcd(node.params["slice_sizes"][-1], VECTOR_WORDS) if node.kind == "gather" else 1
 
 
 def _code_size(node: Node) -> int:

@@ -23,8 +23,8 @@ def partials_for(reduction: Reduction, leaves: Set[Var], gpu: Gpu) -> int:
         return 1
     results, order = reduction.node.output.size, _memory_order(reduction.operand)
     if _contiguous_dimension(reduction.operand, order, gpu) in reduction.dims:
-        rows, loads = results // _neighbours(reduction, order), sum(x.size > 1 for x in leaves)
-        return _partials_of_rows(rows, reduction.length, loads, gpu)
+        together, loads = _neighbours(reduction, order), sum(x.size > 1 for x in leaves)
+        return _partials_of_rows(results // together, reduction.length, loads * together, gpu)
     return _partials_of_columns(results, reduction.length, gpu)
 
 
