@@ -10,6 +10,7 @@ from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, sc
 from jaxfuse.launch.elementwise import schedule_elementwise
 from jaxfuse.launch.grid import within_grid
 from jaxfuse.launch.loops import schedule_loop
+from jaxfuse.launch.pieces import is_over_pieces, schedule_pieces
 from jaxfuse.launch.rows import schedule_rows
 from jaxfuse.launch.schedule import Schedule
 from jaxfuse.launch.scratch import with_scratch
@@ -49,6 +50,8 @@ def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:
         schedule = with_scratch(plan, schedule_loop(plan, lanes, gpu))
     elif not row:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
+    elif is_over_pieces(plan):
+        schedule = schedule_pieces(plan, lanes, row, gpu)
     elif plan.splits_lanes:
         schedule = schedule_column_sums(plan, lanes, row, gpu, block)
     elif lanes_are_innermost(plan, lanes, row, gpu):

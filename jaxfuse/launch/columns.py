@@ -19,10 +19,7 @@ def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]
     if not lanes:
         return False
     lane, along, tuning = lanes[-1], row[-1], gpu.tuning
-    if traffic.is_over_pairs(plan) and any(
-        traffic.is_scattered(load, along[-1]) and not traffic.is_scattered(load, lane[-1])
-        for load in plan.loads
-    ):
+    if traffic.is_over_pairs(plan) and _pairs_suit_lanes(plan, lane, along, gpu):
         return True
     if _ends_in_short_run(plan, lanes, row, gpu):
         along = row[-2]
@@ -33,6 +30,23 @@ def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]
     if along[-1] in leader.axes and not traffic.stride(leader, along[-1]):
         return apart == 1  # rows of a table are looked up and summed, as in a bag of embeddings
     return 0 < apart < traffic.stride(leader, along[-1])
+
+
+def _pairs_suit_lanes(plan: Plan, lane: Run, along: Run, gpu: Gpu) -> bool:
+    """A warp of neighbouring lanes loads one term for all of them, and needs no shuffles.
+
+    That pays where terms are records, such as points in space, or where lanes alone fill the GPU.
+    """
+    loads = [load for load in plan.loads if not traffic.is_scattered(load, lane[-1])]
+    if any(traffic.is_scattered(load, along[-1]) for load in loads):
+        return True
+    if extent_of(lane) < gpu.line_threads:
+        return False
+    suit = all(load in loads for load in plan.loads if along[-1] in load.axes)
+    are_many = 2 * extent_of(plan.lanes) >= gpu.multiprocessors * gpu.resident_threads
+    is_one_pass = passes_over_memory(plan) == 1
+    has_records = any(traffic.stride(load, along[-1]) > 1 for load in loads)
+    return suit and (has_records or (are_many and is_one_pass))
 
 
 def _ends_in_short_run(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> bool:
@@ -56,9 +70,12 @@ def schedule_columns(
             plan, Spread(lanes, min(lane_width, VECTOR_WORDS)), row, gpu, block
         ):
             return held
-    lane_groups, row_groups = extent_of(plan.lanes) // lane_width, extent_of(plan.row) // row_width
+    # Over pairs, lanes share what is loaded along the row even where they make no wide access.
+    together = _lanes_sharing(plan, lanes, gpu) if lane_width == 1 else 1
+    lane_groups = extent_of(plan.lanes) // (lane_width * together)
+    row_groups = extent_of(plan.row) // row_width
     lane_threads = _threads_side_by_side(plan, lane_groups, row_groups, gpu)
-    row_threads, points = tuning.block // lane_threads, lane_width * row_width
+    row_threads, points = tuning.block // lane_threads, lane_width * together * row_width
     unroll = min(
         ceil_div(row_groups, row_threads * partials),
         tuning.batch.points // points,
@@ -67,15 +84,23 @@ def schedule_columns(
         power_below(gpu.cached_instructions / 2 / max(plan.instructions * points, 1)),
     )
     return Schedule(
-        Spread(lanes, lane_width, threads=lane_threads),
+        Spread(lanes, lane_width, together, lane_threads),
         Spread(row, row_width, unroll, row_threads),
         lanes_adjacent=True,
     )
 
 
+def _lanes_sharing(plan: Plan, lanes: tuple[Run, ...], gpu: Gpu) -> int:
+    if len(lanes) > 1 or not traffic.is_over_pairs(plan):
+        return 1
+    blocks = extent_of(plan.lanes) * (plan.partials or 1) / gpu.line_threads
+    return min(VECTOR_WORDS, power_below(blocks / (2 * gpu.multiprocessors)))
+
+
 def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gpu) -> int:
     """How many of a block's threads go across the columns. Fewer make more and shorter blocks."""
     tuning = gpu.tuning
+    streams_lanes = not traffic.is_over_pairs(plan)  # so that fewer threads would waste lines
 
     def are_too_many(threads: int) -> bool:
         blocks = lane_groups * (plan.partials or 1) / threads
@@ -87,6 +112,7 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
         long_tail = has_tail and rows_per_thread >= 2 * tuning.unroll
         return (
             half_idle
+            or (blocks < gpu.filling_blocks and not streams_lanes)
             or (few_blocks and threads > gpu.line_threads)
             or (long_tail and threads > 2 * gpu.line_threads)
         )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from jaxfuse.ir.affine import Axis, Division
-from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, Gpu
+from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import power_above, power_below
 from jaxfuse.ir.values import Load, NonNegative, extent_of
@@ -21,6 +21,7 @@ def schedule_elementwise(
         schedule_tiles(plan, runs, gpu)
         or _strips(plan, runs, gpu)
         or _odd_rows(plan, runs, gpu)
+        or _records(plan, runs, gpu)
         or _flat(plan, runs, gpu, shares_launch)
     )
     return replace(schedule, branches=_branches(plan, gpu))
@@ -42,8 +43,13 @@ def _flat(plan: Plan, runs: tuple[Run, ...], gpu: Gpu, shares_launch: bool) -> S
     record = traffic.record_bytes(plan, axis)
     if record > traffic.MERGED_SPAN:
         return Schedule(Spread(runs, threads=block), staged=True)
+    widest = traffic.vector_width(traffic.heavy(plan), axis)
+    only_stores = not any(isinstance(access, Load) for access in traffic.heavy(plan))
+    if only_stores and len(runs) > 1 and extent_of(runs[-1]) % widest:
+        # Small operands are then loaded point by point, by threads that must stay close together.
+        widest = traffic.vector_width(plan.accesses, axis)
     width = min(
-        traffic.vector_width(traffic.heavy(plan), axis),
+        widest,
         power_below(traffic.MERGED_SPAN / max(record, 1)),
         power_above(plan.size),
     )
@@ -73,6 +79,18 @@ def _second_group_pays(plan: Plan, axis: Axis, width: int, gpu: Gpu) -> bool:
     computes = plan.instructions > gpu.instructions_per_byte * moved
     overlaps = sum(traffic.share(load, axis) for load in loads) > 2 * len(read)
     return computes or overlaps or loaded * width < WIDEST_ACCESS
+
+
+def _records(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:
+    """A thread takes whole records, such as a pixel's 3 channels, to do their common work once."""
+    length, inner = extent_of(runs[-1]), frozenset(runs[-1])
+    record = traffic.record_bytes(plan, runs[-1][-1])
+    is_odd = length != power_above(length) and 0 < length * record < traffic.MERGED_SPAN
+    common = sum(value.cost for value in plan.values if value.axes and not value.axes & inner)
+    if len(runs) < 2 or not is_odd or common < gpu.tuning.record_instructions:
+        return None
+    together = power_below(WORD / record)  # so that their stores are whole words
+    return Schedule(Spread(runs, length * together, 1, gpu.tuning.block))
 
 
 def _strips(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:

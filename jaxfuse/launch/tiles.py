@@ -1,14 +1,14 @@
 """Schedules for transposes, where operands run in opposite directions.
 
 `across` is the run along which the results lie in memory, and `down` the one along which some
-operand does. A thread owns a patch of both, so that it can move either in wide accesses: 4 x 4
-points, or `VECTOR_WORDS` each way. Where a warp touches many lines at once, half as wide is better.
+operand does. A thread owns a small patch of both, and a warp a patch of those. Between them they
+use whole sectors, and several of each cache line, both where they read and where they write.
 """
 
 import math
 from dataclasses import replace
 
-from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, Gpu
+from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.ir.values import extent_of
@@ -32,7 +32,7 @@ def _ending_in_crossing(plan: Plan, outer: list[Run], across: Run, cell: int) ->
     """The outer runs, with one last that some access lies along; none if there is no such."""
     for access in traffic.heavy(plan):
         for run in outer:
-            if traffic.stride(access, run[-1]) == cell < traffic.stride(access, across[-1]):
+            if math.ceil(traffic.pace(access, run[-1])) == cell < traffic.pace(access, across[-1]):
                 return (*(other for other in outer if other != run), run)
     return ()
 
@@ -51,12 +51,16 @@ def _of_elements(
     if length % VECTOR_WORDS:
         return _with_odd_rows(down, across, tall, wide, size, gpu)
 
-    def side(runs: tuple[Run, ...], widest: int, threads: int) -> Spread:
-        width = math.gcd(widest, VECTOR_WORDS)
-        return Spread(runs, width, VECTOR_WORDS // width, threads)
+    def side(runs: tuple[Run, ...], widest: int, points: int, threads: int) -> Spread:
+        width = math.gcd(widest, points)
+        return Spread(runs, width, points // width, threads)
 
-    threads = _threads_across(ceil_div(height, VECTOR_WORDS), ceil_div(length, VECTOR_WORDS), block)
-    return Schedule(side(down, tall, block // threads), side((across,), wide, threads))
+    # A patch is as many bytes as the widest access: 4 x 4 of bytes, 4 x 2, or 2 x 2 of words.
+    narrowest = min(access.buffer.dtype.itemsize for access in traffic.heavy(plan))
+    rows, columns = (4 if narrowest < WORD else 2), (4 if size == 1 else 2)
+    threads = _threads_across(min(height / rows, WARP), length / columns, block)
+    lanes = side(down, tall, rows, block // threads)
+    return Schedule(lanes, side((across,), wide, columns, threads))
 
 
 def _with_odd_rows(
@@ -86,12 +90,12 @@ def _of_cells(
     cells_per_access = WIDEST_ACCESS / (count * size)
     tall = min(max(power_above(cells_per_access), 2), VECTOR_WORDS)
     wide = min(power_above(cells_per_access / 2), VECTOR_WORDS)
-    threads = _threads_across(ceil_div(extent_of(down[-1]), tall), ceil_div(length, wide), block)
+    square = min(extent_of(down[-1]) / tall, math.sqrt(block))
+    threads = _threads_across(square, length / wide, block)
     row = Spread((across, cell), wide * count, 1, threads)
     return Schedule(Spread(down, tall, 1, block // threads), row)
 
 
-def _threads_across(patches_down: int, patches_across: int, block: int) -> int:
-    """A square of threads, unless one side has too few patches for that."""
-    threads_down = min(power_above(patches_down), power_above(math.sqrt(block)))
-    return min(power_above(patches_across), block // threads_down)
+def _threads_across(threads_down: float, patches_across: float, block: int) -> int:
+    """The rest of a block, if there are that many patches."""
+    return min(power_above(patches_across), block // power_above(threads_down))

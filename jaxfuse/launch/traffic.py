@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from jaxfuse.ir.affine import Axis
+from jaxfuse.ir.affine import Affine, Axis, Quotient, Remainder
 from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD
 from jaxfuse.ir.plan import Plan, once_per_plan
 from jaxfuse.ir.values import Load, Store, extent_of
@@ -19,6 +19,22 @@ HEAVY_FRACTION = 4  # an access counts if it has at least one in so many of the 
 
 def stride(access: Load | Store, axis: Axis) -> int:
     return abs(access.offset.terms.get(axis, 0))
+
+
+def pace(access: Load | Store, axis: Axis) -> float:
+    """The stride, on average where the index is divided: a half, where a byte holds two codes."""
+    return abs(_slope(access.offset, axis))
+
+
+def _slope(affine: Affine, axis: Axis) -> float:
+    """Over a few points. In those, a small divisor moves the quotient, and a large one the rest."""
+    slope = float(affine.terms.get(axis, 0))
+    for atom, coefficient in affine.terms.items():
+        if isinstance(atom, Quotient) and atom.divisor <= VECTOR_WORDS:
+            slope += coefficient * _slope(atom.operand, axis) / atom.divisor
+        elif isinstance(atom, Remainder) and atom.divisor > VECTOR_WORDS:
+            slope += coefficient * _slope(atom.operand, axis)
+    return slope
 
 
 def span(access: Load | Store, axis: Axis) -> int:

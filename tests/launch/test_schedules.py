@@ -61,6 +61,19 @@ def distances(a, b):
     return ((a[:, None] - b) ** 2).sum(-1)
 
 
+def nearest(a, b):
+    return distances(a, b).min(1)
+
+
+def hashed(x, factors):
+    return (x[..., None] * factors).min(1)
+
+
+def window_spread(x):
+    window = jnp.stack([x[k : k + 20] for k in range(6)])
+    return (window - window.max(0)).sum(0)
+
+
 def counts(x):
     return (jnp.fmod(x, 3.0)[:, None] < jnp.arange(-32.0, 32.0)).sum(0)
 
@@ -70,8 +83,12 @@ CASES = {
     "odd flat": (lambda x, b: x * 2 + b, [(7, 67), (67,)], "7 x 67 over 1 x 256 threads, 1 x 4"),
     "odd long rows": (lambda x, r: x * r + 1, [(3, 4101), (3, 1)], "row 4101 over 5 x 256"),
     "stencil": (stencil, [(9, 12)], "lanes 9 x 12"),
-    "tiles": (lambda x, y: x + y.T, [(68, 72), (72, 68)], "row 72 over 2 x 16 threads, 1 x 4"),
+    "tiles": (lambda x, y: x + y.T, [(68, 72), (72, 68)], "row 72 over 5 x 8 threads, 1 x 2"),
     "odd tiles": (lambda x, y: x + y.T, [(67, 35), (35, 67)], "4 x 1 points"),
+    "tiles of bytes": (lambda x: x.astype(jnp.int8).T, [(68, 72)], "1 x 4 points; row 68"),
+    "tiles of a divided index": (lambda x: (x * 2).repeat(2, 1).T, [(40, 36)], "row 40 over"),
+    "whole records": (lambda x, r: x * jnp.fmod(r, 3.0), [(301, 3), (301, 1)], "1 x 3 points"),
+    "a mask with odd rows": (lambda x: x[:, None] < x, [(67,)], "67 x 67 over 5 x 256 threads"),
     "short records": (records(3), [(300, 3)], "300 over 1 x 256 threads, 1 x 2 points"),
     "staged records": (records(9), [(600, 3)], "staged stores"),
     "records staged in rounds": (wide_records, [(515, 3)], "staged stores"),
@@ -91,7 +108,11 @@ CASES = {
     "a split row": (centre, [(1, 40001)], "row 40001 over 5 x 512 threads"),
     "columns": (lambda x: (x * 2).max(0), [(40, 48)], "row 40 over 1 x 32 threads"),
     "held columns": (lambda x: x - x.max(1, keepdims=True), [(3, 70, 1500)], "5 x 1 points;"),
-    "scattered pairs": (lambda a, b: distances(a, b).min(1), [(70, 6), (45, 6)], "over 9 x 8"),
+    "scattered pairs": (lambda a, b: distances(a, b).min(1), [(70, 6), (45, 6)], "over 18 x 4"),
+    "pairs of records": (nearest, [(4301, 3), (21, 3)], "threads, 2 x 1 points; row 21"),
+    "pairs with many lanes": (hashed, [(2200, 33), (64,)], "1 x 4 points; row 33 over 1 x"),
+    "pieces": (window_spread, [(25, 12)], "row 6 over 1 x 1 threads, 1 x 6 points"),
+    "pieces that are stored": (lambda *xs: centre(jnp.stack(xs, -1)), [(301,)] * 5, "1 x 5 points"),
     "lanes that share work": (counts, [(40000,)], "lanes 64 over 2 x 4 threads, 1 x 8 points"),
     "split columns": (lambda x: (x * 2).sum(0), [(1030, 256)], "row 1030 over 128 x"),
     "short runs": (lambda x: (x * 2).sum((0, 2)), [(50, 20, 6)], "row 50 x 6 over"),
@@ -113,6 +134,7 @@ SHRINKING = [
     *("odd flat", "odd long rows", "tiles", "tiles of cells", "strips", "shared launch"),
     *("rows side by side", "rows within a warp", "realigned rows", "a cluster for each row"),
     *("a split row", "held columns", "short runs", "rows and columns"),
+    *("pieces", "pairs of records", "whole records"),
 ]
 
 

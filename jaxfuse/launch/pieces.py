@@ -1,0 +1,38 @@
+"""Schedules for reductions over the pieces of a stack, such as shifted slices of one array.
+
+A thread takes the whole row, so that its code knows each point's piece. With a share of the row,
+it would compute every piece for every point, and then select one.
+"""
+
+from jaxfuse.ir.gpu import Gpu
+from jaxfuse.ir.plan import Plan
+from jaxfuse.ir.powers import power_below
+from jaxfuse.ir.values import NonNegative, extent_of
+from jaxfuse.launch import traffic
+from jaxfuse.launch.schedule import Run, Schedule, Spread
+
+MOST_PIECES = 64
+
+
+def is_over_pieces(plan: Plan) -> bool:
+    """Whether the row only chooses among values, and no large array lies along it."""
+    row = frozenset(plan.row)
+    if plan.split or not plan.lanes or extent_of(row) > MOST_PIECES:
+        return False
+    conditions = (select.arguments[0] for select in plan.selects)
+    chooses = any(isinstance(each, NonNegative) and each.axes <= row for each in conditions)
+    return chooses and not any(load.axes & row and load.axes - row for load in plan.loads)
+
+
+def schedule_pieces(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> Schedule:
+    tuning, length = gpu.tuning, extent_of(plan.row)
+    held = max(length, sum(not load.axes.isdisjoint(plan.lanes) for load in plan.loads))
+    spare = extent_of(plan.lanes) / (gpu.wave_blocks * tuning.block)
+    record = traffic.record_bytes(plan, lanes[-1][-1])
+    width = min(
+        traffic.dividing_width(plan, lanes[-1]),
+        power_below(min(2 * tuning.batch.points / held, spare)),
+        power_below(traffic.MERGED_SPAN / max(record, 1)),
+    )
+    unroll = power_below(min(tuning.streamed_points / held, spare) / width)
+    return Schedule(Spread(lanes, width, unroll, tuning.block), Spread(row, length))
