@@ -43,7 +43,7 @@ class Op:
     def cost_in(self, dtype: np.dtype, ends_in_literal: bool) -> int:
         """Its instructions, given the dtype of its last operand and whether that is a literal."""
         if self.name == "abs" and dtype in _COMPLEX:
-            return _MODULUS
+            return _COMPLEX_ABS
         is_multiplied = self.name in ("div", "rem") and ends_in_literal and dtype in _INTEGER
         return _LITERAL_DIVISION if is_multiplied else self.cost
 
@@ -73,7 +73,7 @@ _ORDERED = _BITS | _FLOAT
 _ANY = _BITS | _INEXACT
 _F32_F64 = frozenset({F32, F64})
 _LITERAL_DIVISION = 5  # instructions: of an integer, it is a multiplication and shifts
-_MODULUS = 24
+_COMPLEX_ABS = 24  # instructions
 
 OPS: dict[str, Op] = {}
 

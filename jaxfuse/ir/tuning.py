@@ -37,9 +37,7 @@ class Tuning:
     narrow_tile: int = 16  # elements across, up to which a flat walk hits the L1 cache
     narrow_tile_warps: int = 4  # across a row of odd length, up to which a thread takes two groups
     small_cell: int = 8  # elements that a transpose moves as one, as in [h, w, 3] -> [w, h, 3]
-    record_instructions: int = (
-        8  # that the elements of a record share, from which a thread takes all
-    )
+    record_instructions: int = 8  # that a record's elements share, for a thread to take them all
     piece_instructions: int = 12  # of a concatenation's piece, from which it is behind a branch
     side_instructions: int = 96  # likewise a select's side, which few whole warps can skip
 

@@ -37,16 +37,15 @@ def _pairs_suit_lanes(plan: Plan, lane: Run, along: Run, gpu: Gpu) -> bool:
 
     That pays where terms are records, such as points in space, or where lanes alone fill the GPU.
     """
-    loads = [load for load in plan.loads if not traffic.is_scattered(load, lane[-1])]
-    if any(traffic.is_scattered(load, along[-1]) for load in loads):
+    terms = [load for load in plan.loads if along[-1] in load.axes]
+    coalesced = [load for load in terms if not traffic.is_scattered(load, lane[-1])]
+    if any(traffic.is_scattered(load, along[-1]) for load in coalesced):
         return True
-    if extent_of(lane) < gpu.line_threads:
+    if extent_of(lane) < gpu.line_threads or len(coalesced) < len(terms):
         return False
-    suit = all(load in loads for load in plan.loads if along[-1] in load.axes)
     are_many = 2 * extent_of(plan.lanes) >= gpu.multiprocessors * gpu.resident_threads
-    is_one_pass = passes_over_memory(plan) == 1
-    has_records = any(traffic.stride(load, along[-1]) > 1 for load in loads)
-    return suit and (has_records or (are_many and is_one_pass))
+    has_records = any(traffic.stride(load, along[-1]) > 1 for load in terms)
+    return has_records or (are_many and passes_over_memory(plan) == 1)
 
 
 def _ends_in_short_run(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> bool:
@@ -100,7 +99,7 @@ def _lanes_sharing(plan: Plan, lanes: tuple[Run, ...], gpu: Gpu) -> int:
 def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gpu) -> int:
     """How many of a block's threads go across the columns. Fewer make more and shorter blocks."""
     tuning = gpu.tuning
-    streams_lanes = not traffic.is_over_pairs(plan)  # so that fewer threads would waste lines
+    is_cached = traffic.is_over_pairs(plan)  # so that a part of a cache line is no waste
 
     def are_too_many(threads: int) -> bool:
         blocks = lane_groups * (plan.partials or 1) / threads
@@ -112,7 +111,7 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
         long_tail = has_tail and rows_per_thread >= 2 * tuning.unroll
         return (
             half_idle
-            or (blocks < gpu.filling_blocks and not streams_lanes)
+            or (blocks < gpu.filling_blocks and is_cached)
             or (few_blocks and threads > gpu.line_threads)
             or (long_tail and threads > 2 * gpu.line_threads)
         )

@@ -55,7 +55,7 @@ def _of_elements(
         width = math.gcd(widest, points)
         return Spread(runs, width, points // width, threads)
 
-    # A patch is as many bytes as the widest access: 4 x 4 of bytes, 4 x 2, or 2 x 2 of words.
+    # 4 x 4 bytes, 4 x 2 halves or 2 x 2 words were fastest. No access is narrower than a word.
     narrowest = min(access.buffer.dtype.itemsize for access in traffic.heavy(plan))
     rows, columns = (4 if narrowest < WORD else 2), (4 if size == 1 else 2)
     threads = _threads_across(min(height / rows, WARP), length / columns, block)

@@ -111,7 +111,7 @@ def forced_planning(seed):
         patches += [(limits, "COLUMN_TERMS", rng.choice([32, limits.COLUMN_TERMS]))]
     patches += [*_time_splits(seed), (verifier, "is_on", True)]
     if Random(f"inlining {seed}").random() < 0.4:  # as for short reductions with many results
-        patches.append((inlining, "_suits_a_thread", lambda *_: True))
+        patches.append((inlining, "_suits_threads", lambda *_: True))
     if Random(f"estimates {seed}").random() < 0.5:  # as for programs that keep the GPU busy
         patches.append((Scales, "program_us", lambda _: math.inf))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])

@@ -125,6 +125,10 @@ def test_pooling_over_and_over_keeps_the_patch_of_a_thread_small(launches):
     assert [len(kernel.plans[0].loads) for kernel in launches] == [4, 32]
 
 
+def smoothed(xs):
+    return lax.scan(lambda state, x: (jnp.tanh(state + x),) * 2, xs[0], xs)[1]
+
+
 def aggregated(features, neighbours):
     near = features[neighbours]
     return jnp.concatenate([near.sum(1), (near - near.max(1, keepdims=True)).min(1)], -1)
@@ -142,6 +146,8 @@ def test_short_reductions_with_many_results_join_their_user(backend, launches):
         pytest.param(lambda x: jnp.tile(x.sum(0), 2), (12, 1000), id="few results"),
         pytest.param(lambda x: jnp.pad(x.sum(1), 1), (1 << 20, 32), id="terms side by side"),
         pytest.param(lambda x: x.sum(0).max(), (12, 1 << 20), id="a split user"),
+        pytest.param(lambda x: smoothed(jnp.exp(x).sum(0)), (32, 4096, 128), id="a loop"),
+        pytest.param(lambda x: x.sum(0).max(1), (12, 128, 4096), id="a user with few rows"),
     ],
 )
 def test_other_short_reductions_keep_their_own_threads(function, shape):
@@ -162,6 +168,21 @@ def test_cheap_indices_are_not_stored():
         return table[(cell[:, None] * 31 + jnp.arange(8) * 1009) % len(table)].sum(1)
 
     assert len(kernels_of(bag, array(100_003, 4), array(1 << 21, dtype=np.int32))) == 1
+
+
+def test_a_gather_from_a_scalar(backend, launches):
+    gradient = jax.grad(lambda y, x: x.at[...].add(y) * y)
+    assert_as_in_jax(lambda v: gradient(v[0], v[1]) * v, whole_numbers(40))
+    assert launches
+
+
+def test_arithmetic_that_is_used_twice_counts_once_before_a_loop():
+    def squared_and_smoothed(x):
+        for _ in range(8):
+            x = x * x + x
+        return smoothed(x)
+
+    assert len(kernels_of(squared_and_smoothed, array(64, 4096))) == 1
 
 
 def test_a_large_array_of_pairs_that_is_read_often_is_stored():

@@ -189,7 +189,7 @@ class Partition:
         if not unit.tasks or len(unit.users) != 1:
             return
         (user,) = unit.users
-        if not all(task.optional or self._is_a_step(task, user) for task in unit.tasks):
+        if not all(task.optional or self._is_internal(task, user) for task in unit.tasks):
             return
         if not user.tasks or len(unit.leaves | user.leaves) > limits.PLAN_BUFFERS:
             return
@@ -207,8 +207,11 @@ class Partition:
         else:
             self.arrays.in_memory |= inlined
 
-    def _is_a_step(self, task: Task, user: Unit) -> bool:
-        """Whether it is elementwise work that only its own group reads, as a variance's mean is."""
+    def _is_internal(self, task: Task, user: Unit) -> bool:
+        """Whether it is elementwise work that only its own group reads, as a variance's mean is.
+
+        Why it was to be stored then no longer holds: nothing outside repeats it or ties with it.
+        """
         var = task.results[0]
         return task.kind is Kind.MAP and var not in user.leaves and var not in self.arrays.wanted
 

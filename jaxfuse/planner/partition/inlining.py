@@ -1,21 +1,20 @@
 """Whether a plan had better compute again what another would store for it."""
 
 from jaxfuse.ir.affine import Axis
-from jaxfuse.ir.gpu import WIDEST_ACCESS, Gpu
+from jaxfuse.ir.gpu import LARGEST_BLOCK, WIDEST_ACCESS, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import Load, extent_of
 from jaxfuse.planner import limits
 
-ADDED_WORK = 0.25  # of both plans' instructions, which a saved pass over memory is taken to hide
+# What a saved pass over memory is taken to pay for: a share of both plans' work, and a little more.
+ADDED_WORK, ADDED_LAUNCHES = 0.25, 1.5
 
 
 def is_worth_inlining(producer: Plan, consumer: Plan, merged: Plan, gpu: Gpu) -> bool:
-    # A split consumer has the few blocks that its own work called for.
-    is_spread = not consumer.split and _suits_a_thread(producer, gpu)
-    if producer.row and not (is_spread or _pools(producer, merged)):
+    if producer.row and not (_pools(producer, merged) or _suits_threads(producer, consumer, gpu)):
         return False
     added = merged.work - (1 + ADDED_WORK) * (producer.work + consumer.work)
-    return gpu.compute_us(added) <= 1.5 * gpu.launch_us
+    return gpu.compute_us(added) <= ADDED_LAUNCHES * gpu.launch_us
 
 
 def _pools(producer: Plan, merged: Plan) -> bool:
@@ -24,13 +23,15 @@ def _pools(producer: Plan, merged: Plan) -> bool:
     return are_short and len(merged.loads) <= limits.INLINED_TERMS
 
 
-def _suits_a_thread(reduction: Plan, gpu: Gpu) -> bool:
-    """Whether a thread for each result fills the GPU, and makes good use of what it loads."""
-    lanes, row = extent_of(reduction.lanes), frozenset(reduction.row)
-    if lanes < gpu.multiprocessors * gpu.resident_threads:
+def _suits_threads(reduction: Plan, consumer: Plan, gpu: Gpu) -> bool:
+    """Whether the consumer's threads fill the GPU, and each can take whole results by itself."""
+    if consumer.loops or consumer.split:  # these have only the threads that their own work needs
+        return False
+    threads = extent_of(consumer.lanes) * min(extent_of(consumer.row), LARGEST_BLOCK)
+    if min(threads, extent_of(reduction.lanes)) < gpu.multiprocessors * gpu.resident_threads:
         return False
     large = (load for load in reduction.loads if 4 * extent_of(load.axes) > reduction.size)
-    return not any(_is_a_long_run(load, row) for load in large)
+    return not any(_is_a_long_run(load, frozenset(reduction.row)) for load in large)
 
 
 def _is_a_long_run(load: Load, row: frozenset[Axis]) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from jaxfuse.ir.code_size import op_size
 from jaxfuse.ir.gpu import VECTOR_WORDS, WORD, Gpu
@@ -22,7 +23,7 @@ from jaxfuse.planner.rules.reductions import Reduction
 
 CLEAR_GAIN = 6  # times what a launch costs, since repeated work often hides behind the loads
 FEWEST_REPEATED = 16  # instructions for an element, below which repeating it is rarely worse
-CHEAP_DOUBT = 4  # times the gain that is asked of such an array, if it is one of all pairs
+CHEAP_DOUBT = 4  # times the usual gain, for a cheaper array of all pairs to be stored
 TRIVIAL_CODE = 8  # of an array that is always inlined into a loop: a cast or two
 
 
@@ -35,18 +36,29 @@ class _Window:
     through: Var | None = None
 
 
+class _Part(NamedTuple):
+    """One op of a cone, or a view with all that is behind it."""
+
+    var: Var
+    cost: int
+    code_size: int
+
+
 @dataclass(frozen=True)
 class _Cone:
     """All that is inlined into an array. What two views reach counts twice, as they may shift."""
 
-    costs: frozenset[tuple[Var, int]]  # of arithmetic, and of each view with all that is behind it
+    parts: frozenset[_Part]
     windows: frozenset[_Window]
-    code_size: int = 0
     splits: int = 1  # how often an index can come to stand in the position of a load
 
     @cached_property
     def cost(self) -> int:
-        return sum(cost for _, cost in self.costs)
+        return sum(part.cost for part in self.parts)
+
+    @cached_property
+    def code_size(self) -> int:
+        return sum(part.code_size for part in self.parts)
 
     @cached_property
     def reads(self) -> dict[Var, float]:
@@ -64,10 +76,9 @@ class _Cone:
         """Whether `var` dwarfs all that it is computed from."""
         return all(4 * leaf.size <= var.size for leaf in self.leaves)
 
-    def closed(self, var: Var, times: int = 1) -> "_Cone":
-        """As `var` reads it, so many times and at positions of its own."""
-        costs = frozenset([(var, self.cost * times)] if self.cost else [])
-        return replace(self, costs=costs, code_size=self.code_size * times)
+    def collapsed(self, var: Var, times: int = 1) -> "_Cone":
+        """Into one part: `var` reads it so many times, at positions that no other shares."""
+        return replace(self, parts=_parts(var, self.cost * times, self.code_size * times))
 
     def sliced(self, whole: Var, part: Var) -> "_Cone":
         share = part.size / whole.size
@@ -162,21 +173,19 @@ class Materialization:
         if isinstance(node, MappedLoop):
             self._add(Task(Kind.LOOP, node, node.outputs, leaves))
             return
-        own = [(node.outputs[0], cost)] if (cost := RULES[node.kind].cost(node)) else []
-        costs = frozenset(own).union(*(cone.costs for cone in inputs))
-        size = _code_size(node) + sum(c.code_size for c in inputs)
+        own = _parts(node.outputs[0], RULES[node.kind].cost(node), _code_size(node))
         splits = _splits(node) * max((c.splits for c in inputs), default=1)
-        cone = _Cone(costs, windows, size, splits)
+        cone = _Cone(own.union(*(cone.parts for cone in inputs)), windows, splits)
         if family_of(node) is Family.REDUCTION:
             reduction = Reduction(node)
-            cone = cone.closed(node.output, reduction.length)
+            cone = cone.collapsed(node.output, reduction.length)
             if not _is_unrolled(reduction, cone):
                 self._add_reduction(reduction, leaves)
                 return
         whole = max(node.inputs, key=lambda var: var.size, default=node.output)
         for var in node.outputs:
             is_slice = family_of(node) in MOVES and var.size < whole.size
-            seen = cone if family_of(node) is Family.ARITHMETIC else cone.closed(var)
+            seen = cone if family_of(node) is Family.ARITHMETIC else cone.collapsed(var)
             self._cones[var] = seen.sliced(whole, var) if is_slice else seen
             self._decide(var, node, self._cones[var])
 
@@ -231,12 +240,17 @@ class Materialization:
         # Neighbouring points belong to one thread, which computes what they share only once.
         cost = cone.cost if var.shape and var.shape[-1] > 1 else cone.cost // 4
         spread = self._spread[var]
+        is_cheap, repeating_us = cost < FEWEST_REPEATED, self.gpu.compute_us(spread * cost)
+        saves_loads = cone.leaves and cone.is_of_pairs(var) and var.size > self.gpu.cached_words
+        if spread < 4 * self._reads[var] or (is_cheap and not saves_loads):
+            return False
         storing_us = max(CLEAR_GAIN * self.gpu.launch_us, self.gpu.memory_us(2 * var.nbytes))
-        if cost < FEWEST_REPEATED:
-            saves_loads = cone.is_of_pairs(var) and var.size > self.gpu.cached_words
-            storing_us *= CHEAP_DOUBT if cone.leaves and saves_loads else math.inf
-        is_repeated = spread >= 4 * self._reads[var]
-        return is_repeated and self.gpu.compute_us(spread * cost) >= storing_us
+        return repeating_us >= storing_us * (CHEAP_DOUBT if is_cheap else 1)
+
+
+def _parts(var: Var, cost: int, code_size: int) -> frozenset[_Part]:
+    """None for what is free, so that the limit on a cone's cost also bounds its parts."""
+    return frozenset([_Part(var, cost, code_size)] if cost or code_size else [])
 
 
 def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:
@@ -247,7 +261,8 @@ def _is_unrolled(reduction: Reduction, cone: _Cone) -> bool:
 
 def _sharing_an_index(node: Node) -> int:
     """How many elements of a gathered row a thread takes together, and so finds only once."""
-    return math.gcd(node.params["slice_sizes"][-1], VECTOR_WORDS) if node.kind == "gather" else 1
+    sizes = node.params["slice_sizes"] if node.kind == "gather" else ()
+    return math.gcd(math.prod(sizes[-1:]), VECTOR_WORDS)
 
 
 def _code_size(node: Node) -> int:
