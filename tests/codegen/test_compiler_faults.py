@@ -48,7 +48,7 @@ def fills_from_the_end(x):
 
 
 def test_a_load_waits_for_stores_that_run_backwards(backend, launches):
-    x = whole_numbers(64, dtype=np.int32)
+    x = whole_numbers(256, dtype=np.int32)  # too many steps to unroll wholly
     assert_as_in_jax(fills_from_the_end, x)
     assert any(kernel.plans[0].loops for kernel in launches)
     assert "ld.local" in ptx_of(fills_from_the_end, x)
