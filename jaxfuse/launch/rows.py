@@ -21,6 +21,8 @@ def schedule_rows(
 ) -> Schedule:
     length, widest = extent_of(plan.row), traffic.vector_width(traffic.heavy(plan), runs[-1][-1])
     row, tuning = Spread(runs, traffic.dividing_width(plan, runs[-1])), gpu.tuning
+    if _is_a_short_gather(plan, gpu):
+        return Schedule(Spread(lanes, threads=tuning.block), replace(row, unroll=row.chunks))
     together = _lanes_together(plan, lanes, runs, gpu) if lanes else 1
     if row.width < widest and len(runs) == 1:
         if length <= tuning.short_run and not plan.split:  # whole rows side by side align again
@@ -47,6 +49,15 @@ def schedule_rows(
         streamed = replace(row, unroll=_streamed_groups(plan, row, gpu), threads=block)
         return Schedule(Spread(lanes), streamed)
     return _long_rows(plan, Spread(lanes), row, gpu)
+
+
+def _is_a_short_gather(plan: Plan, gpu: Gpu) -> bool:
+    """Its terms lie anywhere, so threads that share a row would gain nothing for their shuffles."""
+    is_short = extent_of(plan.row) <= gpu.tuning.batch.points and not plan.split
+    fills_gpu = extent_of(plan.lanes) >= gpu.multiprocessors * gpu.resident_threads
+    writes_rows = any(not store.axes.isdisjoint(plan.row) for store in plan.stores)
+    gathers = any(traffic.is_gathered(load, plan.row) for load in plan.loads)
+    return is_short and fills_gpu and gathers and not writes_rows
 
 
 def _side_by_side(lanes: Spread, row: Spread, gpu: Gpu, block: int | None) -> Schedule:

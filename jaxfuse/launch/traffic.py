@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from jaxfuse.ir.affine import Affine, Axis, Quotient, Remainder
 from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD
 from jaxfuse.ir.plan import Plan, once_per_plan
-from jaxfuse.ir.values import Load, Store, extent_of
+from jaxfuse.ir.values import Computed, Load, Store, extent_of
 from jaxfuse.launch.schedule import Run, Schedule
 
 # The records that records.cuh stages are longer than the first of these, and at most the second.
@@ -51,6 +51,12 @@ def record_bytes(plan: Plan, axis: Axis) -> int:
 def is_scattered(access: Load | Store, axis: Axis) -> bool:
     """Whether neighbours along `axis` are too far apart to make good use of a cache line."""
     return span(access, axis) > WIDEST_ACCESS
+
+
+def is_gathered(load: Load, axes: Iterable[Axis]) -> bool:
+    """Whether its position is computed, and anew along some of `axes`."""
+    computed = (atom for atom in load.offset.terms if isinstance(atom, Computed))
+    return any(not atom.axes.isdisjoint(axes) for atom in computed)
 
 
 def share(access: Load | Store, axis: Axis) -> float:
