@@ -107,7 +107,7 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
         half_idle = threads >= 2 * lane_groups
         few_blocks = blocks < tuning.wanted_blocks * gpu.multiprocessors
         # The blocks of a split reduction come in whole waves, so there is no tail.
-        has_tail = not plan.partials and blocks < tuning.tail_waves * gpu.wave_blocks
+        has_tail = not plan.partials and blocks < _tail_waves(plan, gpu) * gpu.wave_blocks
         long_tail = has_tail and rows_per_thread >= 2 * tuning.unroll
         return (
             half_idle
@@ -120,6 +120,12 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
     while threads > 1 and tuning.block // threads < row_groups and are_too_many(threads):
         threads //= 2
     return threads
+
+
+def _tail_waves(plan: Plan, gpu: Gpu) -> int:
+    """Threads that share a gathered column each find their own indices, which outweighs a tail."""
+    gathers = any(traffic.is_gathered(load, plan.row) for load in plan.loads)
+    return 1 if gathers else gpu.tuning.tail_waves
 
 
 def _held_columns(
