@@ -36,7 +36,7 @@ def speedups(run, families, path):
         axes.text(1.01, line, f"{mean:.3g}x, worst {each[0]:.2f}x", transform=place, va="center")
     axes.axvline(1, color="black", linewidth=0.6, zorder=0)
     axes.set_yticks(range(len(gains)), [f"{title} ({len(each)})" for title, each in gains.items()])
-    axes.set(xscale="log", xlim=(0.6, None), ylim=(len(gains) - 0.5, -0.5))
+    axes.set(xscale="log", ylim=(len(gains) - 0.5, -0.5))
     axes.set_xlabel("speed-up over jax.jit. Grey: within 3%. Orange: slower. Bar: geometric mean")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=20))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}x"))

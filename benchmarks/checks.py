@@ -25,7 +25,7 @@ def compare(workload, results, expected):
     if workload.flips:
         differing, values = np.sum(sums, 0)
         errors = [(float(differing / values), FLIPPED_SHARE)]
-    elif workload.family in ("programs", "fields"):
+    elif workload.family in ("programs", "fields", "stress"):
         errors = _judge_together(workload, sums, dtypes)
         # A large loss can hide a wrong gradient from the check, so that is left to be seen.
         alone = [_judge(workload, *pair, dtype)[0] for pair, dtype in zip(sums, dtypes)]

@@ -17,6 +17,7 @@ FAMILIES = {
     "programs": "Programs with loops, as users write them",
     "loop": "Loops that were tuned for",
     "tree": "Optimizer updates",
+    "stress": "Programs written to find losses",
     "variety": "Short functions",
     "row": "Norms, softmax and losses",
     "chain": "Elementwise chains",

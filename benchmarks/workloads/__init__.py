@@ -11,9 +11,19 @@ from benchmarks.workloads import chains, loops, rows, trees
 from benchmarks.workloads.base import Workload
 from benchmarks.workloads.fields import FIELDS
 from benchmarks.workloads.programs import PROGRAMS
+from benchmarks.workloads.stress import STRESS
 from benchmarks.workloads.variety import VARIETY
 
-__all__ = ["FIELDS", "PROGRAMS", "PROGRAM_TARGETS", "TARGETS", "WORKLOADS", "Workload", "select"]
+__all__ = [
+    "FIELDS",
+    "PROGRAMS",
+    "PROGRAM_TARGETS",
+    "STRESS",
+    "TARGETS",
+    "WORKLOADS",
+    "Workload",
+    "select",
+]
 
 WORKLOADS = [*chains.WORKLOADS, *trees.WORKLOADS, *loops.WORKLOADS, *rows.WORKLOADS]
 MODEL_NAMES = ("transformer", "resnet")
@@ -45,7 +55,7 @@ def select(filters: list[str], small: bool = False) -> list[Workload]:
 
     A filter is "all", a family, a whole name, or else a part of a name.
     """
-    candidates = [*WORKLOADS, *VARIETY, *PROGRAMS, *FIELDS]
+    candidates = [*WORKLOADS, *VARIETY, *PROGRAMS, *FIELDS, *STRESS]
     families = {w.name: w.family for w in candidates} | dict.fromkeys(MODEL_NAMES, "model")
     names = set() if filters else {w.name for w in WORKLOADS}
     for word in filters:

@@ -17,7 +17,7 @@ LONG, SHORT = 1 << 26, 1000
 @dataclass(frozen=True)
 class Workload:
     name: str
-    family: str  # chain, tree, loop, row, model, variety, programs, fields
+    family: str  # chain, tree, loop, row, model, variety, programs, fields, stress
     fn: Callable[..., Any]
     make: Callable[..., tuple]  # (draw, size) -> arguments; size(full, small) picks a length
     outer: Callable[..., Any] = lambda f: f  # transformation applied outside the fused function

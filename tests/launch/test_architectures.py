@@ -15,6 +15,7 @@ pytestmark = needs_nvrtc
 
 OTHERS = {"t4": Gpu(75, 40), "a100": Gpu(80, 108), "l4": Gpu(89, 58), "b200": Gpu(100, 148)}
 PROGRAMS = [*workloads.WORKLOADS, *workloads.VARIETY, *workloads.PROGRAMS, *workloads.FIELDS]
+PROGRAMS += workloads.STRESS
 SAMPLE = ["quantize_fp8", "bias_gelu", "gray_scott_256"]
 
 
