@@ -10,9 +10,9 @@ from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, sc
 from jaxfuse.launch.elementwise import schedule_elementwise
 from jaxfuse.launch.grid import within_grid
 from jaxfuse.launch.loops import schedule_loop
-from jaxfuse.launch.pieces import is_over_pieces, schedule_pieces
+from jaxfuse.launch.pieces import branches_for_pieces, is_over_pieces, schedule_pieces
 from jaxfuse.launch.rows import schedule_rows
-from jaxfuse.launch.schedule import Schedule
+from jaxfuse.launch.schedule import Run, Schedule
 from jaxfuse.launch.scratch import with_scratch
 from jaxfuse.launch.teams import schedule_team
 
@@ -43,19 +43,26 @@ def _in_succession(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> Schedule:
 
 def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:
     lanes, row = traffic.runs_of(plan, plan.lanes), traffic.runs_of(plan, plan.row)
-    block = gpu.tuning.block if shares_launch else None
     if plan.team:
         schedule = with_scratch(plan, schedule_team(plan, plan.team, lanes, gpu))
     elif plan.loops:
         schedule = with_scratch(plan, schedule_loop(plan, lanes, gpu))
     elif not row:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
-    elif is_over_pieces(plan):
-        schedule = schedule_pieces(plan, lanes, row, gpu)
-    elif plan.splits_lanes:
-        schedule = schedule_column_sums(plan, lanes, row, gpu, block)
-    elif lanes_are_innermost(plan, lanes, row, gpu):
-        schedule = schedule_columns(plan, lanes, row, gpu, block)
     else:
-        schedule = schedule_rows(plan, lanes, row, gpu, block)
+        schedule = _for_reductions(plan, lanes, row, gpu, shares_launch)
+        schedule = replace(schedule, branches=branches_for_pieces(plan, gpu))
     return within_grid(plan, schedule)
+
+
+def _for_reductions(
+    plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu, shares_launch: bool
+) -> Schedule:
+    block = gpu.tuning.block if shares_launch else None
+    if is_over_pieces(plan):
+        return schedule_pieces(plan, lanes, row, gpu)
+    if plan.splits_lanes:
+        return schedule_column_sums(plan, lanes, row, gpu, block)
+    if lanes_are_innermost(plan, lanes, row, gpu):
+        return schedule_columns(plan, lanes, row, gpu, block)
+    return schedule_rows(plan, lanes, row, gpu, block)

@@ -89,6 +89,8 @@ def _records(plan: Plan, runs: tuple[Run, ...], gpu: Gpu) -> Schedule | None:
     common = sum(value.cost for value in plan.values if value.axes and not value.axes & inner)
     if len(runs) < 2 or not is_odd or common < gpu.tuning.record_instructions:
         return None
+    if traffic.record_bytes(plan, runs[-2][-1]) != length * record:  # a part of a longer one
+        return None
     together = power_below(WORD / record)  # so that their stores are whole words
     return Schedule(Spread(runs, length * together, 1, gpu.tuning.block))
 

@@ -1,8 +1,10 @@
-"""Schedules for reductions over the pieces of a stack, such as shifted slices of one array.
+"""Schedules for reductions of a stack, such as of shifted slices of one array.
 
-A thread takes the whole row, so that its code knows each point's piece. With a share of the row,
-it would compute every piece for every point, and then select one.
+Each point would compute every piece, and then select one. Instead, a thread takes the whole row if
+the pieces lie along it, so that its code knows each point's piece. Otherwise it branches.
 """
+
+from collections import Counter
 
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan
@@ -11,7 +13,8 @@ from jaxfuse.ir.values import NonNegative, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 
-MOST_PIECES = 64
+MOST_PIECES = 64  # that a thread takes
+MANY_PIECES = 8  # from which a branch for each beats the selects
 
 
 def is_over_pieces(plan: Plan) -> bool:
@@ -36,3 +39,11 @@ def schedule_pieces(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gp
     )
     unroll = power_below(min(tuning.streamed_points / held, spare) / width)
     return Schedule(Spread(lanes, width, unroll, tuning.block), Spread(row, length))
+
+
+def branches_for_pieces(plan: Plan, gpu: Gpu) -> int:
+    """`Schedule.branches`, for a reduction whose lanes may choose among many pieces."""
+    conditions = {select.arguments[0] for select in plan.selects}
+    choices = Counter(each.axes for each in conditions if isinstance(each, NonNegative))
+    are_many = (count >= MANY_PIECES for axes, count in choices.items() if axes <= {*plan.lanes})
+    return gpu.tuning.piece_instructions if any(are_many) else 0

@@ -31,8 +31,10 @@ def schedule_rows(
             rows = min(widest // row.width, power_below(most))
             return _side_by_side(Spread(lanes, rows), Spread(runs, length), gpu, block)
         # Among so many groups, two ragged ones cost little.
-        if length >= tuning.block * widest and together == 1:
+        if length >= tuning.block * widest and together == 1 and not _pairs_up_rows(plan):
             row = Spread(runs, widest, realigned=bool(lanes))
+    elif row.width == 1 and plan.split and not lanes:  # a flat walk, as of an elementwise kernel
+        row = Spread(runs, min(widest, VECTOR_WORDS))
 
     if together > 1:
         groups = row.chunks / (plan.partials or 1)
@@ -49,6 +51,13 @@ def schedule_rows(
         streamed = replace(row, unroll=_streamed_groups(plan, row, gpu), threads=block)
         return Schedule(Spread(lanes), streamed)
     return _long_rows(plan, Spread(lanes), row, gpu)
+
+
+def _pairs_up_rows(plan: Plan) -> bool:
+    """Whether it loads two rows that no one shift would align, as for a matrix of correlations."""
+    along_row = (load.axes for load in plan.loads if not load.axes.isdisjoint(plan.row))
+    starts = {axes.intersection(plan.lanes) for axes in along_row} - {frozenset()}
+    return len(starts) > 1 and traffic.is_over_pairs(plan)
 
 
 def _is_a_short_gather(plan: Plan, gpu: Gpu) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from jaxfuse.ir.gpu import VECTOR_WORDS, WARP, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
-from jaxfuse.ir.values import extent_of
+from jaxfuse.ir.values import Load, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 
@@ -55,10 +55,13 @@ def _of_elements(
         width = math.gcd(widest, points)
         return Spread(runs, width, points // width, threads)
 
-    # 4 x 4 bytes, 4 x 2 halves or 2 x 2 words were fastest. No access is narrower than a word.
+    # 4 x 4 bytes, 4 x 2 halves or 2 x 2 words are fastest, with a warp's threads down the block.
     narrowest = min(access.buffer.dtype.itemsize for access in traffic.heavy(plan))
-    rows, columns = (4 if narrowest < WORD else 2), (4 if size == 1 else 2)
-    threads = _threads_across(min(height / rows, WARP), length / columns, block)
+    rows, columns, most_down = (4 if narrowest < WORD else 2), (4 if size == 1 else 2), WARP
+    loads = (access for access in traffic.heavy(plan) if isinstance(access, Load))
+    if size < WORD and any(traffic.stride(load, across[-1]) == 1 for load in loads):
+        columns, most_down = 4, WARP // 2  # it loads both ways, as `x + x.T` does
+    threads = _threads_across(min(2 * height / rows, most_down), length / columns, block)
     lanes = side(down, tall, rows, block // threads)
     return Schedule(lanes, side((across,), wide, columns, threads))
 

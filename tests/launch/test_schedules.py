@@ -74,6 +74,19 @@ def window_spread(x):
     return (window - window.max(0)).sum(0)
 
 
+def shifted_errors(x):
+    return (jnp.stack([x[:, k : k + 40] * k for k in range(10)]) - x[:, :40]).sum(2)
+
+
+def looked_up(codes, table):
+    return table[codes.astype(jnp.int32)].sum(1)
+
+
+def symmetric_halves(x):
+    half = lax.optimization_barrier(x.astype(jnp.bfloat16))
+    return half + half.T
+
+
 def counts(x):
     return (jnp.fmod(x, 3.0)[:, None] < jnp.arange(-32.0, 32.0)).sum(0)
 
@@ -113,6 +126,11 @@ CASES = {
     "pairs with many lanes": (hashed, [(2200, 33), (64,)], "1 x 4 points; row 33 over 1 x"),
     "pieces": (window_spread, [(25, 12)], "row 6 over 1 x 1 threads, 1 x 6 points"),
     "pieces that are stored": (lambda *xs: centre(jnp.stack(xs, -1)), [(301,)] * 5, "1 x 5 points"),
+    "pieces in the lanes": (shifted_errors, [(9, 50)], "branches"),
+    "gathered terms": (looked_up, [(270_400, 5), (9,)], "row 5 over 1 x 1 threads, 5 x 1"),
+    "pairs of odd rows": (lambda x: (x[:, None] * x).sum(2), [(5, 1031)], "512 threads, 3 x 1"),
+    "a split sum of odd rows": (lambda x, r: (x * r).sum(), [(301, 67), (67,)], "x 4 points"),
+    "halves both ways": (symmetric_halves, [(68, 68)], "row 68 over 2 x 16 threads, 1 x 4"),
     "lanes that share work": (counts, [(40000,)], "lanes 64 over 2 x 4 threads, 1 x 8 points"),
     "split columns": (lambda x: (x * 2).sum(0), [(1030, 256)], "row 1030 over 128 x"),
     "short runs": (lambda x: (x * 2).sum((0, 2)), [(50, 20, 6)], "row 50 x 6 over"),
@@ -217,6 +235,14 @@ def test_a_second_sweep_starts_where_the_first_has_ended():
 def test_few_blocks_with_much_to_do_wait_until_the_gpu_is_empty(function, shape, starts_early):
     (kernel,) = jaxfuse.explain(function, array(*shape)).kernels
     assert ("wait_for_predecessors" in kernel.source) == starts_early
+
+
+def test_a_thread_takes_no_odd_part_of_a_longer_record():
+    def parts(x, r):
+        return jnp.concatenate([x * jnp.fmod(r, k) for k in (2.0, 3.0, 5.0)], -1)
+
+    (kernel,) = jaxfuse.explain(parts, array(1 << 20, 5), array(1 << 20, 1)).kernels
+    assert kernel.launch.vector_width != 5
 
 
 def test_a_thread_takes_all_channels_of_an_odd_number_of_pixels():

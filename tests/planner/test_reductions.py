@@ -185,6 +185,15 @@ def test_arithmetic_that_is_used_twice_counts_once_before_a_loop():
     assert len(kernels_of(squared_and_smoothed, array(64, 4096))) == 1
 
 
+def test_costly_work_is_stored_before_it_is_widened():
+    kernels = kernels_of(
+        lambda z, h: z / (jnp.abs(h) ** 2 + 0.1),
+        array(1 << 18, 73, dtype=np.complex64),
+        array(73, dtype=np.complex64),
+    )
+    assert kernels[0].results == ("float32[73]",)
+
+
 def test_a_large_array_of_pairs_that_is_read_often_is_stored():
     def concordance(x):
         signs = jnp.sign(x[:, :, None] - x[:, None]).astype(jnp.int8)

@@ -133,6 +133,8 @@ class Materialization:
                 spread = sum(self._spread[o] + o.size * (o in self.wanted) for o in out)
                 spread = int(spread * share) if node.kind in kinds.JOINS else spread
                 spread //= _sharing_an_index(node) if var is not node.inputs[0] else 1
+            elif node.kind == "convert_element_type" and out[0].nbytes > var.nbytes:
+                reads, spread = var.size, max(var.size, self._spread[out[0]])  # store the narrower
             else:
                 reads, spread = var.size, max(var.size, out[0].size)
             self._demand(var, reads, spread)

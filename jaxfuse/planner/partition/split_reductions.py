@@ -24,7 +24,7 @@ def partials_for(reduction: Reduction, leaves: Set[Var], gpu: Gpu) -> int:
     results, order = reduction.node.output.size, _memory_order(reduction.operand)
     if _contiguous_dimension(reduction.operand, order, gpu) in reduction.dims:
         together, loads = _neighbours(reduction, order), sum(x.size > 1 for x in leaves)
-        return _partials_of_rows(results // together, reduction.length, loads * together, gpu)
+        return _partials_of_rows(results // together, reduction.length, loads, together, gpu)
     return _partials_of_columns(results, reduction.length, gpu)
 
 
@@ -51,16 +51,17 @@ def needs_tiles(var: Var, gpu: Gpu) -> bool:
     return min(var.shape[read[0]], var.shape[max(read)]) >= gpu.line_bytes // WORD
 
 
-def _partials_of_rows(rows: int, length: int, loads: int, gpu: Gpu) -> int:
+def _partials_of_rows(rows: int, length: int, loads: int, together: int, gpu: Gpu) -> int:
     """A row that a cluster streams in one iteration is done sooner without a second launch.
 
-    A single row has only a block. A thread takes fewer terms if each `loads` many arrays.
+    A single row has only a block. A thread takes fewer terms if each `loads` many arrays, or is
+    for several results `together`.
     """
     points = gpu.tuning.streamed_points
     threads = LARGEST_BLOCK * (gpu.largest_cluster if rows > 1 else 1)
     if _fill_the_gpu(rows, length, gpu) or length <= threads * points:
         return 1
-    points = max(points // max(math.ceil(loads / gpu.tuning.batch.loads), 1), 1)
+    points = max(points // max(math.ceil(loads / gpu.tuning.batch.loads), 1) // together, 1)
     return min(math.ceil(length / (gpu.row_block * points)), math.ceil(gpu.wave_blocks / rows))
 
 
