@@ -7,11 +7,12 @@ Where `block` is given the launch is shared, and a block must have exactly that 
 import math
 from dataclasses import replace
 
+from jaxfuse.ir.affine import Axis
 from jaxfuse.ir.gpu import LARGEST_BLOCK, VECTOR_WORDS, WARP, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import ceil_div, power_above, power_below
 from jaxfuse.ir.sweeps import passes_over_memory
-from jaxfuse.ir.values import extent_of
+from jaxfuse.ir.values import Load, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 
@@ -33,8 +34,8 @@ def schedule_rows(
         # Among so many groups, two ragged ones cost little.
         if length >= tuning.block * widest and together == 1 and not _pairs_up_rows(plan):
             row = Spread(runs, widest, realigned=bool(lanes))
-    elif row.width == 1 and plan.split and not lanes:  # a flat walk, as of an elementwise kernel
-        row = Spread(runs, min(widest, VECTOR_WORDS))
+    elif row.width == 1 and widest > VECTOR_WORDS and plan.split and not lanes:
+        row = Spread(runs, VECTOR_WORDS)  # narrow elements in odd rows: a flat walk
 
     if together > 1:
         groups = row.chunks / (plan.partials or 1)
@@ -65,8 +66,14 @@ def _is_a_short_gather(plan: Plan, gpu: Gpu) -> bool:
     is_short = extent_of(plan.row) <= gpu.tuning.batch.points and not plan.split
     fills_gpu = extent_of(plan.lanes) >= gpu.multiprocessors * gpu.resident_threads
     writes_rows = any(not store.axes.isdisjoint(plan.row) for store in plan.stores)
-    gathers = any(traffic.is_gathered(load, plan.row) for load in plan.loads)
+    gathers = any(_lies_anywhere(load, plan.row) for load in plan.loads)
     return is_short and fills_gpu and gathers and not writes_rows
+
+
+def _lies_anywhere(load: Load, row: tuple[Axis, ...]) -> bool:
+    """Each term has a computed position, or all share one but are not side by side there."""
+    is_spaced = traffic.is_gathered(load, load.axes) and traffic.stride(load, row[-1]) > 1
+    return is_spaced or traffic.is_gathered(load, row)
 
 
 def _side_by_side(lanes: Spread, row: Spread, gpu: Gpu, block: int | None) -> Schedule:

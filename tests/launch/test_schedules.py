@@ -87,6 +87,11 @@ def symmetric_halves(x):
     return half + half.T
 
 
+def masked_count(x, column):
+    mask, wanted = lax.optimization_barrier((x > 0, column > 0))
+    return (mask & wanted).sum()
+
+
 def counts(x):
     return (jnp.fmod(x, 3.0)[:, None] < jnp.arange(-32.0, 32.0)).sum(0)
 
@@ -129,7 +134,7 @@ CASES = {
     "pieces in the lanes": (shifted_errors, [(9, 50)], "branches"),
     "gathered terms": (looked_up, [(270_400, 5), (9,)], "row 5 over 1 x 1 threads, 5 x 1"),
     "pairs of odd rows": (lambda x: (x[:, None] * x).sum(2), [(5, 1031)], "512 threads, 3 x 1"),
-    "a split sum of odd rows": (lambda x, r: (x * r).sum(), [(301, 67), (67,)], "x 4 points"),
+    "a split sum of odd rows": (masked_count, [(301, 67), (67,)], "row 301 x 67 over 3 x 512"),
     "halves both ways": (symmetric_halves, [(68, 68)], "row 68 over 2 x 16 threads, 1 x 4"),
     "lanes that share work": (counts, [(40000,)], "lanes 64 over 2 x 4 threads, 1 x 8 points"),
     "split columns": (lambda x: (x * 2).sum(0), [(1030, 256)], "row 1030 over 128 x"),
@@ -235,6 +240,16 @@ def test_a_second_sweep_starts_where_the_first_has_ended():
 def test_few_blocks_with_much_to_do_wait_until_the_gpu_is_empty(function, shape, starts_early):
     (kernel,) = jaxfuse.explain(function, array(*shape)).kernels
     assert ("wait_for_predecessors" in kernel.source) == starts_early
+
+
+def test_padding_divides_by_one(backend, launches):
+    """A zero would send every warp of a short row down the slow path."""
+    x, y = np.full((40, 73), 6, np.float32), np.full(73, 2, np.float32)
+    function = lambda x, y: (x / y).sum(1)
+    np.testing.assert_array_equal(jaxfuse.fuse(function)(x, y), np.full(40, 3 * 73))
+    assert launches
+    (kernel,) = jaxfuse.explain(function, x, y).kernels
+    assert " : 1.0f;" in kernel.source
 
 
 def test_a_thread_takes_no_odd_part_of_a_longer_record():

@@ -16,6 +16,7 @@ from jaxfuse.ir.values import extent_of
 from jaxfuse.launch.schedule import Schedule, Spread
 
 LARGEST_INDEX = (1 << 31) - 1
+SHORT_EXTENT = 1024  # points, so that one warp with padding is a noticeable share of them
 
 Home = Mapping[Axis, int]
 """In tiles, the thread that stores what varies over fewer axes, such as the probe `u[100]`."""
@@ -64,6 +65,11 @@ class Share:
                 zip((run[-1] for run in spread.runs), unflatten(flat, extents), strict=True)
             )
             self.coordinates.append(coordinates)
+
+    @property
+    def is_often_padding(self) -> bool:
+        """Whether many warps have points past the end, and not just a last one of many."""
+        return self.extent.is_constant and 0 < self.spread.extent <= SHORT_EXTENT
 
     def inside(self, slot: int) -> list[Affine]:
         """Two checks that a point exists: it is neither before the start nor past the end."""

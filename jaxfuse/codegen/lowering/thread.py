@@ -22,6 +22,7 @@ from jaxfuse.codegen.lowering.stand_ins import StandIns
 from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
+from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import (
@@ -227,9 +228,21 @@ class Thread:
         for n, point in enumerate(points):
             if (result := folded(value, [column[n] for column in columns])) is None:
                 operands = tuple(column[n] for column in marked)
+                if has_fast_path and value.op is OPS["div"] and not self.plan.loops:
+                    operands = operands[0], self._divisor(value.arguments[1], operands[1], point)
                 call = s.Call(operands, value.op, value.dtype, has_fast_path)
                 result = self.builder.let(value.dtype, call)
             self.bind(value, point, result)
+
+    def _divisor(self, value: Value, divisor: s.Operand, point: Point) -> s.Operand:
+        """One, past the end of a short row. Its zero would send the warp down the slow path."""
+        shares = (self.lanes, point.lane), (self.row, point.row)
+        short = [(x, slot) for x, slot in shares if x.axes & value.axes and x.is_often_padding]
+        guards = self.builder.guards(check for x, slot in short for check in x.inside(slot))
+        if not guards:
+            return divisor
+        one = s.Literal.of(value.dtype.type(1))
+        return self.builder.let(value.dtype, s.Choice((holds(guards), divisor, one)))
 
     def _column(self, value: Value, points: Sequence[Point]) -> Column:
         if not self.steps or value not in self.shared.stashed:
