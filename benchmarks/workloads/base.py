@@ -78,6 +78,10 @@ def with_vjp(f):
     return both
 
 
+def complex_normal(d, *shape):
+    return lax.complex(d.normal(*shape), d.normal(*shape))
+
+
 def complex_points(draw, *shape):
     return lax.complex(draw.uniform(-2, 1, *shape), draw.uniform(-1.5, 1.5, *shape))
 

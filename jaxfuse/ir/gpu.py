@@ -182,6 +182,11 @@ class Gpu:
         return self.registers // self.tuning.row_registers
 
     @property
+    def wave_threads(self) -> int:
+        """That the whole GPU runs at once."""
+        return self.multiprocessors * self.resident_threads
+
+    @property
     def wave_blocks(self) -> int:
         """Blocks of the usual size that the whole GPU runs at once."""
         return self.multiprocessors * (self.resident_threads // self.tuning.block)

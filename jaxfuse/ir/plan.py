@@ -21,6 +21,7 @@ from jaxfuse.ir.values import (
     Load,
     LocalBuffer,
     Loop,
+    NonNegative,
     Partial,
     Published,
     Reduce,
@@ -144,6 +145,12 @@ class Plan:
     @cached_property
     def selects(self) -> tuple[Apply, ...]:
         return tuple(v for v in self.values if isinstance(v, Apply) and v.op is OPS["select"])
+
+    @cached_property
+    def position_tests(self) -> frozenset[NonNegative]:
+        """The conditions by which selects choose a piece of a concatenation, or padding."""
+        conditions = (select.arguments[0] for select in self.selects)
+        return frozenset(each for each in conditions if isinstance(each, NonNegative))
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:

@@ -43,7 +43,7 @@ def _pairs_suit_lanes(plan: Plan, lane: Run, along: Run, gpu: Gpu) -> bool:
         return True
     if extent_of(lane) < gpu.line_threads or len(coalesced) < len(terms):
         return False
-    are_many = 2 * extent_of(plan.lanes) >= gpu.multiprocessors * gpu.resident_threads
+    are_many = 2 * extent_of(plan.lanes) >= gpu.wave_threads
     has_records = any(traffic.stride(load, along[-1]) > 1 for load in terms)
     return has_records or (are_many and passes_over_memory(plan) == 1)
 

@@ -6,7 +6,7 @@ from jaxfuse.ir.affine import Axis, Division
 from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import power_above, power_below
-from jaxfuse.ir.values import Load, NonNegative, extent_of
+from jaxfuse.ir.values import Load, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 from jaxfuse.launch.tiles import schedule_tiles
@@ -32,8 +32,7 @@ def _branches(plan: Plan, gpu: Gpu) -> int:
     moved = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
     if not plan.selects or plan.work <= gpu.instructions_per_byte * moved:
         return 0
-    by_position = any(isinstance(select.arguments[0], NonNegative) for select in plan.selects)
-    worth = gpu.tuning.piece_instructions if by_position else gpu.tuning.side_instructions
+    worth = gpu.tuning.piece_instructions if plan.position_tests else gpu.tuning.side_instructions
     return worth if plan.instructions > worth else 0
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.powers import power_below
-from jaxfuse.ir.values import NonNegative, extent_of
+from jaxfuse.ir.values import extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.schedule import Run, Schedule, Spread
 
@@ -22,15 +22,14 @@ def is_over_pieces(plan: Plan) -> bool:
     row = frozenset(plan.row)
     if plan.split or not plan.lanes or extent_of(row) > MOST_PIECES:
         return False
-    conditions = (select.arguments[0] for select in plan.selects)
-    chooses = any(isinstance(each, NonNegative) and each.axes <= row for each in conditions)
+    chooses = any(test.axes <= row for test in plan.position_tests)
     return chooses and not any(load.axes & row and load.axes - row for load in plan.loads)
 
 
 def schedule_pieces(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu) -> Schedule:
     tuning, length = gpu.tuning, extent_of(plan.row)
     held = max(length, sum(not load.axes.isdisjoint(plan.lanes) for load in plan.loads))
-    spare = extent_of(plan.lanes) / (gpu.wave_blocks * tuning.block)
+    spare = extent_of(plan.lanes) / gpu.wave_threads
     record = traffic.record_bytes(plan, lanes[-1][-1])
     width = min(
         traffic.dividing_width(plan, lanes[-1]),
@@ -43,7 +42,6 @@ def schedule_pieces(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gp
 
 def branches_for_pieces(plan: Plan, gpu: Gpu) -> int:
     """`Schedule.branches`, for a reduction whose lanes may choose among many pieces."""
-    conditions = {select.arguments[0] for select in plan.selects}
-    choices = Counter(each.axes for each in conditions if isinstance(each, NonNegative))
+    choices = Counter(test.axes for test in plan.position_tests)
     are_many = (count >= MANY_PIECES for axes, count in choices.items() if axes <= {*plan.lanes})
     return gpu.tuning.piece_instructions if any(are_many) else 0

@@ -64,7 +64,7 @@ def _pairs_up_rows(plan: Plan) -> bool:
 def _is_a_short_gather(plan: Plan, gpu: Gpu) -> bool:
     """Its terms lie anywhere, so threads that share a row would gain nothing for their shuffles."""
     is_short = extent_of(plan.row) <= gpu.tuning.batch.points and not plan.split
-    fills_gpu = extent_of(plan.lanes) >= gpu.multiprocessors * gpu.resident_threads
+    fills_gpu = extent_of(plan.lanes) >= gpu.wave_threads
     writes_rows = any(not store.axes.isdisjoint(plan.row) for store in plan.stores)
     gathers = any(_lies_anywhere(load, plan.row) for load in plan.loads)
     return is_short and fills_gpu and gathers and not writes_rows
@@ -123,7 +123,7 @@ def _held_by_a_block(
     if threads is None:
         return None
     row = replace(row, unroll=ceil_div(row.chunks, threads), threads=threads)
-    waves = lanes.extent * threads / (gpu.multiprocessors * gpu.resident_threads)
+    waves = lanes.extent * threads / gpu.wave_threads
     if waves >= gpu.tuning.short_row_waves and not row.realigned:
         loaded = row.points * traffic.heavy_loads(plan)
         lanes = replace(lanes, unroll=power_below(gpu.tuning.fewest_loaded / loaded))

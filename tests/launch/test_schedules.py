@@ -126,7 +126,7 @@ CASES = {
     "a split row": (centre, [(1, 40001)], "row 40001 over 5 x 512 threads"),
     "columns": (lambda x: (x * 2).max(0), [(40, 48)], "row 40 over 1 x 32 threads"),
     "held columns": (lambda x: x - x.max(1, keepdims=True), [(3, 70, 1500)], "5 x 1 points;"),
-    "scattered pairs": (lambda a, b: distances(a, b).min(1), [(70, 6), (45, 6)], "over 18 x 4"),
+    "scattered pairs": (nearest, [(70, 6), (45, 6)], "over 18 x 4"),
     "pairs of records": (nearest, [(4301, 3), (21, 3)], "threads, 2 x 1 points; row 21"),
     "pairs with many lanes": (hashed, [(2200, 33), (64,)], "1 x 4 points; row 33 over 1 x"),
     "pieces": (window_spread, [(25, 12)], "row 6 over 1 x 1 threads, 1 x 6 points"),

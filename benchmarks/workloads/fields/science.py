@@ -4,14 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax, nn
 
+from benchmarks.workloads.base import complex_normal
 from benchmarks.workloads.fields.common import Programs, unit
 from benchmarks.workloads.programs.common import dense, exact
 
 PROGRAMS = Programs()
-
-
-def complex_normal(d, *shape):
-    return lax.complex(d.normal(*shape), d.normal(*shape))
 
 
 @PROGRAMS.add(lambda d, s: (d.normal(*s((512, 512), (8, 8))),))

@@ -1,7 +1,6 @@
 """What the stress programs share."""
 
 import jax.numpy as jnp
-from jax import lax
 
 from benchmarks.workloads.base import Workload
 
@@ -19,10 +18,6 @@ class Programs(list):
             return fn
 
         return register
-
-
-def cnormal(d, *shape):
-    return lax.complex(d.normal(*shape), d.normal(*shape))
 
 
 def normalize(x, axis=-1):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks.workloads.base import complex_normal
 from benchmarks.workloads.stress.common import (
     Programs,
-    cnormal,
     f32,
     i8,
     i16,
@@ -82,7 +82,7 @@ def particle_in_cell(x, v, field):
     return x + 0.1 * v, v, rho
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 2048, 2048), d.uniform(0, 1, 2048, 2048)))
+@PROGRAMS.add(lambda d: (complex_normal(d, 2048, 2048), d.uniform(0, 1, 2048, 2048)))
 def split_step_condensate(psi, potential):
     k = jnp.fft.fftfreq(2048)
     kinetic = jnp.exp(-1j * (k[:, None] ** 2 + k**2))
@@ -92,7 +92,7 @@ def split_step_condensate(psi, potential):
     return psi / jnp.sqrt(jnp.mean(jnp.abs(psi) ** 2))
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 2, 24, 24, 24, 24, 3, 3),))
+@PROGRAMS.add(lambda d: (complex_normal(d, 2, 24, 24, 24, 24, 3, 3),))
 def gauge_plaquette(u):
     mul = lambda a, b: (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
     a, b = mul(u[0], jnp.roll(u[1], -1, 0)), mul(u[1], jnp.roll(u[0], -1, 1))
@@ -261,7 +261,7 @@ def arrhenius_rates(t, concentration, reactants, c):
     return -(rate[..., None] * jax.nn.one_hot(reactants, 9).sum(1)).sum(1)
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 1 << 23),))
+@PROGRAMS.add(lambda d: (complex_normal(d, 1 << 23),))
 def pauli_z_expectations(psi):
     p = jnp.abs(psi) ** 2
     signs = 1 - 2 * ((jnp.arange(1 << 23)[:, None] >> jnp.arange(23)) & 1)
@@ -269,7 +269,7 @@ def pauli_z_expectations(psi):
 
 
 @PROGRAMS.add(
-    lambda d: (cnormal(d, 1 << 22), d.ints(1 << 22, 19), d.ints(1 << 22, 19), d.normal(19))
+    lambda d: (complex_normal(d, 1 << 22), d.ints(1 << 22, 19), d.ints(1 << 22, 19), d.normal(19))
 )
 def pauli_hamiltonian_apply(psi, flips, phases, weights):
     k = jnp.arange(1 << 22)
@@ -277,7 +277,7 @@ def pauli_hamiltonian_apply(psi, flips, phases, weights):
     return jax.vmap(term)(flips, phases, weights).sum(0)
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 2016, 1021, 2, 2), cnormal(d, 64, 1021, 2, 2)))
+@PROGRAMS.add(lambda d: (complex_normal(d, 2016, 1021, 2, 2), complex_normal(d, 64, 1021, 2, 2)))
 def jones_calibration(visibility, gains):
     a, b = np.triu_indices(64, 1)
     times = lambda x, y: (x[..., None] * y[..., None, :, :]).sum(-2)
@@ -307,8 +307,8 @@ def ultrasound_delay_and_sum(traces, depth_delay, lateral_delay):
 
 @PROGRAMS.add(
     lambda d: (
-        cnormal(d, 700, 700),
-        cnormal(d, 128, 128),
+        complex_normal(d, 700, 700),
+        complex_normal(d, 128, 128),
         d.ints(572, 500, 2),
         d.uniform(0, 2, 500, 128, 128),
     )
@@ -327,7 +327,7 @@ def eeg_phase_locking(x):
     return jnp.abs((z[:, None] * z.conj()).mean(2))
 
 
-@PROGRAMS.add(lambda d: (d.ints(200, 50_000, 14, 73, 2, dtype=u8), cnormal(d, 73)))
+@PROGRAMS.add(lambda d: (d.ints(200, 50_000, 14, 73, 2, dtype=u8), complex_normal(d, 73)))
 def ofdm_equalize(iq, channel):
     z = lax.complex(iq[..., 0] - 99.5, iq[..., 1] - 99.5)[::2] / 100
     z = z * channel.conj() / (jnp.abs(channel) ** 2 + 0.1)

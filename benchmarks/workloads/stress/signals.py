@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks.workloads.base import complex_normal
 from benchmarks.workloads.stress.common import (
     Programs,
     bf16,
-    cnormal,
     f16,
     f32,
     i8,
@@ -25,7 +25,7 @@ from benchmarks.workloads.stress.common import (
 PROGRAMS = Programs()
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 2_000_003), cnormal(d, 16)))
+@PROGRAMS.add(lambda d: (complex_normal(d, 2_000_003), complex_normal(d, 16)))
 def qam_soft_demapper(y, points):
     metric = -(jnp.abs(y[:, None] - points) ** 2) / 0.5
     bits = (np.arange(16) >> np.arange(4)[:, None]) & 1
@@ -33,7 +33,7 @@ def qam_soft_demapper(y, points):
     return jnp.stack([lse(metric[:, b == 1], 1) - lse(metric[:, b == 0], 1) for b in bits], -1)
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 16, 256, 2048),))
+@PROGRAMS.add(lambda d: (complex_normal(d, 16, 256, 2048),))
 def range_doppler_cfar(cube):
     x = jnp.fft.fft(cube * jnp.hanning(256)[:, None], axis=1)
     power = (jnp.abs(jnp.fft.fftshift(x, 1)) ** 2).sum(0)
@@ -64,7 +64,7 @@ def polyphase_resample(x, taps):
     return (x[:, at] * taps[t % 160]).sum(-1)
 
 
-@PROGRAMS.add(lambda d: (cnormal(d, 4, 8, 601, 513), d.normal(4, 601, 513, 3)))
+@PROGRAMS.add(lambda d: (complex_normal(d, 4, 8, 601, 513), d.normal(4, 601, 513, 3)))
 def masked_spatial_covariance(stft, logits):
     mask = jax.nn.softmax(logits, -1)[..., 0]
     cov = jnp.einsum("bctf,bdtf->bfcd", stft * mask[:, None], stft.conj(), precision="highest")

@@ -236,9 +236,8 @@ class Thread:
 
     def _divisor(self, value: Value, divisor: s.Operand, point: Point) -> s.Operand:
         """One, past the end of a short row. Its zero would send the warp down the slow path."""
-        shares = (self.lanes, point.lane), (self.row, point.row)
-        short = [(x, slot) for x, slot in shares if x.axes & value.axes and x.is_often_padding]
-        guards = self.builder.guards(check for x, slot in short for check in x.inside(slot))
+        short = (share.axes for share in (self.lanes, self.row) if share.is_often_padding)
+        guards = self.builder.guards(self._inside(value.axes & frozenset().union(*short), point))
         if not guards:
             return divisor
         one = s.Literal.of(value.dtype.type(1))

@@ -28,7 +28,7 @@ def _suits_threads(reduction: Plan, consumer: Plan, gpu: Gpu) -> bool:
     if consumer.loops or consumer.split:  # these have only the threads that their own work needs
         return False
     threads = extent_of(consumer.lanes) * min(extent_of(consumer.row), LARGEST_BLOCK)
-    if min(threads, extent_of(reduction.lanes)) < gpu.multiprocessors * gpu.resident_threads:
+    if min(threads, extent_of(reduction.lanes)) < gpu.wave_threads:
         return False
     large = (load for load in reduction.loads if 4 * extent_of(load.axes) > reduction.size)
     return not any(_is_a_long_run(load, frozenset(reduction.row)) for load in large)
