@@ -113,8 +113,8 @@ def timed(label, job):
 def compare(title, job, plain_runs):
     print(title)
     with jaxfuse.enable():  # the one line
-        fused = [timed("jaxfuse", job) for _ in range(2)]
-    plain = [timed("jax.jit", job) for _ in range(plain_runs)]
+        fused = [timed(f"jaxfuse, run {n}", job) for n in (1, 2)]
+    plain = [timed(f"jax.jit, run {n + 1}", job) for n in range(plain_runs)]
     print(f"  {plain[-1] / fused[-1]:.1f}x as fast" if ON_GPU else "  With no GPU, XLA ran both.")
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from jax.extend.core import jaxprs_in_params
 
@@ -114,6 +114,13 @@ class _Switch:
                 _requests.remove(self._call)
             _requests.append(_Request(self._call.rewrite, is_block=True))
             _apply_requests()
+
+    def __call__(self, *_: object) -> NoReturn:
+        with self:  # which withdraws the call
+            raise TypeError(
+                "jaxfuse.enable() is no decorator. Use it in a `with` statement, or decorate the "
+                "function with jaxfuse.fuse."
+            )
 
     def __exit__(self, *_: object) -> None:
         with _lock:

@@ -20,12 +20,15 @@ from jaxfuse.frontend.calls.snapshot import Snapshot
 from jaxfuse.frontend.gradients.work import Work, work_of
 
 _MOST_STATES = 3  # of one `self`, since a few modes, such as training and testing, are intended
+_MOST_OF_A_CLASS = 16  # states of all its objects, for those that change by making a new one
 
 # Roughly what the interpreter takes. XLA's time for a small operation is next to nothing.
 _NUMPY_OPERATION_US = 10
 _NUMPY_ELEMENT_US = 0.001
 _NOTICEABLE_US = 10_000
 _STEPS_OF_A_WHILE = 1000  # nobody knows them beforehand, so it counts as long
+
+_States = dict[Hashable, objects.Contents]
 
 _numpy_is_meant = ContextVar("numpy_is_meant", default=False)
 _slow_in_numpy: set[str] = set()
@@ -59,7 +62,7 @@ class SelfWatch:
 
     def __init__(self, fun: Callable[..., Any]) -> None:
         self._fun = fun
-        self._states: dict[int, dict[Hashable, objects.Contents]] = {}  # by the id of `self`
+        self._states: dict[int | type, _States] = {}  # by the id of `self`, and by its class
         self._watched: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._has_warned = False
 
@@ -71,19 +74,26 @@ class SelfWatch:
         if type(owner).__weakrefoffset__ and id(owner) not in self._watched:
             self._watched[id(owner)] = owner
             self._states.pop(id(owner), None)  # of an object that died, and had the same id
-        states = self._states.setdefault(id(owner), {})
+        own, of_class = (self._states.setdefault(key, {}) for key in (id(owner), type(owner)))
         state, now = _state_and_attributes(owner, any(x is owner for x in form.static_values))
-        states[state] = now
-        if len(states) <= _MOST_STATES:
-            return
+        own[state] = of_class[state] = now
+        if len(own) > _MOST_STATES:
+            self._warn_of(_changed(own, now))
+        elif len(of_class) > _MOST_OF_A_CLASS and (changed := _changed(of_class, now)):
+            self._warn_of(changed)
+
+    def _warn_of(self, changed: Sequence[str]) -> None:
         self._has_warned, self._states = True, {}
-        changed = [f"self.{n}" for n in now if any(s.get(n) != now[n] for s in states.values())]
         _warn(
             f"jaxfuse: {name_of(self._fun)} is traced and compiled again and again, because "
             f"{', '.join(changed) or 'self'} changes between calls. Pass what changes as an "
             "argument, or hold it as an array in a pytree. If the method does not read it, keep it "
             "out of self."
         )
+
+
+def _changed(states: _States, now: objects.Contents) -> list[str]:
+    return [f"self.{n}" for n in now if any(s.get(n) != now[n] for s in states.values())]
 
 
 def _state_and_attributes(owner: Any, is_static: bool) -> tuple[Hashable, objects.Contents]:

@@ -69,6 +69,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         title += " (outside shard_map, of whole arrays: each device runs its share)"
     if settings.disabled():
         title += " (were JAXFUSE_DISABLE not set)"
+    elif runtime.target() and (problem := runtime.missing()):
+        title += f" (but here all of it runs in XLA. {problem})"
     records = [entry.record for entry in survey.entries]
     return Report(
         tuple(record for record in records if isinstance(record, KernelReport)),

@@ -291,3 +291,9 @@ def test_a_call_that_the_switch_overtakes_leaves_nothing_in_the_caches(runs_plan
             switched.set()
             assert overtaken.result(TIMEOUT)
         assert not other.submit(runs_plan, f).result() and not runs_plan(f)
+
+
+def test_as_a_decorator_it_raises_and_stays_off(runs_plan):
+    with pytest.raises(TypeError, match="no decorator"):
+        on()(chain)
+    assert not runs_plan(new_jit())

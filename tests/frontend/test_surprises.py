@@ -94,7 +94,14 @@ def test_modes_shapes_and_other_instances_are_no_surprise():
 def test_instances_that_share_an_id_one_after_another_are_no_surprise():
     fused = jaxfuse.fuse(Tree.scale, fallback="xla")
     with warns():
-        for step in range(30):
+        for step in range(16):
+            fused(Tree(X, step), X)
+
+
+def test_a_self_that_changes_by_being_made_anew():
+    fused = jaxfuse.fuse(Tree.scale, fallback="xla")
+    with warns("scale is traced", "because self.step changes"):
+        for step in range(19):
             fused(Tree(X, step), X)
 
 

@@ -135,6 +135,7 @@ def test_what_nvrtc_does_not_suit_gets_one_warning_and_xla(
         assert "custom_call" not in lowered()
     with pytest.raises(jaxfuse.JaxfuseError, match=cure):
         lowered(fallback="error")
+    assert "runs in XLA" in " ".join(str(jaxfuse.explain(jnp.tanh, array(256))).split())
     assert main(["doctor"]) == 1
     assert f"NVRTC     {runtime.missing()}" in capsys.readouterr().out
 
