@@ -240,3 +240,12 @@ def _half_power(halves: int) -> Op:
 
 HALF_POWERS = {halves / 2: _half_power(halves) for halves in (-5, -3, -1, 1, 3, 5)}
 """The forms of `pow` for a float32 with one of these literal exponents."""
+
+DIV_BY_REAL = replace(
+    OPS["div"],
+    dtypes=frozenset({F32}),
+    numpy=lambda z, x: exact.divide(z, x.astype(z.dtype)),
+    cost=20,
+    fast_dtypes=frozenset({F32}),
+)
+"""The form of `div` for a complex64 over a float32, with the bits of the complex division."""

@@ -84,3 +84,17 @@ def test_a_stride_is_hidden_only_where_order_matters(backend, launches, function
     assert_as_in_jax(function, xs)
     assert any(kernel.plans[0].loops for kernel in launches)
     assert any("ptx::opaque" in k.source for k in kernels_of(function, xs)) == order_matters
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint32", "int64"])
+def test_extrema_in_a_loop_are_opaque_but_for_clamps(backend, launches, dtype):
+    def function(xs):
+        step = lambda s, x: (jnp.maximum(jnp.minimum(s + 1, x * 30), 2), None)
+        return lax.scan(step, xs[0], xs)[0]
+
+    with jax.enable_x64():
+        xs = whole_numbers(20, 64, dtype=dtype)
+        assert_as_in_jax(function, xs)
+        (kernel,) = kernels_of(function, xs)
+        assert launches and ptx_of(function, xs)
+    assert "opaque(jf::min" in kernel.source and "opaque(jf::max" not in kernel.source

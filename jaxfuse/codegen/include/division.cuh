@@ -137,4 +137,11 @@ JF_INLINE c64 fast_div(c64 a, c64 b, bool& ok) {
   return smith_quotient(a, b, [&](float x, float y) { return fast_div(x, y, ok); });
 }
 
+// By a real number, the ratio is a zero that needs no division.
+JF_INLINE c64 div(c64 a, float b) { return div(a, c64{b, 0.0f}); }
+JF_INLINE c64 fast_div(c64 a, float b, bool& ok) {
+  const float ratio = copysign(0.0f, b);
+  return {fast_div(fma(a.im, ratio, a.re), b, ok), fast_div(fma(-a.re, ratio, a.im), b, ok)};
+}
+
 }  // namespace jf

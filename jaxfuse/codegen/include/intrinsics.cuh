@@ -25,7 +25,9 @@ JF_INLINE void wait_for_predecessors() {
 template <class T>
 JF_INLINE T opaque(T x) {
   if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
-  else asm("" : "+r"(x));
+  else if constexpr (sizeof(T) == 4) asm("" : "+r"(x));
+  else if constexpr (sizeof(T) == 2) asm("" : "+h"(x));
+  else x = T(opaque(short(x)));  // no register is as narrow as a byte
   return x;
 }
 

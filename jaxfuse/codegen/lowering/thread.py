@@ -13,6 +13,7 @@ from jaxfuse.codegen import statements as s
 from jaxfuse.codegen.guards import ALWAYS
 from jaxfuse.codegen.lowering.across_warps import AcrossWarps, Total
 from jaxfuse.codegen.lowering.builder import holds
+from jaxfuse.codegen.lowering.extrema import op_to_emit
 from jaxfuse.codegen.lowering.folding import folded
 from jaxfuse.codegen.lowering.lazy_operands import Column, LazyOperands
 from jaxfuse.codegen.lowering.ordering import with_fast_paths_together, with_shared_loads_used_up
@@ -22,7 +23,6 @@ from jaxfuse.codegen.lowering.stand_ins import StandIns
 from jaxfuse.codegen.lowering.tiles import TileShare
 from jaxfuse.ir.affine import Affine, Atom, Axis, Step
 from jaxfuse.ir.dtypes import BOOL, U32, is_exact
-from jaxfuse.ir.ops import OPS
 from jaxfuse.ir.order import Order
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import (
@@ -228,9 +228,9 @@ class Thread:
         for n, point in enumerate(points):
             if (result := folded(value, [column[n] for column in columns])) is None:
                 operands = tuple(column[n] for column in marked)
-                if has_fast_path and value.op is OPS["div"] and not self.plan.loops:
+                if has_fast_path and value.op.name == "div" and not self.plan.loops:
                     operands = operands[0], self._divisor(value.arguments[1], operands[1], point)
-                call = s.Call(operands, value.op, value.dtype, has_fast_path)
+                call = s.Call(operands, op_to_emit(value), value.dtype, has_fast_path)
                 result = self.builder.let(value.dtype, call)
             self.bind(value, point, result)
 

@@ -11,7 +11,7 @@ from jaxfuse.ir import dtypes
 from jaxfuse.ir.affine import Affine, Axis, Position
 from jaxfuse.ir.code_size import value_size
 from jaxfuse.ir.dtypes import BOOL
-from jaxfuse.ir.ops import OPS, Op
+from jaxfuse.ir.ops import DIV_BY_REAL, OPS, Op
 from jaxfuse.ir.values import (
     Apply,
     Buffer,
@@ -150,6 +150,8 @@ class Values:
                 return self.const(op.evaluate(dtype, np.asarray(source)), dtype)
         if op.name == "div" and (factor := _exact_reciprocal(arguments[1])) is not None:
             return self.apply("mul", arguments[0], self.const(factor, dtype))
+        if op.name == "div" and dtype == dtypes.C64 and (real := self._as_real(arguments[1])):
+            return self.apply(DIV_BY_REAL, arguments[0], real, dtype=dtype)
         if not all(isinstance(argument, Const | Index) for argument in arguments):
             return None
         affines = [affine for a in arguments if (affine := affine_of(a)) is not None]
@@ -167,6 +169,13 @@ class Values:
         bounds = np.iinfo(dtype)
         fits = max(bounds.min, -_SMALL) <= result.lo and result.hi <= min(bounds.max, _SMALL)
         return self.index(result, dtype) if fits else None
+
+    def _as_real(self, z: Value) -> Value | None:
+        """The float32 that a complex64 was widened from."""
+        if isinstance(z, Const) and z.scalar.imag == 0 and not np.signbit(z.scalar.imag):
+            return self.const(z.scalar.real, dtypes.F32)
+        is_widened = isinstance(z, Apply) and z.op is OPS["convert_element_type"]
+        return z.operands[0] if is_widened and z.operands[0].dtype == dtypes.F32 else None
 
 
 def affine_of(value: Value) -> Affine | None:
