@@ -18,7 +18,7 @@ from jax.interpreters import partial_eval as pe
 from jaxfuse.compat.configuration import STAGED, Config, configured, own_config, stage_constants
 from jaxfuse.compat.reading import Jaxpr, cache_while_alive, open_jaxpr
 
-_WIDE_DTYPES = frozenset(map(np.dtype, (np.float64, np.int64, np.uint64, np.complex128)))
+_WIDE_DTYPES = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 
 
 def _is_wide(aval: Any) -> bool:

@@ -14,6 +14,7 @@ from jaxfuse.planner.refusal import Refusal
 from jaxfuse.planner.regions.factorizations import map_factorizations
 from jaxfuse.planner.regions.running import map_running
 from jaxfuse.planner.rewrite.contract import finished
+from jaxfuse.planner.rewrite.marginals import with_marginals
 from jaxfuse.planner.sequence.in_place import choose_aliases
 from jaxfuse.planner.sequence.sequencer import sequence
 from jaxfuse.planner.sequence.steps import Program
@@ -26,6 +27,7 @@ def plan_program(jaxpr: Any, name: str, setting: Setting, target: Target) -> Pro
     graph = _checked("map_factorizations", map_factorizations(graph, target))
     graph = _checked("map_running", map_running(graph, setting, target))
     graph = _checked("finished", finished(graph))
+    graph = _checked("with_marginals", with_marginals(graph, target.gpu))
     partition, refusals = _divide(graph, setting, target)
     steps = sequence(graph, partition, refusals, name, target)
     choose_aliases(graph, steps, setting)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fuzz.scope import NAMES, capacity, literal, move
+from fuzz.scope import NAMES, capacity, literal, move, parts_dtype
 from jaxfuse.ir.dtypes import BOOL, F32, F64, I32, U32, of_kind
 from jaxfuse.ir.ops import OPS
 
@@ -116,6 +116,18 @@ def quotient(scope, x):
     return scope.let(f"lax.floor(lax.div({numerator}, {denominator}))", 7)
 
 
+@move(3, lambda x: x.kind == "complex")
+def over_a_real(scope, x):
+    """Likewise for each part, which stays finite."""
+    real = parts_dtype(x.dtype)
+    x, y = scope.tame(x, 6), scope.tame(scope.operand(x.shape[scope.rng.randint(0, 1) :], real), 3)
+    divisor = f"(lax.abs({y}) + 1).astype({NAMES[x.dtype]})"
+    if scope.chance(0.3) or not scope.draft.finite:
+        divisor = literal(scope.rng.choice([-3, 5]), x.dtype)
+    z = scope.let(f"({x} + {literal(0.5 + 0.5j, x.dtype)}) / {divisor}")
+    return scope.let(f"lax.complex(lax.floor(lax.real({z})), lax.floor(lax.imag({z})))", 7)
+
+
 @move(6)
 def select(scope, x):
     test = scope.rng.choice(["eq", "ne", *["lt", "le", "gt", "ge"] * _is_real(x)])
@@ -217,6 +229,16 @@ def reduce(scope, x, axes=None):
         again = reduce(scope, made[-1], scope.rng.choice([axes, axes, others]))
         made += again if isinstance(again, list) else [again]
     return made
+
+
+@move(2, lambda x: x.rank > 1 and x.size > 0 and x.kind in ("float", "signed"))
+def marginal_and_total(scope, x):
+    axes = scope.rng.sample(range(x.rank), scope.rng.randint(2, x.rank))
+    op = scope.rng.choice(["sum", "max"])
+    x = scope.roomy(x, x.size)
+    bound = math.inf if x.is_integer else x.bound * x.size
+    counts = scope.rng.randint(1, len(axes) - 1), len(axes)
+    return [scope.let(f"lax.reduce_{op}({x}, {tuple(sorted(axes[:n]))})", bound) for n in counts]
 
 
 @move(2, lambda x: 0 < x.rank < 4 and x.size > 0)

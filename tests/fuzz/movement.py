@@ -98,6 +98,24 @@ def rotate(scope, x):
     return scope.let(f"lax.concatenate(({second}, {first}), {axis})", x.bound)
 
 
+@move(3, lambda x: _has_elements(x) and x.rank < 4)
+def shifted_slices(scope, x):
+    """Stacks the windows of a filter, in either direction, and at times with one out of order."""
+    rng, axes = scope.rng, scope.rng.sample(range(x.rank), min(x.rank, 2))
+    starts, sizes = [[0] * x.rank], list(x.shape)
+    for d in axes:
+        shifts = range(0, rng.randint(1, min(x.shape[d], 5)), rng.choice([1, 1, 2]))
+        starts = [_with(at, d, n) for at in starts for n in shifts[:: rng.choice([1, 1, -1])]]
+        sizes[d] -= shifts[-1]
+    if len(starts) * math.prod(sizes) > 4 * scope.largest:
+        return None
+    if scope.chance(0.15):
+        starts.insert(0, starts.pop())
+    strides = [rng.choice([1, 1, 1, 2]) for _ in sizes]
+    piece = f"lax.slice({x}, at, np.add(at, {sizes}).tolist(), {strides})"
+    return scope.let(f"jnp.stack([{piece} for at in {starts}], {rng.randint(0, x.rank)})", x.bound)
+
+
 @move(1, lambda x: x.rank > 0 and x.kind != "bool")
 def table(scope, x):
     """An array that the program closes over."""

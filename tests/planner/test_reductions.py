@@ -12,6 +12,7 @@ from jax import lax
 import jaxfuse
 from common import array
 from jaxfuse.planner.partition import materialize
+from jaxfuse.planner.rewrite import marginals
 from jaxfuse.reference.interpreter import run_kernel
 from planner.helpers import assert_as_in_jax, kernels_of, reasons_of, whole_numbers
 
@@ -324,3 +325,24 @@ def test_the_numpy_path_needs_little_memory_beyond_its_results(launches, finish)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak - sum(result.nbytes for result in results) < 2 * x.nbytes  # not 40 times
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "any"])
+def test_a_total_is_found_from_the_smallest_marginal(backend, launches, monkeypatch, name):
+    def totals(x):
+        return [getattr(x, name)(axes) for axes in (None, 1, (0, 1), (1, 2))]
+
+    reads = [
+        kernel.operands for kernel in kernels_of(lambda x: totals(x)[::3], array(64, 512, 1024))
+    ]
+    assert sum("float32[64,512,1024]" in operands for operands in reads) == 1
+    monkeypatch.setattr(marginals, "_saves_a_pass", lambda *_: True)
+    assert_as_in_jax(totals, whole_numbers(3, 50, 7))
+    assert launches
+
+
+def test_a_total_is_not_found_from_a_rounded_marginal(backend, launches, monkeypatch):
+    monkeypatch.setattr(marginals, "_saves_a_pass", lambda *_: True)
+    x = jnp.array([[256, 1], [-256, 0]], jnp.bfloat16)
+    _, total = jaxfuse.fuse(lambda x: (lax.reduce_sum(x, (1,)), lax.reduce_sum(x, (0, 1))))(x)
+    assert total == 1 and launches

@@ -57,6 +57,29 @@ def test_a_roll_computes_what_it_rolls_once():
     assert kernel.plan.count("exp %") == 1 and "select" not in kernel.ops
 
 
+def stack_at(starts, axis=0, strides=None):
+    ends = [(i + 3, j + 4) for i, j in starts]
+    return lambda x: jnp.stack([lax.slice(x, *at, strides) for at in zip(starts, ends)], axis)
+
+
+SQUARE = [(i, j) for i in range(3) for j in range(4)]
+WINDOWS = {
+    "a square": (stack_at(SQUARE), True),
+    "backward, and last": (stack_at(SQUARE[::-1], 2), True),
+    "strided": (stack_at(SQUARE, 1, (2, 3)), True),
+    "skewed and repeated": (stack_at([(i, i + j) for i in range(2) for j in (0, 3)] * 3), True),
+    "with one missing": (stack_at(SQUARE[:5] + SQUARE[6:]), False),
+    "with two swapped": (stack_at([*SQUARE[:-2], *SQUARE[:-3:-1]]), False),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_evenly_shifted_slices_are_one_load(backend, launches, name):
+    stack, is_even = WINDOWS[name]
+    assert_as_in_jax(lambda x: stack(x * x) + 1, np.arange(48.0, dtype=np.float32).reshape(6, 8))
+    assert [len(kernel.plans[0].loads) == 1 for kernel in launches] == [is_even]
+
+
 def pulled_back(view):
     return lambda x: jax.linear_transpose(view, x)(x)[0]
 

@@ -141,6 +141,12 @@ def constant_in(var: Var) -> np.generic | None:
     return unspread(var).constant
 
 
+def makers_of(node: Node, kind: str) -> list[Node]:
+    """The nodes that its inputs come from, if all are fusible and of this kind."""
+    found = [var.node for var in node.inputs if var.node and var.node.kind == kind]
+    return found if len(found) == len(node.inputs) and not any(n.refusal for n in found) else []
+
+
 def bytes_of(arrays: Iterable[Var]) -> int:
     return sum(var.nbytes for var in arrays)
 

@@ -15,6 +15,7 @@ from jaxfuse.planner.read.folding import value_of
 from jaxfuse.planner.read.inline import Inliner, Notes, judged
 from jaxfuse.planner.read.loops import add_loop
 from jaxfuse.planner.read.rolls import as_roll
+from jaxfuse.planner.read.windows import as_windows
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.parameters import understands
@@ -63,7 +64,7 @@ class _TopLevel(Inliner):
         if node.kind in _CONTROL_FLOW:
             node = replace(node, refusal=refusal(_CONTROL_FLOW[node.kind]))
         else:
-            node = as_roll(support.outside_loops(with_batching_dims(judged(node))))
+            node = as_windows(as_roll(support.outside_loops(with_batching_dims(judged(node)))))
         if family_of(node) is Family.REDUCTION or (
             node.kind in RUNNING and not support.objection(node)
         ):

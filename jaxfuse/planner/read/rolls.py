@@ -6,24 +6,18 @@ inlined into them.
 
 from dataclasses import replace
 
-from jaxfuse.planner.graph.nodes import Node, Var, constant_in
+from jaxfuse.planner.graph.nodes import Node, Var, constant_in, makers_of
 from jaxfuse.planner.rules.views import joined_dimension
 
 
 def as_roll(node: Node) -> Node:
     """The node, as a roll if that is what it computes."""
     if node.refusal is None and len(node.inputs) == 2:
-        if node.kind == "concatenate" and (slices := _makers(node, "slice")):
+        if node.kind == "concatenate" and (slices := makers_of(node, "slice")):
             return _of_joined_slices(node, *slices)
-        if node.kind == "add_any" and (pads := _makers(node, "pad")):
+        if node.kind == "add_any" and (pads := makers_of(node, "pad")):
             return _of_padded_pieces(node, pads)
     return node
-
-
-def _makers(node: Node, kind: str) -> list[Node]:
-    """The nodes that its inputs come from, if all are fusible and of this kind."""
-    found = [var.node for var in node.inputs if var.node and var.node.kind == kind]
-    return found if len(found) == len(node.inputs) and not any(n.refusal for n in found) else []
 
 
 def _of_joined_slices(join: Node, end: Node, start: Node) -> Node:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxfuse.ir.affine import ZERO, Affine, Position, Remainder, bounds_checks, reshaped
+from jaxfuse.ir.affine import ZERO, Affine, Position, Remainder, bounds_checks, reshaped, unflatten
 from jaxfuse.ir.values import Value
 from jaxfuse.planner import limits
 from jaxfuse.planner.graph.kinds import TRAP
@@ -86,8 +86,12 @@ def mirrored(node: Node, position: Position) -> Position:
 @rule("slice", Family.VIEW, understands("start_indices limit_indices strides"))
 def _slice(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
     strides = node.params["strides"] or [1] * len(position)
-    steps = zip(position, strides, node.params["start_indices"], strict=True)
-    return (yield node.inputs[0], tuple(c * stride + start for c, stride, start in steps))
+    return (yield node.inputs[0], _sliced(position, node.params["start_indices"], strides))
+
+
+def _sliced(position: Position, starts: Sequence[int], strides: Sequence[int]) -> Position:
+    steps = zip(position, strides, starts, strict=True)
+    return tuple(c * stride + start for c, stride, start in steps)
 
 
 @rule("split", Family.VIEW, understands("sizes axis"))
@@ -126,6 +130,15 @@ def _join(values: Values, node: Node, out: Var, position: Position) -> Asking[Va
             value = yield piece, (_without(position, d) if node.kind == "stack" else inside)
             joined = values.select(values.holds([within]), value, joined or value)
     return joined or values.const(0, out.dtype)
+
+
+@rule("windows", Family.VIEW, None, cost=1)
+def _windows(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
+    d, (counts, shifts) = node.params["axis"], zip(*node.params["shifts"], strict=True)
+    at = _sliced(_without(position, d), node.params["start"], node.params["strides"])
+    for number, shift in zip(unflatten(position[d], counts), shifts, strict=True):
+        at = tuple(c + number * distance for c, distance in zip(at, shift, strict=True))
+    return (yield node.inputs[0], at)
 
 
 @rule("roll", Family.VIEW, None, cost=1)
