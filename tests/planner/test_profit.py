@@ -148,3 +148,13 @@ def test_work_that_only_looks_alike_is_not_merged(backend, launches):
 
     assert_as_in_jax(signs, whole_numbers(4, 4))
     assert launches
+
+
+@pytest.mark.parametrize(("dtype", "stays"), [(jnp.uint8, True), (jnp.float32, False)])
+def test_a_count_of_bytes_stays_with_the_scatter_that_it_indexes(dtype, stays):
+    def compacted(x):
+        places = jnp.where(x > 0, jnp.cumsum(x > 0) - 1, len(x))
+        return jnp.zeros_like(x).at[places].set(x, mode="drop")
+
+    reasons = reasons_of(jax.vmap(compacted), jax.ShapeDtypeStruct((4096, 2003), dtype))
+    assert ("into the scatter" in reasons.get("cumsum", "")) == stays

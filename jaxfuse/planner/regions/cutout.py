@@ -48,8 +48,8 @@ class Cutout:
         live = {*effectful, *producers(roots, needs, lambda _: False)}
         self.members = [node for node in region.members if node in live]
         self.totals = [node for node in region.totals if node in live]
-        self._others = [node for node in graph.nodes if node in live and node not in inside]
-        wanted = dict.fromkeys([*graph.outputs, *(v for n in self._others for v in n.sources)])
+        self.others = [node for node in graph.nodes if node in live and node not in inside]
+        wanted = dict.fromkeys([*graph.outputs, *(v for n in self.others for v in n.sources)])
         made = {var for node in self.members for var in node.outputs}
         self.operands = [*{v: None for n in self.members for v in n.operands if v not in made}]
         self.stored = [var for var in wanted if var in made]
@@ -75,9 +75,9 @@ class Cutout:
             replace(node, outputs=(names[node.output],)) if node.output in names else node
             for node in filling.nodes
         ]
-        late = downstream({*new}, [*new, *self._others])
-        before = [node for node in self._others if node not in late]
-        return replace(self.graph, nodes=[*before, *new, *(n for n in self._others if n in late)])
+        late = downstream({*new}, [*new, *self.others])
+        before = [node for node in self.others if node not in late]
+        return replace(self.graph, nodes=[*before, *new, *(n for n in self.others if n in late)])
 
 
 def compute(node: Node, arrays: Arrays) -> None:

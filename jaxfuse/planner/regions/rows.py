@@ -1,6 +1,5 @@
 """Gives each row a team, which holds it through all the work that keeps to that row."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -55,10 +54,12 @@ def _teams(rows: Sequences) -> list[Team]:
     if rows.length <= limits.SHORT_SEQUENCE:
         return [Team()]
     sizes = (min(power_above(rows.row / held), rows.length, LARGEST_BLOCK) for held in _HELD)
-    width = math.gcd(rows.length, VECTOR_WORDS)  # so that a warp's accesses leave no gaps
+    # Wider stretches save shuffles, but along an odd row they leave gaps in a warp's accesses.
+    widths = [VECTOR_WORDS] if rows.length % VECTOR_WORDS == 0 else [2, VECTOR_WORDS]
     return [
         Team((Side(*axes_of_sides(n, 1)[0], width),))
         for n in dict.fromkeys(map(power_above, sizes))
+        for width in widths
     ]
 
 

@@ -6,8 +6,9 @@ neighbours in memory (`columns`), or pieces go one of those two ways (`long_sequ
 
 from collections.abc import Sequence
 
+from jaxfuse.ir.gpu import WORD
 from jaxfuse.planner import limits
-from jaxfuse.planner.graph.nodes import Graph, Node
+from jaxfuse.planner.graph.nodes import Graph, Node, constant_in
 from jaxfuse.planner.refusal import Cause, Refusal, refusal
 from jaxfuse.planner.regions.columns import with_columns
 from jaxfuse.planner.regions.cutout import Cutout, refused
@@ -17,6 +18,7 @@ from jaxfuse.planner.regions.long_sequences import cut_into_chunks
 from jaxfuse.planner.regions.rows import row_regions, with_rows
 from jaxfuse.planner.regions.strands import instructions_in, is_running, strand_from
 from jaxfuse.planner.regions.trees import trees_in
+from jaxfuse.planner.rules.indexing import SCATTER_OPS
 from jaxfuse.planner.rules.running import Running
 from jaxfuse.planner.setting import Setting, Target
 
@@ -48,7 +50,9 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
         return reduced
     sequences = sequences_of(seed, graph.nodes)
     if sequences.suit_teams(gpu, limits.ROW_VALUES):
-        regions = row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH)
+        regions = list(row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH))
+        if scatter := _scatter_that_absorbs(Cutout(regions[0], graph, target.platform), seed):
+            return Refusal(Cause.MERGES_WITH_CONSUMER, eqn=scatter.eqn)
         mapped = (with_rows(each, sequences, graph, target) for each in regions)
         return next(filter(None, mapped), None) or refusal(Cause.NO_FASTER)
     if not is_local:
@@ -59,6 +63,22 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
     if sequences.suit_threads(gpu, instructions_in(strand.members)):
         return with_columns(strand, running, target) or refusal(Cause.NO_FASTER)
     return cut_into_chunks(strand, running, sequences.chunk(gpu))
+
+
+def _scatter_that_absorbs(cutout: Cutout, seed: Node) -> Node | None:
+    """XLA ends a running count within the scatter that it indexes, and so never stores it.
+
+    A kernel that makes words of bytes, as of a mask, spends more on that array than it saves.
+    """
+    read, stored = (
+        {var for var in arrays if 4 * var.size >= seed.output.size and constant_in(var) is None}
+        for arrays in (cutout.operands, cutout.stored)
+    )
+    widens = all(WORD * a.dtype.itemsize <= b.dtype.itemsize for a in read for b in stored)
+    readers = [node for node in cutout.others if not stored.isdisjoint(node.sources)]
+    are_scatters = all(node.refusal and node.kind in SCATTER_OPS for node in readers)
+    is_absorbed = widens and are_scatters and stored.isdisjoint(cutout.graph.outputs)
+    return readers[0] if readers and is_absorbed else None
 
 
 def _with_tree(axis: int, pads: Sequence[Node], graph: Graph, target: Target) -> Graph:
