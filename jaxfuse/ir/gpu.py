@@ -38,6 +38,7 @@ class Gpu:
     tensor_bytes_per_us: float = 7e8  # multiply-adds of the tensor cores, times a factor's bytes
     bytes_per_us: float = 3e6  # to or from device memory
     instructions_per_us: float = 3e7  # of all threads together
+    load_instructions: int = 4  # that a thread could issue while the L1 cache serves it a word
     instruction_us: float = 1.3e-3  # of a thread that has its scheduler to itself
     fetch_us: float = 4e-4  # that each adds, in a step that outgrows the instruction cache
     spill_us: tuple[float, float] = (4e-3, 3e-2)  # to reload a register from the L1 and L2 caches

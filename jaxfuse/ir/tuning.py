@@ -51,7 +51,16 @@ class Tuning:
     cached_row_bytes: int = 110 << 10  # that stay in the L1 cache, beside another block's row
     prefetch_instructions: int = 15  # for a point, past which a block prefetches the next one's row
 
+    # ---- Reductions over pairs ----
+    paired_reuse: int = 4  # terms for each element read, from which loads and not memory bind one
+    patch_lanes: int = 32  # the most that a thread takes
+    patch_points: int = 64  # likewise, with its terms of the row
+    point_registers: int = 2  # that each of those needs
+    patch_blocks: int = 2  # for each multiprocessor, that patches must leave
+    patch_gain: float = 0.03  # of a term's instructions, that a longer side must save
+
     # ---- Reductions down columns ----
+    most_padding: float = 1.2  # threads for each column, where the idle ones cost time
     tail_waves: int = 3  # below which the last wave, partly idle, is worth shortening
     light_sums: Footprint = Footprint(8, 3)  # of a thread that fits half of `row_registers`
     pipelined_sums: Footprint = Footprint(16, 2)  # of one that has room for its next row too

@@ -53,7 +53,7 @@ def kernel_size(plans: Sequence[Plan], schedules: Sequence[Schedule]) -> int:
 
 def _form(spread: Spread) -> Hashable:
     is_ragged = spread.extent % spread.width != 0
-    return spread.width, spread.unroll, spread.threads, spread.repeats, is_ragged
+    return spread.patch, spread.unroll, spread.threads, spread.repeats, is_ragged
 
 
 def _sized(plan: Plan, schedule: Schedule) -> _Option:
@@ -90,6 +90,8 @@ def _halved(schedule: Schedule) -> Iterator[Schedule]:
             lanes = replace(lanes, unroll=lanes.unroll // 2)
         elif row.unroll > 1:
             row = replace(row, unroll=row.unroll // 2)
+        elif lanes.outer:
+            lanes = replace(lanes, outer=())
         elif lanes.width > 1:
             lanes = _narrower(lanes)
         else:

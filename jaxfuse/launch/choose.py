@@ -10,7 +10,8 @@ from jaxfuse.launch.columns import lanes_are_innermost, schedule_column_sums, sc
 from jaxfuse.launch.elementwise import schedule_elementwise
 from jaxfuse.launch.grid import within_grid
 from jaxfuse.launch.loops import schedule_loop
-from jaxfuse.launch.pieces import branches_for_pieces, is_over_pieces, schedule_pieces
+from jaxfuse.launch.patches import with_patches
+from jaxfuse.launch.pieces import branches_for_pieces, is_over_a_stack, schedule_pieces
 from jaxfuse.launch.rows import schedule_rows
 from jaxfuse.launch.schedule import Run, Schedule
 from jaxfuse.launch.scratch import with_scratch
@@ -31,8 +32,8 @@ def _in_succession(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> Schedule:
     That does no harm to a kernel that is brief, or that fills every multiprocessor in any case.
     """
     (plan,) = kernel.plans
-    nbytes = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
-    is_brief = max(gpu.memory_us(nbytes), gpu.compute_us(plan.work)) <= 2 * gpu.launch_us
+    us = max(gpu.memory_us(traffic.buffer_bytes(plan)), gpu.compute_us(plan.work))
+    is_brief = us <= 2 * gpu.launch_us
     is_full = schedule.blocks >= gpu.wave_blocks
     return replace(
         schedule,
@@ -51,6 +52,7 @@ def _fastest(plan: Plan, gpu: Gpu, shares_launch: bool) -> Schedule:
         schedule = schedule_elementwise(plan, lanes, gpu, shares_launch)
     else:
         schedule = _for_reductions(plan, lanes, row, gpu, shares_launch)
+        schedule = with_patches(plan, schedule, gpu)
         schedule = replace(schedule, branches=branches_for_pieces(plan, gpu))
     return within_grid(plan, schedule)
 
@@ -59,7 +61,7 @@ def _for_reductions(
     plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...], gpu: Gpu, shares_launch: bool
 ) -> Schedule:
     block = gpu.tuning.block if shares_launch else None
-    if is_over_pieces(plan):
+    if is_over_a_stack(plan, gpu):
         return schedule_pieces(plan, lanes, row, gpu)
     if plan.splits_lanes:
         return schedule_column_sums(plan, lanes, row, gpu, block)

@@ -26,10 +26,10 @@ def lanes_are_innermost(plan: Plan, lanes: tuple[Run, ...], row: tuple[Run, ...]
     elif extent_of(lane) <= tuning.short_run and extent_of(along) > tuning.short_reduced_run:
         return False
     leader = traffic.heavy(plan)[0]
-    apart = traffic.stride(leader, lane[-1])
-    if along[-1] in leader.axes and not traffic.stride(leader, along[-1]):
+    apart, terms_apart = traffic.pace(leader, lane[-1]), traffic.pace(leader, along[-1])
+    if along[-1] in leader.axes and not terms_apart:
         return apart == 1  # rows of a table are looked up and summed, as in a bag of embeddings
-    return 0 < apart < traffic.stride(leader, along[-1])
+    return 0 < apart < terms_apart
 
 
 def _pairs_suit_lanes(plan: Plan, lane: Run, along: Run, gpu: Gpu) -> bool:
@@ -105,6 +105,8 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
         blocks = lane_groups * (plan.partials or 1) / threads
         rows_per_thread = row_groups * threads // tuning.block
         half_idle = threads >= 2 * lane_groups
+        padding = 1 + -lane_groups % threads / lane_groups
+        wastes = padding > tuning.most_padding and traffic.is_compute_bound(plan, gpu, padding)
         few_blocks = blocks < tuning.wanted_blocks * gpu.multiprocessors
         # The blocks of a split reduction come in whole waves, so there is no tail.
         has_tail = not plan.partials and blocks < _tail_waves(plan, gpu) * gpu.wave_blocks
@@ -112,6 +114,7 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
         return (
             half_idle
             or (blocks < gpu.filling_blocks and is_cached)
+            or (wastes and threads > 2 * gpu.line_threads)
             or (few_blocks and threads > gpu.line_threads)
             or (long_tail and threads > 2 * gpu.line_threads)
         )

@@ -29,8 +29,7 @@ def schedule_elementwise(
 
 def _branches(plan: Plan, gpu: Gpu) -> int:
     """A branch holds loads back, so it is for kernels that wait for arithmetic anyway."""
-    moved = sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
-    if not plan.selects or plan.work <= gpu.instructions_per_byte * moved:
+    if not plan.selects or not traffic.is_compute_bound(plan, gpu):
         return 0
     worth = gpu.tuning.piece_instructions if plan.position_tests else gpu.tuning.side_instructions
     return worth if plan.instructions > worth else 0

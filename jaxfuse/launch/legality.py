@@ -8,6 +8,7 @@ from jaxfuse.ir.gpu import LARGEST_BLOCK, LARGEST_GRID, WARP
 from jaxfuse.ir.hierarchy import Scope
 from jaxfuse.ir.plan import Kernel, Plan
 from jaxfuse.ir.powers import power_above
+from jaxfuse.ir.values import extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.halos import halos_of
 from jaxfuse.launch.schedule import Schedule
@@ -46,6 +47,9 @@ def _block_faults(schedule: Schedule) -> Iterator[str]:
         yield f"{schedule.resident_blocks} blocks do not fit a multiprocessor"
     if not 1 <= lanes.points * row.points <= MOST_POINTS:
         yield f"a thread has {lanes.points * row.points} points"
+    for spread in (each for each in (lanes, row) if each.outer):
+        if any(extent_of(run) % side for run, side in zip(spread.runs, spread.patch, strict=True)):
+            yield "a patch does not divide its runs"
     if row.realigned and lanes.points > 1:
         yield "a thread has several rows, and can be aligned with only one"
     if schedule.staged and (lanes.points > 1 or row.runs or lanes.threads not in STAGED_BLOCKS):

@@ -32,8 +32,10 @@ def schedule_rows(
             rows = min(widest // row.width, power_below(most))
             return _side_by_side(Spread(lanes, rows), Spread(runs, length), gpu, block)
         # Among so many groups, two ragged ones cost little.
-        if length >= tuning.block * widest and together == 1 and not _pairs_up_rows(plan):
-            row = Spread(runs, widest, realigned=bool(lanes))
+        starts = _row_starts(plan)
+        can_align = len(starts) < 2 or not traffic.is_over_pairs(plan)
+        if length >= tuning.block * widest and together == 1 and can_align:
+            row = Spread(runs, widest, realigned=bool(starts))
     elif row.width == 1 and widest > VECTOR_WORDS and plan.split and not lanes:
         row = Spread(runs, VECTOR_WORDS)  # narrow elements in odd rows: a flat walk
 
@@ -54,11 +56,10 @@ def schedule_rows(
     return _long_rows(plan, Spread(lanes), row, gpu)
 
 
-def _pairs_up_rows(plan: Plan) -> bool:
-    """Whether it loads two rows that no one shift would align, as for a matrix of correlations."""
-    along_row = (load.axes for load in plan.loads if not load.axes.isdisjoint(plan.row))
-    starts = {axes.intersection(plan.lanes) for axes in along_row} - {frozenset()}
-    return len(starts) > 1 and traffic.is_over_pairs(plan)
+def _row_starts(plan: Plan) -> set[frozenset[Axis]]:
+    """The lanes that say where each access's row starts. No one shift aligns two rows of a pair."""
+    along_row = (x.axes for x in plan.accesses if not x.axes.isdisjoint(plan.row))
+    return {axes.intersection(plan.lanes) for axes in along_row} - {frozenset()}
 
 
 def _is_a_short_gather(plan: Plan, gpu: Gpu) -> bool:

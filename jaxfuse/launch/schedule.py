@@ -1,6 +1,8 @@
 """How a plan meets the hardware. Plain data, so that a test can force any legal schedule."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from jaxfuse.ir.affine import Axis, Step
 from jaxfuse.ir.gpu import WARP
@@ -18,6 +20,9 @@ class Spread:
 
     In a chunk a thread owns `unroll` groups of `width` consecutive points, and neighbouring threads
     own neighbouring groups. With fewer blocks than chunks, each block loops over several.
+
+    With `outer`, a group is a patch that reaches so far along the outer runs too. Patches are then
+    counted row-major, and each of their sides must divide its run.
     """
 
     runs: tuple[Run, ...] = ()
@@ -26,6 +31,7 @@ class Spread:
     threads: int = 1
     blocks: int = 1
     realigned: bool = False  # a row's groups start where memory is aligned, before the row does
+    outer: tuple[int, ...] = ()  # a patch's sides along all runs but the last; none if all are 1
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -36,9 +42,18 @@ class Spread:
         return extent_of(self.axes)
 
     @property
+    def patch(self) -> tuple[int, ...]:
+        """The extent of a group along each run."""
+        return (*(self.outer or [1] * (len(self.runs) - 1)), self.width)
+
+    def with_patch(self, sides: Sequence[int]) -> "Spread":
+        *outer, width = sides
+        return replace(self, width=width, outer=tuple(outer) if math.prod(outer) > 1 else ())
+
+    @property
     def points(self) -> int:
         """How many a thread owns at a time."""
-        return self.width * self.unroll
+        return math.prod(self.patch) * self.unroll
 
     @property
     def chunks(self) -> int:
@@ -56,7 +71,8 @@ class Spread:
 
     def describe(self) -> str:
         extents = " x ".join(str(extent_of(run)) for run in self.runs) or "1"
-        owned = f"{self.unroll} x {self.width} points" + (" at a time" if self.repeats else "")
+        group = f"({' x '.join(map(str, self.patch))})" if self.outer else self.width
+        owned = f"{self.unroll} x {group} points" + (" at a time" if self.repeats else "")
         return f"{extents} over {self.blocks} x {self.threads} threads, {owned}"
 
 

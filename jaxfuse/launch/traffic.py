@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from jaxfuse.ir.affine import Affine, Axis, Quotient, Remainder
-from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD
+from jaxfuse.ir.gpu import VECTOR_WORDS, WIDEST_ACCESS, WORD, Gpu
 from jaxfuse.ir.plan import Plan, once_per_plan
 from jaxfuse.ir.values import Computed, Load, Store, extent_of
 from jaxfuse.launch.schedule import Run, Schedule
@@ -78,6 +78,15 @@ def heavy_loads(plan: Plan) -> int:
     return max(1, sum(isinstance(access, Load) for access in heavy(plan)))
 
 
+def buffer_bytes(plan: Plan) -> int:
+    return sum(buffer.nbytes for buffer in (*plan.inputs, *plan.outputs))
+
+
+def is_compute_bound(plan: Plan, gpu: Gpu, padding: float = 1) -> bool:
+    """`padding` is how many points its threads compute for each that exists."""
+    return padding * plan.work > gpu.instructions_per_byte * buffer_bytes(plan)
+
+
 def is_over_pairs(plan: Plan) -> bool:
     """Whether the domain combines smaller arrays, so that every element is used many times."""
     domain = {*plan.lanes, *plan.row}
@@ -87,8 +96,8 @@ def is_over_pairs(plan: Plan) -> bool:
 def runs_of(plan: Plan, axes: Sequence[Axis]) -> tuple[Run, ...]:
     """The axes in memory order, joined wherever outer stride = inner stride x extent for all."""
     leader = heavy(plan)[0]
-    if all(stride(leader, axis) for axis in axes):
-        axes = sorted(axes, key=lambda axis: -stride(leader, axis))
+    if all(pace(leader, axis) for axis in axes):
+        axes = sorted(axes, key=lambda axis: -pace(leader, axis))
     strides = [affine.terms for affine in plan.affines]
     runs: list[list[Axis]] = []
     for axis in axes:

@@ -16,7 +16,7 @@ from jaxfuse.ir.hierarchy import Storage
 from jaxfuse.ir.plan import TeamForm
 from jaxfuse.ir.powers import ceil_div, power_above
 from jaxfuse.ir.printer import format_kernel
-from jaxfuse.ir.values import Published
+from jaxfuse.ir.values import Published, extent_of
 from jaxfuse.launch import traffic
 from jaxfuse.launch.choose import choose_schedules
 from jaxfuse.launch.grid import completed
@@ -32,9 +32,10 @@ from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates, problem, rank, search, team_sizes, teams, tiles
 from jaxfuse.planner.partition import inlining, materialize
 from jaxfuse.planner.partition.balance import Scales
+from jaxfuse.planner.read import windows
 from jaxfuse.planner.refusal import Cause, refusal
 from jaxfuse.planner.regions.layouts import Sequences
-from jaxfuse.planner.rewrite import products, versions
+from jaxfuse.planner.rewrite import marginals, products, versions
 from jaxfuse.reference import interpreter
 
 _LOW_LIMITS = (
@@ -112,6 +113,8 @@ def forced_planning(seed):
     patches += [*_time_splits(seed), (verifier, "is_on", True)]
     if Random(f"inlining {seed}").random() < 0.4:  # as for short reductions with many results
         patches.append((inlining, "_suits_threads", lambda *_: True))
+    if Random(f"views {seed}").random() < 0.7:  # as for large arrays, and for many windows
+        patches += [(marginals, "_saves_a_pass", lambda *_: True), (windows, "FEWEST_WINDOWS", 2)]
     if Random(f"estimates {seed}").random() < 0.5:  # as for programs that keep the GPU busy
         patches.append((Scales, "program_us", lambda _: math.inf))
     verdict = rng.choice([judge, judge, refuse_some, *[lambda *_: {}] * 5])
@@ -270,7 +273,17 @@ def _rows(rng, plan, runs, row_runs, block, clusters):
         row = replace(row, threads=block, realigned=bool(runs) and len(row_runs) == 1)
         return Schedule(Spread(runs), row, cluster=rng.randint(2, 3))
     lanes = _spread(rng, runs, block // row.threads, 8 // power_above(row.points))
+    if len(runs) > 1 and rng.random() < 0.5:
+        lanes = _with_patch(rng, replace(lanes, unroll=rng.choice([1, 1, 2])))
     return Schedule(lanes, row, lanes_adjacent=style == "columns" and bool(runs))
+
+
+def _with_patch(rng, lanes):
+    sides = []
+    for run in lanes.runs:
+        fitting = range(1, 6 // math.prod(sides) + 1)
+        sides.append(rng.choice([n for n in fitting if extent_of(run) % n == 0][-2:]))
+    return lanes.with_patch(sides)
 
 
 def _team(rng, plan, runs):

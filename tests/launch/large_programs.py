@@ -43,6 +43,11 @@ def _outer(x, _):
     return (x[..., None] * jnp.arange(1031).astype(x.dtype)).sum(-1, dtype=x.dtype)
 
 
+def _pairs(x, axes):
+    few = x[tuple(slice(12) if d == 0 else slice(None) for d in range(x.ndim))]
+    return (x[:, None] * few).sum([d + 1 for d in axes], dtype=x.dtype)
+
+
 def _scan(x, axes):
     xs = jnp.moveaxis(x, axes[0], 0)
     return jnp.moveaxis(lax.scan(lambda s, x: (s * x + 1,) * 2, xs[0], xs)[1], 0, axes[0])
@@ -84,7 +89,7 @@ def _while_with_row(x, _):
     return jnp.vectorize(one, signature="(n)->(n)")(x)
 
 
-REDUCTIONS = [_rows, _two_passes, _totals, _rows_and_columns, _outer]
+REDUCTIONS = [_rows, _two_passes, _totals, _rows_and_columns, _outer, _pairs]
 MAPS = [_broadcast, _transposed, _views]
 SCANS = [_scan, _scan_with_row, _scan_then_sums]
 WHILES = [_while_beside_scan, _while_in_scan, _while_with_row]

@@ -43,6 +43,7 @@ def test_large_programs_get_legal_schedules(kernels):
     codes = [generate(kernel, choose_schedules(kernel, H100)) for kernel in kernels]
     assert any(code.cluster > 1 for code in codes)
     assert any("jf::i64 block" in code.source for code in codes)
+    assert any(s.lanes.outer for kernel in kernels for s in choose_schedules(kernel, H100))
     assert any(len(kernel.plans) > 1 for kernel in kernels)
     assert any(plan.loops for kernel in kernels for plan in kernel.plans)
 

@@ -74,6 +74,10 @@ def window_spread(x):
     return (window - window.max(0)).sum(0)
 
 
+def window_peaks(x):
+    return jnp.stack([x[i : i + 20, j : j + 9] for i in range(3) for j in range(3)]).max(0)
+
+
 def shifted_errors(x):
     return (jnp.stack([x[:, k : k + 40] * k for k in range(10)]) - x[:, :40]).sum(2)
 
@@ -130,6 +134,7 @@ CASES = {
     "pairs of records": (nearest, [(4301, 3), (21, 3)], "threads, 2 x 1 points; row 21"),
     "pairs with many lanes": (hashed, [(2200, 33), (64,)], "1 x 4 points; row 33 over 1 x"),
     "pieces": (window_spread, [(25, 12)], "row 6 over 1 x 1 threads, 1 x 6 points"),
+    "windows": (window_peaks, [(22, 11)], "row 9 over 1 x 1 threads, 1 x 9 points"),
     "pieces that are stored": (lambda *xs: centre(jnp.stack(xs, -1)), [(301,)] * 5, "1 x 5 points"),
     "pieces in the lanes": (shifted_errors, [(9, 50)], "branches"),
     "gathered terms": (looked_up, [(270_400, 5), (9,)], "row 5 over 1 x 1 threads, 5 x 1"),
@@ -263,3 +268,15 @@ def test_a_thread_takes_no_odd_part_of_a_longer_record():
 def test_a_thread_takes_all_channels_of_an_odd_number_of_pixels():
     first, _ = jaxfuse.explain(lambda x: x.sum(0), array(11_184_811, 3)).kernels
     assert "lanes 3 over 1 x 1 threads" in first.launch.schedule
+
+
+def test_a_sum_behind_a_roll_and_a_transpose_reads_along_memory():
+    function = lambda x: jnp.roll(x.swapaxes(1, 2), 5, 1).sum(0)
+    (kernel,) = jaxfuse.explain(function, array(16, 2048, 256)).kernels
+    assert kernel.launch.schedule.startswith("lanes 2048 x 256 ")
+
+
+@pytest.mark.parametrize(("function", "threads"), [(jnp.abs, 128), (jax.nn.mish, 16)])
+def test_odd_columns_get_few_idle_threads_where_those_would_compute(function, threads):
+    first, _ = jaxfuse.explain(lambda x: function(x).sum(0), array(100_000, 133)).kernels
+    assert f" x {threads} threads" in first.launch.schedule.split(";")[0]

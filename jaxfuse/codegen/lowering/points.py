@@ -3,6 +3,7 @@
 A *check* is an index that must be at least zero, as `n - 1 - i` is for `i < n`.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from jaxfuse.codegen.lowering.builder import Builder
 from jaxfuse.codegen.statements import Symbol
-from jaxfuse.ir.affine import ZERO, Affine, Axis, Division, unflatten
+from jaxfuse.ir.affine import ZERO, Affine, Axis, Division, Position, unflatten
 from jaxfuse.ir.plan import Plan
 from jaxfuse.ir.values import extent_of
 from jaxfuse.launch.schedule import Schedule, Spread
@@ -49,22 +50,30 @@ class Share:
         self.repeats = self.spread.repeats
 
     def enter(self, chunk: Affine, shift: Affine = ZERO) -> None:
-        spread, extents = self.spread, [extent_of(run) for run in self.spread.runs]
+        spread, size = self.spread, math.prod(self.spread.patch)
         self.flat, self.coordinates = [], []
         for group in range(spread.unroll):
             if self.interleaved:
                 number = chunk + group * spread.blocks
             else:
                 number = chunk * spread.unroll + group
-            first = (number * spread.threads + self.thread) * spread.width - shift
-            self.flat += [first + k for k in range(spread.width)]
+            first = (number * spread.threads + self.thread) * size - shift
+            self.flat += [first + k for k in range(size)]
         for flat in self.flat:
             # All accesses see a run's axes only in one sum, so the innermost can stand for it.
             coordinates = dict.fromkeys(self.axes, ZERO)
-            coordinates.update(
-                zip((run[-1] for run in spread.runs), unflatten(flat, extents), strict=True)
-            )
+            innermost = (run[-1] for run in spread.runs)
+            coordinates.update(zip(innermost, self._along_runs(flat), strict=True))
             self.coordinates.append(coordinates)
+
+    def _along_runs(self, flat: Affine) -> Position:
+        extents, patch = [extent_of(run) for run in self.spread.runs], self.spread.patch
+        if not self.spread.outer:
+            return unflatten(flat, extents)
+        number, within = divmod(flat, math.prod(patch))
+        corner = unflatten(number, [n // side for n, side in zip(extents, patch, strict=True)])
+        parts = zip(corner, patch, unflatten(within, patch), strict=True)
+        return tuple(start * side + offset for start, side, offset in parts)
 
     @property
     def is_often_padding(self) -> bool:

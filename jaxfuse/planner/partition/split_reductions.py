@@ -8,6 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Set
+from typing import NamedTuple
 
 from jaxfuse.ir.gpu import LARGEST_BLOCK, VECTOR_WORDS, WORD, Gpu
 from jaxfuse.planner.graph.nodes import Var
@@ -17,6 +18,14 @@ from jaxfuse.planner.rules.reductions import Reduction
 SEARCH_DEPTH = 32  # nodes, which keeps planning linear
 
 
+class _Rows(NamedTuple):
+    number: int
+    length: int
+    loads: int  # of a term. With many, a thread takes fewer terms at a time
+    together: int  # results that lie side by side in a row, which likewise means fewer
+    reuse: int  # rows that a thread can take as a patch, since they read the same elements
+
+
 def partials_for(reduction: Reduction, leaves: Set[Var], gpu: Gpu) -> int:
     """How many partial results a reduction needs to fill the GPU; 1 to leave it whole."""
     if not reduction.has_one_pass:
@@ -24,7 +33,10 @@ def partials_for(reduction: Reduction, leaves: Set[Var], gpu: Gpu) -> int:
     results, order = reduction.node.output.size, _memory_order(reduction.operand)
     if _contiguous_dimension(reduction.operand, order, gpu) in reduction.dims:
         together, loads = _neighbours(reduction, order), sum(x.size > 1 for x in leaves)
-        return _partials_of_rows(results // together, reduction.length, loads, together, gpu)
+        largest = max((leaf.size for leaf in leaves), default=1)
+        reuse = min(reduction.operand.size // largest, results // together, gpu.tuning.patch_lanes)
+        rows = _Rows(results // together, reduction.length, loads, together, max(reuse, 1))
+        return _partials_of_rows(rows, gpu)
     return _partials_of_columns(results, reduction.length, gpu)
 
 
@@ -51,30 +63,34 @@ def needs_tiles(var: Var, gpu: Gpu) -> bool:
     return min(var.shape[read[0]], var.shape[max(read)]) >= gpu.line_bytes // WORD
 
 
-def _partials_of_rows(rows: int, length: int, loads: int, together: int, gpu: Gpu) -> int:
+def _partials_of_rows(rows: _Rows, gpu: Gpu) -> int:
     """A row that a cluster streams in one iteration is done sooner without a second launch.
 
-    A single row has only a block. A thread takes fewer terms if each `loads` many arrays, or is
-    for several results `together`.
+    A single row has only a block.
     """
     points = gpu.tuning.streamed_points
-    threads = LARGEST_BLOCK * (gpu.largest_cluster if rows > 1 else 1)
-    if _fill_the_gpu(rows, length, gpu) or length <= threads * points:
+    threads = LARGEST_BLOCK * (gpu.largest_cluster if rows.number > 1 else 1)
+    if _fill_the_gpu(rows, gpu) or rows.length <= threads * points:
         return 1
-    points = max(points // max(math.ceil(loads / gpu.tuning.batch.loads), 1) // together, 1)
-    return min(math.ceil(length / (gpu.row_block * points)), math.ceil(gpu.wave_blocks / rows))
+    batches = max(math.ceil(rows.loads / gpu.tuning.batch.loads), 1)
+    points = max(points // batches // rows.together, 1)
+    wanted = math.ceil(gpu.wave_blocks * rows.reuse / rows.number)
+    return min(math.ceil(rows.length / (gpu.row_block * points)), wanted)
 
 
-def _fill_the_gpu(rows: int, length: int, gpu: Gpu) -> bool:
-    """With no cluster to spread it, a row has one block, and a last wave may leave most idle.
+def _fill_the_gpu(rows: _Rows, gpu: Gpu) -> bool:
+    """A row has one block, and a last wave may leave most multiprocessors idle.
 
-    That counts where the rows are past the L2 cache. Their sweeps read no less than a split does.
+    That counts where rows reuse their elements, as multiprocessors then set the pace. With no
+    cluster to spread a row, it also counts past the L2 cache, where a split reads no more.
     """
-    if gpu.largest_cluster > 1 or rows * length <= gpu.cached_words:
-        return rows >= gpu.filling_blocks
+    if rows.reuse >= gpu.tuning.paired_reuse:
+        return rows.number >= gpu.tuning.wanted_blocks * gpu.multiprocessors
+    if gpu.largest_cluster > 1 or rows.number * rows.length <= gpu.cached_words:
+        return rows.number >= gpu.filling_blocks
     wave = gpu.multiprocessors * (gpu.resident_threads // LARGEST_BLOCK)
-    is_held = length <= gpu.row_block * gpu.tuning.held_points
-    return rows >= (gpu.filling_blocks if is_held else gpu.tuning.tail_waves * wave)
+    is_held = rows.length <= gpu.row_block * gpu.tuning.held_points
+    return rows.number >= (gpu.filling_blocks if is_held else gpu.tuning.tail_waves * wave)
 
 
 def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:
