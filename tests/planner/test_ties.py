@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxfuse
+from jaxfuse.planner.rewrite import marginals
 
 pytestmark = pytest.mark.jax_facing
 
@@ -53,6 +54,21 @@ def test_the_maximum_follows_the_comparison_to_xla():
     report = jaxfuse.explain(jax.grad(max_pooled), *ARGS)
     reasons = {left.primitive: left.reason for left in report.left_to_xla}
     assert "same bits" in reasons["reduce_max"]
+
+
+def test_a_maximum_that_xla_finds_from_a_marginal_has_the_kernel_s_bits(
+    backend, launches, monkeypatch
+):
+    def count(x, w):
+        y = jnp.tanh(x * 0.1)
+        return y.max(1), (y == y.max()).sum(), jnp.sort(w)
+
+    monkeypatch.setattr(marginals, "_saves_a_pass", lambda *_: True)
+    fused, w = jaxfuse.fuse(count), np.zeros(100, np.float32)
+    arrays = np.random.default_rng(3).normal(size=(12, 2, 300)).astype(np.float32)
+    left = [each.primitive for each in jaxfuse.explain(count, arrays[0], w).left_to_xla]
+    assert left == ["reduce_max", "sort"]
+    assert [fused(x, w)[1] for x in arrays] == [1] * len(arrays) and launches
 
 
 def distances(a, b):

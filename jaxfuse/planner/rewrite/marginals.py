@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from jaxfuse import compat
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
+from jaxfuse.planner.read.inline import Inliner, Notes
 from jaxfuse.planner.rules.reductions import Reduction
 
 
@@ -33,8 +35,12 @@ def with_marginals(graph: Graph, gpu: Gpu) -> Graph:
 
 
 def _from_marginal(total: Node, marginal: Reduction) -> Node:
+    """With an equation of its own. By the old one XLA would compute the terms anew, in its way."""
     axes = tuple(n for d, n in marginal.kept[0].items() if d in Reduction(total).dims)
-    return replace(total, inputs=marginal.node.outputs, params={**total.params, "axes": axes})
+    scope = Inliner(Notes())
+    scope.call(total.eqn, lambda x: compat.rebind(total.eqn, [x], axes=axes), marginal.node.outputs)
+    (node,) = scope.nodes
+    return replace(node, outputs=total.outputs)
 
 
 def _can_be_regrouped(node: Node) -> bool:
