@@ -15,7 +15,7 @@ from jaxfuse.comparison import Comparison
 Batch = Callable[[int], None]  # makes that many calls, and returns once all have finished
 
 _ROUNDS = 5
-_MOST_ROUNDS, _FEWEST_CALLS = 15, 20  # short calls take more turns, as the host's speed wanders
+_MOST_ROUNDS, _FEWEST_CALLS = 45, 40  # short calls take more turns, as the host's speed wanders
 _FEWEST_ROUNDS = 3
 # Well past any GPU's cache. On a CPU the figure only gives a sense of scale.
 _PROBE_ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 22}

@@ -27,7 +27,7 @@ def test_batches_fit_the_budget_and_take_turns(monkeypatch):
     assert [d.median for d in found.values()] == pytest.approx([1e-4, 1e-2, 1.0])
     assert spent[1e-4] == pytest.approx(0.3, rel=0.05)
     assert spent[1.0] == 4
-    assert order[-14:] == [1e-4, 1e-2] * 2 + [1e-4] * 10  # the short calls take more turns
+    assert order[-44:] == [1e-4, 1e-2] * 2 + [1e-4] * 40  # the short calls take more turns
 
 
 def test_timing_reads_well():
