@@ -114,9 +114,8 @@ def _threads_side_by_side(plan: Plan, lane_groups: int, row_groups: int, gpu: Gp
         return (
             half_idle
             or (blocks < gpu.filling_blocks and is_cached)
-            or (wastes and threads > 2 * gpu.line_threads)
             or (few_blocks and threads > gpu.line_threads)
-            or (long_tail and threads > 2 * gpu.line_threads)
+            or ((long_tail or wastes) and threads > 2 * gpu.line_threads)
         )
 
     threads = tuning.block

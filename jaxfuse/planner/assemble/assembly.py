@@ -39,7 +39,7 @@ from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.evaluator import Evaluator, Misfit, foreign
 from jaxfuse.planner.rules.reductions import Accumulate, Reduction
 from jaxfuse.planner.rules.table import Asking
-from jaxfuse.planner.rules.views import joined_dimension, mirrored
+from jaxfuse.planner.rules.views import joined_dimension, mirrored, strides_of
 
 MOST_PIECES = 16  # of concatenations that one thread computes side by side
 MOST_SUMMED_COLUMNS = 8192  # columns that the threads of one block can keep running sums of
@@ -247,7 +247,7 @@ def _crops(node: Node) -> bool:
     """Whether it only cuts off some padding at the end. The stores' guards then drop that."""
     if node.kind != "slice" or node.refusal or any(node.params["start_indices"]):
         return False
-    is_dense = all(stride == 1 for stride in node.params["strides"] or ())
+    is_dense = all(stride == 1 for stride in strides_of(node))
     return is_dense and 2 * node.output.size > node.inputs[0].size
 
 

@@ -7,7 +7,7 @@ inlined into them.
 from dataclasses import replace
 
 from jaxfuse.planner.graph.nodes import Node, Var, constant_in, makers_of
-from jaxfuse.planner.rules.views import joined_dimension
+from jaxfuse.planner.rules.views import joined_dimension, strides_of
 
 
 def as_roll(node: Node) -> Node:
@@ -24,7 +24,7 @@ def _of_joined_slices(join: Node, end: Node, start: Node) -> Node:
     """An array's end, and then its start."""
     source, d = end.inputs[0], joined_dimension(join)
     cut = end.params["start_indices"][d]
-    plain = all(set(piece.params["strides"] or [1]) == {1} for piece in (end, start))
+    plain = all(set(strides_of(piece)) == {1} for piece in (end, start))
     meet = (start.params["start_indices"][d], start.params["limit_indices"][d]) == (0, cut)
     if plain and meet and start.inputs[0] is source and source.shape == join.output.shape:
         return _roll(join, (source,), d, cut)

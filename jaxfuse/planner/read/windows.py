@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxfuse.planner.graph.nodes import Node, makers_of
+from jaxfuse.planner.rules.views import strides_of
 
 FEWEST_WINDOWS = 8  # below which a select for each costs less than finding the shift
 
@@ -21,7 +22,7 @@ def as_windows(stack: Node) -> Node:
     if stack.kind != "stack" or stack.refusal or stack.is_sharded:
         return stack
     slices = makers_of(stack, "slice")
-    views = {(each.inputs[0], _strides(each)) for each in slices}
+    views = {(each.inputs[0], strides_of(each)) for each in slices}
     if len(slices) < FEWEST_WINDOWS or len(views) > 1:
         return stack
     ((source, strides),) = views
@@ -30,10 +31,6 @@ def as_windows(stack: Node) -> Node:
         return stack
     params = {"axis": stack.params["axis"], "start": starts[0], "strides": strides}
     return replace(stack, kind="windows", inputs=(source,), params=params | {"shifts": shifts})
-
-
-def _strides(piece: Node) -> tuple[int, ...]:
-    return tuple(piece.params["strides"] or [1] * len(piece.output.shape))
 
 
 def _shifts(starts: np.ndarray) -> tuple[Shift, ...] | None:

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfuse.ir.dtypes import is_narrow
 from jaxfuse.planner.graph.nodes import Node
-from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.reductions import Reduction
 from jaxfuse.planner.rules.running import RUNNING, Running
 from jaxfuse.planner.rules.values import Values
@@ -44,13 +42,6 @@ def monoid_in(node: Node) -> ArrayMonoid:
     """That of a running result, or of a reduction that can be done in parts."""
     monoid = (Running(node) if node.kind in RUNNING else Reduction(node)).monoid(Values())
     return ArrayMonoid(*_FUNCTIONS[monoid.op.name], np.asarray(monoid.identity.scalar))
-
-
-def has_parts(node: Node) -> bool:
-    """Whether it is a reduction that gives the same for the totals of parts of its terms."""
-    is_plain = family_of(node) is Family.REDUCTION and node.kind.startswith("reduce_")
-    is_as_written = node.eqn is not None and node.inputs == node.operands and not node.is_sharded
-    return is_plain and is_as_written and not is_narrow(node.output.dtype)
 
 
 def needs_its_order(node: Node) -> bool:

@@ -13,13 +13,12 @@ from jaxfuse.planner.read import support
 from jaxfuse.planner.regions.growth import Region, Room, alone, grown, largest_array
 from jaxfuse.planner.regions.layouts import Sequences
 from jaxfuse.planner.regions.maps import own_axes, with_map
-from jaxfuse.planner.regions.monoids import has_parts
 from jaxfuse.planner.regions.ranking import running_contest
 from jaxfuse.planner.regions.strands import is_pointwise, is_running, without_late_ends
 from jaxfuse.planner.regions.trees import spread_along
 from jaxfuse.planner.rules import Family, family_of
 from jaxfuse.planner.rules.indexing import UPDATES
-from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.reductions import Reduction, has_parts
 from jaxfuse.planner.setting import Target
 
 _HELD = (8, 16, 4)  # values of a row for each thread, in the teams that are tried

@@ -5,6 +5,7 @@ neighbours in memory (`columns`), or pieces go one of those two ways (`long_sequ
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 from jaxfuse.ir.gpu import WORD
 from jaxfuse.planner import limits
@@ -50,10 +51,11 @@ def _with_kernel(seed: Node, graph: Graph, target: Target) -> Graph | Refusal:
         return reduced
     sequences = sequences_of(seed, graph.nodes)
     if sequences.suit_teams(gpu, limits.ROW_VALUES):
-        regions = list(row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH))
-        if scatter := _scatter_that_absorbs(Cutout(regions[0], graph, target.platform), seed):
+        regions = row_regions(seed, sequences, graph.nodes, gpu, limits.REGION_GROWTH)
+        largest = next(regions)
+        if scatter := _scatter_that_absorbs(Cutout(largest, graph, target.platform), seed):
             return Refusal(Cause.MERGES_WITH_CONSUMER, eqn=scatter.eqn)
-        mapped = (with_rows(each, sequences, graph, target) for each in regions)
+        mapped = (with_rows(each, sequences, graph, target) for each in chain([largest], regions))
         return next(filter(None, mapped), None) or refusal(Cause.NO_FASTER)
     if not is_local:
         return refusal(Cause.MAY_CROSS_DEVICES)

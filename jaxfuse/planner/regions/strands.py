@@ -10,9 +10,8 @@ from jaxfuse.planner.graph import kinds
 from jaxfuse.planner.graph.nodes import Node
 from jaxfuse.planner.read import support
 from jaxfuse.planner.regions.growth import Region, Room, alone, following, grown
-from jaxfuse.planner.regions.monoids import has_parts
 from jaxfuse.planner.rules import RULES, Family, family_of
-from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.reductions import Reduction, has_parts
 from jaxfuse.planner.rules.running import RUNNING, Running
 
 _CODE = 500  # instructions for each element. Any more work goes to the kernels around the strand

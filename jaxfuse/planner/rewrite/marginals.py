@@ -6,13 +6,13 @@ from jaxfuse import compat
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.graph.nodes import Graph, Node, Var
 from jaxfuse.planner.read.inline import Inliner, Notes
-from jaxfuse.planner.rules.reductions import Reduction
+from jaxfuse.planner.rules.reductions import Reduction, has_parts
 
 
 def with_marginals(graph: Graph, gpu: Gpu) -> Graph:
     siblings: dict[tuple[str, Var], list[Reduction]] = {}
     for node in graph.nodes:
-        if _can_be_regrouped(node) and _saves_a_pass(node, gpu):
+        if has_parts(node) and _saves_a_pass(node, gpu):
             siblings.setdefault((node.kind, node.inputs[0]), []).append(Reduction(node))
     marginal_of = {
         total.node: max(marginals, key=lambda each: each.length)
@@ -41,13 +41,6 @@ def _from_marginal(total: Node, marginal: Reduction) -> Node:
     scope.call(total.eqn, lambda x: compat.rebind(total.eqn, [x], axes=axes), marginal.node.outputs)
     (node,) = scope.nodes
     return replace(node, outputs=total.outputs)
-
-
-def _can_be_regrouped(node: Node) -> bool:
-    """A marginal of narrow floats has been rounded, which the total's terms must not be."""
-    if node.refusal or not node.kind.startswith("reduce_") or "axes" not in node.params:
-        return False
-    return not node.is_sharded and Reduction(node).accumulator == node.output.dtype
 
 
 def _saves_a_pass(node: Node, gpu: Gpu) -> bool:

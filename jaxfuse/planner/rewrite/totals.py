@@ -116,10 +116,8 @@ def _may_overflow(node: Node, linear: Sequence[int], is_wide: bool) -> bool:
     if not (is_product and linear and dtypes.is_inexact(node.output.dtype)):
         return False
     factor = constant_in(node.inputs[1 - linear[0]])
-    size, most = (
-        np.nan if factor is None else float(abs(np.asarray(factor))),
-        1 if is_wide else 2.0**128,
-    )
+    size = np.nan if factor is None else float(abs(np.asarray(factor)))
+    most = 1 if is_wide else 2.0**128
     return not (size >= 1 / most if node.kind == "div" else size <= most)
 
 

@@ -198,6 +198,13 @@ def terms_of(node: Node) -> int:
     return Reduction(node).length if family_of(node) is Family.REDUCTION else 0
 
 
+def has_parts(node: Node) -> bool:
+    """Whether it is a reduction that gives the same for the totals of parts of its terms."""
+    is_plain = family_of(node) is Family.REDUCTION and node.kind.startswith("reduce_")
+    is_as_written = node.eqn is not None and node.inputs == node.operands and not node.is_sharded
+    return is_plain and is_as_written and not dtypes.is_narrow(node.output.dtype)
+
+
 def monoid_of(values: Values, name: str, dtype: np.dtype) -> Monoid:
     identity: object
     if name in ("max", "min", "logaddexp"):

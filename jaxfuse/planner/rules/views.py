@@ -85,8 +85,12 @@ def mirrored(node: Node, position: Position) -> Position:
 
 @rule("slice", Family.VIEW, understands("start_indices limit_indices strides"))
 def _slice(values: Values, node: Node, out: Var, position: Position) -> Asking[Value]:
-    strides = node.params["strides"] or [1] * len(position)
-    return (yield node.inputs[0], _sliced(position, node.params["start_indices"], strides))
+    return (yield node.inputs[0], _sliced(position, node.params["start_indices"], strides_of(node)))
+
+
+def strides_of(piece: Node) -> tuple[int, ...]:
+    """Those of a slice, where JAX gives None for all ones."""
+    return tuple(piece.params["strides"] or [1] * len(piece.output.shape))
 
 
 def _sliced(position: Position, starts: Sequence[int], strides: Sequence[int]) -> Position:
