@@ -9,7 +9,8 @@ from jaxfuse.runtime import devices, driver, ffi, nvrtc
 INSTALL_EXTRA = (
     "Install jaxfuse with its `cuda13` extra, or with `cuda12` for a driver older than 580."
 )
-_OLDER_NVRTC = "Install jaxfuse with its `cuda12` extra, in a new environment."
+_OLDER_CUDA = 12
+_OLDER_NVRTC = f"Install jaxfuse with its `cuda{_OLDER_CUDA}` extra, in a new environment."
 _NEWER_NVRTC = "Upgrade NVRTC, which comes with jaxfuse's `cuda13` extra."
 
 
@@ -55,7 +56,8 @@ def _old_driver(library: nvrtc.Library) -> str | None:
         return None
     facts = f"The driver is for CUDA {_dotted(cuda)}, and NVRTC is {_dotted(library.version)}"
     if cuda[0] < library.version[0]:
-        return f"{facts}, whose code it cannot load. Update the driver. Or else: {_OLDER_NVRTC}"
+        otherwise = f" Or else: {_OLDER_NVRTC}" if cuda[0] == _OLDER_CUDA else ""
+        return f"{facts}, whose code it cannot load. Update the driver.{otherwise}"
     if cuda < library.version and len(generations) > 1:
         return (
             f"{facts}, whose PTX it cannot compile for the later of your GPUs. "

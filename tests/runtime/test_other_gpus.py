@@ -114,6 +114,7 @@ def test_long_rows_without_clusters_are_held_or_fill_the_gpu(
         (["7.0"], 13000, (13, 0), "The GPU is sm_70, for which NVRTC 13.0 cannot.*`cuda12` extra"),
         (["99.0"], 13000, (13, 0), "The GPU is sm_990.*Upgrade NVRTC"),
         (["9.0"], 12080, (13, 0), "CUDA 12.8, and NVRTC is 13.0.*`cuda12` extra"),
+        (["8.0"], 11080, (12, 9), "CUDA 11.8, and NVRTC is 12.9.*Update the driver.(?!.*cuda12)"),
         (["8.0", "9.0"], 13000, (13, 1), "whose PTX it cannot compile.*CUDA_VISIBLE_DEVICES"),
     ],
 )
