@@ -4,6 +4,7 @@
 from jaxfuse.compat.building import (
     dce,
     eval_jaxpr,
+    filling,
     linearize,
     new_eqn,
     new_jaxpr,

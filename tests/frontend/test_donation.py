@@ -62,7 +62,7 @@ def test_a_donated_array_used_again_is_named():
 
 
 def test_the_marker_follows_its_input():
-    offset = np.ones(4, np.float32)
+    offset = np.arange(4, dtype=np.float32)
     fused = jaxfuse.fuse(lambda x, y: x + y + offset, donate_argnums=1)
     assert marks(jax.make_jaxpr(fused)(X, X)) == [{2}]  # the constant comes first
     assert marks(jax.make_jaxpr(jax.vmap(fused))(X[None], X[None])) == [{2}]

@@ -12,7 +12,8 @@ def write(scope):
     # NumPy's legacy printing gives 6 digits of a float32, and 12 of a float64.
     level = rng.randrange(100_000, 300_000) * (10**8 if dtype == F64 else 10)
     x = scope.tame(scope.operand((rng.choice([4, 33, 129]),), dtype), 9)
-    form, state = rng.choice([_added, _selected, _padded, _in_table, _in_loop]), rng.getrandbits(32)
+    form = rng.choice([_added, _selected, _padded, _in_table, _all_over_a_table, _in_loop])
+    state = rng.getrandbits(32)
     results = []
     for last_digit in rng.sample(range(5), rng.randint(2, 3)):
         rng.seed(state)  # each copy makes the same choices
@@ -39,6 +40,12 @@ def _in_table(scope, x, number):
     """In the middle of an array, which short printing leaves out."""
     table = f"np.where(np.arange({x.size}) == {x.size // 2}, {number}, 1)"
     return f"lax.add({x}, {table}.astype({NAMES[x.dtype]}))"
+
+
+def _all_over_a_table(scope, x, number):
+    """Beside NumPy indices, whose mask of negative ones may have one value too."""
+    places = f"np.arange({x.size}) - {scope.rng.choice([0, 1, x.size])}"
+    return f"lax.add({x}[{places}], np.full({x.size}, {number}, {NAMES[x.dtype]}))"
 
 
 def _in_loop(scope, x, number):
