@@ -58,6 +58,8 @@ def is_valid(row):
 
 
 def speedup(row, of="jaxfuse", over="jit"):
+    if (of, over) == ("jaxfuse", "jit") and "speedup" in row:
+        return row["speedup"]
     return row["times"][over]["us"] / row["times"][of]["us"]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import threading
 import time
 import traceback
@@ -79,7 +80,9 @@ class Trial:
         del expected
 
         batches = {name: self._batch(name, args) for name in ("jit", *row["checks"])}
-        times = timing.time_batches(batches, seconds * PATIENCE.get(workload.family, 1))
+        turns = timing.time_in_turns(batches, seconds * PATIENCE.get(workload.family, 1))
+        times = {name: timing.duration_of(each) for name, each in turns.items()}
+        row["speedup"] = speedup_in_turns(turns["jit"], turns["jaxfuse"])
         row["times"] = {name: microseconds(t, workload.steps) for name, t in times.items()}
         row["floor_us"] = floor_bytes / workload.steps / bandwidth * 1e6
 
@@ -197,6 +200,16 @@ def failed(workload, failure):
 
 def device_works():
     return attempt(lambda: float(jax.numpy.ones(2).sum()))[0] == 2
+
+
+def speedup_in_turns(jit, fused):
+    """The host jumps between two speeds, so two medians can fall on different ones.
+
+    Batches of one turn nearly always share theirs. A far slower side has too few for pairs.
+    """
+    if 2 * min(len(jit), len(fused)) <= max(len(jit), len(fused)):
+        return statistics.median(jit) / statistics.median(fused)
+    return statistics.median(a / b for a, b in zip(jit, fused, strict=False))
 
 
 def microseconds(times, steps=1):

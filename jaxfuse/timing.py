@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +109,14 @@ def back_to_back(program: Callable[..., Any], *args: Any) -> Batch:
 
 
 def time_batches(batches: Mapping[str, Batch], seconds: float = 0.3) -> dict[str, Duration]:
+    return {name: duration_of(turns) for name, turns in time_in_turns(batches, seconds).items()}
+
+
+def duration_of(turns: Sequence[float]) -> Duration:
+    return Duration(statistics.median(turns), (max(turns) - min(turns)) / 2)
+
+
+def time_in_turns(batches: Mapping[str, Batch], seconds: float) -> dict[str, list[float]]:
     """Spends about `seconds` on each. They take turns, so that a drifting clock hits all alike."""
     calls, rounds = {}, {}
     samples: dict[str, list[float]] = {name: [] for name in batches}
@@ -126,10 +134,7 @@ def time_batches(batches: Mapping[str, Batch], seconds: float = 0.3) -> dict[str
         for name, batch in batches.items():
             if len(samples[name]) < rounds[name]:
                 samples[name].append(_seconds_per_call(batch, calls[name]))
-    return {
-        name: Duration(statistics.median(times), (max(times) - min(times)) / 2)
-        for name, times in samples.items()
-    }
+    return samples
 
 
 def memory_bandwidth(device: Any) -> float:

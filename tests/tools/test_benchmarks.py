@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import charts, checks, programs, report, run, sweeps, workloads
+from benchmarks import charts, checks, programs, report, run, sweeps, trial, workloads
 from benchmarks.jobs import Jobs
 from common import run_python
 
@@ -198,3 +198,8 @@ def test_sweeps_go_on_where_jit_is_too_slow(tmp_path, monkeypatch):
     assert times["steps: recurrence 128x1"] == {"jaxfuse", "associative_scan"}
     assert times["width: periodic 32x32"] == {"jit", "jaxfuse"}
     charts.sweeps(found, ("steps", "width"), tmp_path / "sweeps.png")
+
+
+def test_a_host_that_changes_its_speed_does_not_tip_a_tie():
+    assert trial.speedup_in_turns([50, 50, 50, 80, 80], [50, 50, 80, 80, 80]) == 1
+    assert trial.speedup_in_turns([900, 900], [90, 90, 50, 50, 50]) == 18
