@@ -101,6 +101,7 @@ def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:
         length < tuning.short_column
         or iterations < gpu.filling_blocks
         or columns >= filling_threads
+        or _is_done_before_a_launch(columns, length, gpu)
     ):
         return 1
     if 4 * columns > filling_threads:  # nearly enough, if their accesses are aligned
@@ -112,6 +113,18 @@ def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:
     most = max(min(by_rows, gpu.cached_words // 2 // columns, iterations), 1)
     whole_waves = (n * gpu.multiprocessors for n in (tuning.wanted_blocks, 2, 1))
     return next((blocks for blocks in whole_waves if blocks <= most), most)
+
+
+def _is_done_before_a_launch(columns: int, length: int, gpu: Gpu) -> bool:
+    """Whether blocks, each a sector wide, walk down whole columns in less than a split adds.
+
+    That is taken to be half a launch, since the second halves of several splits share one.
+    """
+    blocks, ragged = divmod(columns, gpu.line_threads)
+    rows_at_once = gpu.tuning.block // gpu.line_threads * gpu.tuning.unroll
+    waits = math.ceil(length / rows_at_once) - 1
+    us = max(waits * gpu.cache_miss_us, gpu.memory_us(WORD * columns * length))
+    return not ragged and 2 * blocks >= gpu.filling_blocks and us <= gpu.launch_us / 2
 
 
 def _neighbours(reduction: Reduction, order: list[int]) -> int:
