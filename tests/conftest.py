@@ -1,6 +1,7 @@
 """Devices, caches and fixtures that all tests share."""
 
 import logging
+import math
 import os
 import tempfile
 
@@ -13,6 +14,7 @@ from jaxfuse import timing
 from jaxfuse.ir.gpu import Gpu
 from jaxfuse.planner.graph import verifier
 from jaxfuse.planner.mapping import candidates
+from jaxfuse.planner.partition import profit
 from jaxfuse.planner.partition.balance import Scales
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers share the GPU
@@ -66,8 +68,9 @@ def no_grids(monkeypatch):
 
 @pytest.fixture
 def brief(monkeypatch):
-    """Any call counts as waiting for the host, and so keeps the kernels that only tie with XLA."""
+    """Any call waits for a host that notices no launch, and so keeps the kernels that only tie."""
     monkeypatch.setattr(Scales, "program_us", lambda _: 0)
+    monkeypatch.setattr(profit, "NOISE", math.inf)
 
 
 @pytest.fixture

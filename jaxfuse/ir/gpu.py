@@ -31,7 +31,7 @@ class Gpu:
 
     # ---- Rates. Every estimate is in microseconds, and derives from these. ----
     launch_us: float = 1.5  # that one more kernel adds, behind others
-    host_launch_us: float = 0.15  # that one of ours costs the host, beyond one of XLA's own
+    host_launch_us: float = 0.25  # that one of ours costs the host, beyond one of XLA's own
     xla_step_us: float = 6.0  # of a loop that XLA runs, at the low end of what was measured
     readback_us: float = 10.0  # that XLA waits to read a predicate, likewise
     call_us: float = 30.0  # that the host takes for a jitted call, at the low end

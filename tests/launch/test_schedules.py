@@ -180,6 +180,7 @@ def checked_schedules(name):
     return [kernel.launch.schedule for kernel in jaxfuse.explain(function, *args).kernels]
 
 
+@pytest.mark.usefixtures("brief")
 @pytest.mark.parametrize("name", CASES)
 def test_schedule_is_right(name, launches):
     schedules, (*_, described) = checked_schedules(name), CASES[name]

@@ -39,6 +39,7 @@ def test_a_path_through_xla_keeps_two_groups_apart(backend, launches):
     assert len(launches) == 2
 
 
+@pytest.mark.usefixtures("brief")
 def test_groups_that_are_each_legal_make_no_cycle_together(backend, launches):
     def f(x, y):
         a, b = x * x + 1, y * y - 1

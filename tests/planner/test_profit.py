@@ -1,5 +1,7 @@
 """Which kernels pay between XLA's operations, and which would cut its fusions apart."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -74,6 +76,30 @@ def test_updates_after_products_pay_by_sharing_a_launch():
 
 def test_a_call_that_waits_for_the_host_keeps_its_kernels():
     assert kernels_of(gated, array(64, 8), array(8, 8), array(8, 8))
+
+
+@pytest.mark.parametrize(("layers", "kernels"), [(1, 1), (2, 2), (6, 2)])
+def test_such_a_call_keeps_only_so_many_that_the_host_does_not_notice(layers, kernels):
+    def mlp(x, ws):
+        return functools.reduce(lambda x, w: nn.gelu(x @ w), ws, x)
+
+    assert len(kernels_of(mlp, array(64, 8), [array(8, 8)] * layers)) == kernels
+
+
+def test_the_layout_of_a_convolution_reaches_all_readers_of_a_product():
+    def residual(x, filters, w):
+        h = jnp.einsum("bct,cd->bdt", lax.conv(x, filters, (1,), "SAME"), w)
+        return lax.conv(x + h, filters, (1,), "SAME"), nn.log_softmax(h, 1)
+
+    reasons = reasons_of(residual, array(8, 96, 4001), array(96, 96, 3), array(96, 96))
+    assert "around a convolution" in reasons["exp"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels"), [((512, 1024), 1), ((2048, 1024), 2), ((512, 1001), 2), ((1024, 256), 2)]
+)
+def test_short_columns_are_not_worth_a_second_launch(shape, kernels):
+    assert len(kernels_of(lambda x: jnp.tanh(x).sum(0), array(*shape))) == kernels
 
 
 def test_groups_that_repeat_the_same_work_go_the_same_way():

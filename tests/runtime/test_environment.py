@@ -63,11 +63,11 @@ def test_target(present, asked, expected, monkeypatch):
     monkeypatch.setattr(driver, "library", lambda: None)
     monkeypatch.setenv("JAXFUSE_CUDA_ARCH", asked)
     found = runtime.target()
-    assert (found and replace(found, host_launch_us=0.15)) == expected
+    assert (found and replace(found, host_launch_us=0.25)) == expected
 
 
 @pytest.mark.parametrize(
-    ("stage", "gpus", "us"), [(True, 1, 0.15), (True, 2, 0.8), (False, 1, 0.8)]
+    ("stage", "gpus", "us"), [(True, 1, 0.25), (True, 2, 0.8), (False, 1, 0.8)]
 )
 def test_a_launch_that_is_not_recorded_costs_the_host(stage, gpus, us, monkeypatch):
     gpu = SimpleNamespace(compute_capability="9.0", core_count=132)

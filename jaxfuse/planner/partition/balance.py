@@ -27,6 +27,7 @@ class Barrier:
 
     us: float
     node: Node
+    launches: float  # that it is sure to add
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Balance:
     saved_us: float
     overhead_us: float
     barriers: Sequence[Barrier]
+    launches: float  # of the kernels, and for their barriers
 
     @property
     def lost_us(self) -> float:
@@ -59,7 +61,9 @@ class Scales:
 
     def balance(self, island: Sequence[Unit]) -> Balance:
         barriers = [x for group in island for x in (*self._before(group), *self._after(group))]
-        return Balance(sum(map(self._saved, island)), sum(map(self._overhead, island)), barriers)
+        saved_us, overhead_us = sum(map(self._saved, island)), sum(map(self._overhead, island))
+        launches = sum(map(self._launches, island)) + sum(x.launches for x in barriers)
+        return Balance(saved_us, overhead_us, barriers, launches)
 
     def _saved(self, group: Unit) -> float:
         gpu = self._gpu
@@ -137,7 +141,7 @@ class Scales:
             else:
                 chance = PERHAPS * (maker in self._in_xla and self._partition.is_optional(var))
             readers = sum(var in user.leaves for user in maker.users)  # which share the blame
-            yield Barrier(self._pass_us(var, chance) / readers, var.node)
+            yield self._barrier(var, var.node, chance, 1 / readers)
 
     def _after(self, group: Unit) -> Iterator[Barrier]:
         for task in group.tasks:
@@ -145,7 +149,7 @@ class Scales:
             readers = [user for user in group.users if var in user.leaves]
             nodes = sorted(filter(None, (user.node for user in readers)), key=lambda n: n.kind)
             if self._partition.is_optional(var) and not self._in_xla.isdisjoint(readers):
-                yield Barrier(self._pass_us(var, PERHAPS), task.node)
+                yield self._barrier(var, task.node, PERHAPS)
             if task.kind is not Kind.MAP or not nodes:
                 continue
             reads_more = _bytes_read(task.leaves, task.size) > 1.25 * var.nbytes
@@ -157,12 +161,14 @@ class Scales:
             ]
             # If it is stored for others in any case, XLA would only have read it once less.
             is_stored = len(nodes) < len(readers) or var in self._outputs or not min(chances)
-            yield Barrier(self._pass_us(var, max(chances)) / (1 + is_stored), nodes[0])
+            yield self._barrier(var, nodes[0], max(chances), 1 / (1 + is_stored))
 
-    def _pass_us(self, var: Var, chance: float) -> float:
+    def _barrier(self, var: Var, node: Node, chance: float, share: float = 1) -> Barrier:
         """A tiny product that takes more work in is slower by about the launch that it saves."""
         us = self._gpu.memory_us(2 * var.nbytes)
-        return self._gpu.launch_us + us if chance == SURELY else chance * self._past_launch(us)
+        if chance == SURELY:
+            return Barrier(share * (self._gpu.launch_us + us), node, launches=share)
+        return Barrier(share * chance * self._past_launch(us), node, launches=0)
 
     def _past_launch(self, us: float) -> float:
         return max(us - self._gpu.launch_us, 0)

@@ -21,6 +21,7 @@ from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.setting import Setting, Target
 
 SCALAR_SIZE = 2  # elements: a scalar, or the words of a key
+NOISE = 0.015  # of the host's time for a call, by which two runs of one program differ
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
 
 
@@ -35,15 +36,8 @@ def left_to_xla(
     for unit in reversed(judged):  # what XLA keeps of its users counts as XLA's
         if found := judge.objection(unit, refusals) or target.refusal:
             refusals[unit] = found
-    stack = [unit for unit, found in refusals.items() if found.cause is Cause.NEAR_CONVOLUTION]
-    near_convolution = set(stack)
-    while stack:
-        unit = stack.pop()
-        for other in (*unit.needs, *unit.users):
-            if other.tasks and not other.has(Kind.LOOP) and other not in near_convolution:
-                refusals[other] = refusals[unit]
-                near_convolution.add(other)
-                stack.append(other)
+    near_convolution = [u for u, found in refusals.items() if found.cause is Cause.NEAR_CONVOLUTION]
+    refusals |= dict.fromkeys(_laid_out_with(near_convolution), Refusal(Cause.NEAR_CONVOLUTION))
     for unit in groups:
         for task in unit.tasks:
             if task.kind is Kind.FINISH and (first := partition.owner[task.swept]) in refusals:
@@ -54,16 +48,38 @@ def left_to_xla(
     return refusals
 
 
+def _laid_out_with(groups: list[Unit]) -> set[Unit]:
+    """A layout spreads to a group's neighbours, and to all readers of what XLA makes for it."""
+    stack, found = list(groups), set(groups)
+    while stack:
+        group = stack.pop()
+        shared = {var for var in _large(group.leaves, group) if var.node and var.node.refusal}
+        siblings = (
+            u for need in group.needs for u in need.users if not shared.isdisjoint(u.leaves)
+        )
+        for other in (*group.needs, *group.users, *siblings):
+            if other.tasks and not other.has(Kind.LOOP) and other not in found:
+                found.add(other)
+                stack.append(other)
+    return found
+
+
 def _estimated_losses(
     graph: Graph, partition: Partition, in_xla: Mapping[Unit, Refusal], setting: Setting, gpu: Gpu
 ) -> dict[Unit, Refusal]:
     scales, refusals = Scales(graph, partition, in_xla.keys(), gpu), dict[Unit, Refusal]()
-    if not setting.is_body and scales.program_us() < gpu.call_us:
-        return {}  # the GPU waits for the host, so a pass more or less does not show
+    # If the GPU waits for the host, a pass more or less does not show, nor do a few launches.
+    # And a first kernel makes a CUDA graph of a short program, which saves the host more.
+    is_brief = not setting.is_body and scales.program_us() < gpu.call_us
+    spare_launches = NOISE * gpu.call_us / gpu.host_launch_us if is_brief else 0
     for island in _islands(graph, partition, in_xla):
         if any(map(_needs_no_estimate, island)):
             continue
-        if (balance := scales.balance(island)).saved_us < balance.lost_us:
+        if (balance := scales.balance(island)).saved_us >= balance.lost_us:
+            continue
+        if spare_launches > 0:
+            spare_launches -= balance.launches
+        else:
             refusals |= dict.fromkeys(island, _refusal_for(balance))
     return refusals
 
