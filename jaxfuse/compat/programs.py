@@ -8,6 +8,7 @@ keeps its parameters, and so its executable.
 
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -15,6 +16,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from jax._src import pjit
+from jax._src.core import jaxpr_const_args
 from jax._src.interpreters import mlir as private_mlir
 from jax._src.lib import _jax
 from jax._src.xla_bridge import canonicalize_platform
@@ -22,7 +24,7 @@ from jax.extend import backend
 from jax.interpreters import mlir
 
 from jaxfuse.compat.dispatch import outside_any_trace
-from jaxfuse.compat.reading import Jaxpr
+from jaxfuse.compat.reading import Jaxpr, open_jaxpr
 
 
 class Rewrite(Protocol):
@@ -45,6 +47,10 @@ class _Rewriting(mlir.LoweringParameters):
     rewrite: Rewrite | None = None
 
 
+_CONSTANTS_HOISTED_TWICE = (
+    "With jax_use_simplified_jaxpr_constants, jaxfuse.enable leaves a program to XLA if it uses a "
+    "constant array twice. Upgrade to jax 0.12, or decorate the function with jaxfuse.fuse."
+)
 _OWN_GENERATION = -1  # of a thread's own choice, which no other thread can change during a call
 
 _choice: Any = _jax.config.Config("jaxfuse", _Choice(None, 0), include_in_jit_key=True)
@@ -114,5 +120,14 @@ def _lower_program(lower: Callable[..., Any], jaxpr: Jaxpr, *args: Any, **option
 
 def _lower_module(lower: Callable[..., Any], name: str, jaxpr: Jaxpr, **options: Any) -> Any:
     if rewrite := getattr(options["lowering_parameters"], "rewrite", None):
-        jaxpr = rewrite.apply(jaxpr, map(canonicalize_platform, options["platforms"]))
+        rewritten = rewrite.apply(jaxpr, map(canonicalize_platform, options["platforms"]))
+        if _hoisted_constants(rewritten) == _hoisted_constants(jaxpr):
+            jaxpr = rewritten
+        else:
+            warnings.warn(_CONSTANTS_HOISTED_TWICE, RuntimeWarning, stacklevel=1)
     return lower(name, jaxpr, **options)
+
+
+def _hoisted_constants(jaxpr: Jaxpr) -> int:
+    """Before jax 0.12 each use of one is an argument of the program, but not within a call."""
+    return len(jaxpr_const_args(open_jaxpr(jaxpr)[0]))
