@@ -4,7 +4,6 @@
 from jaxfuse.compat.building import (
     dce,
     eval_jaxpr,
-    filling,
     linearize,
     new_eqn,
     new_jaxpr,
@@ -26,6 +25,7 @@ from jaxfuse.compat.configuration import (
     own_config,
     stage_constants,
 )
+from jaxfuse.compat.constants import spread_uniform_constants
 from jaxfuse.compat.dispatch import (
     Tracer,
     call_for_shortcut,

@@ -99,14 +99,6 @@ def new_eqn(primitive: Any, invars: Sequence[Any], outvars: Sequence[Any], **par
     return core.new_jaxpr_eqn(list(invars), list(outvars), primitive, params, found)
 
 
-def filling(result: Any, value: np.generic) -> Any:
-    """The equation that gives every element of `result` that value."""
-    scalar = jax.core.ShapedArray((), result.aval.dtype, weak_type=result.aval.weak_type)
-    literal = core.Literal(TypedNdArray(np.asarray(value), scalar), scalar)
-    params = {"shape": result.aval.shape, "broadcast_dimensions": (), "sharding": None}
-    return new_eqn(jax.lax.broadcast_in_dim_p, [literal], [result], **params)
-
-
 def rewire(eqn: Any, invars: Sequence[Any], outvars: Sequence[Any], **changes: Any) -> Any:
     """The same equation on other variables. Its effects on refs follow them."""
     if eqn.effects:
@@ -164,10 +156,10 @@ def _bind(eqn: Any, args: Iterable[Any], params: dict[str, Any], options: Config
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def typed_constant(value: Any, dtype: Any) -> Any:
+def typed_constant(value: Any, dtype: Any, weak_type: bool = False) -> Any:
     """A NumPy value of `dtype`, which JAX does not narrow where x64 is off."""
     array = np.asarray(value, dtype)
-    return TypedNdArray(array, jax.core.ShapedArray(array.shape, array.dtype))
+    return TypedNdArray(array, jax.core.ShapedArray(array.shape, array.dtype, weak_type))
 
 
 def linearize(

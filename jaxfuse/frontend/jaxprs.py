@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.extend.core.primitives import closed_call_p
 
@@ -71,41 +70,18 @@ def copy(jaxpr: Jaxpr, *, flatten: bool) -> Jaxpr:
 
 
 def as_one_call(primitive: Any, jaxpr: Jaxpr, **params: Any) -> Jaxpr:
-    """A jaxpr of the same type, signature and effects whose only equation calls `jaxpr`."""
+    """A jaxpr of the same type, signature and effects whose only equation calls `jaxpr`.
+
+    Its constants become operands of the call, but for those that can be spread within it.
+    """
     body, consts = compat.open_jaxpr(jaxpr)
-    spread, _ = compat.open_jaxpr(spread_uniform_constants(jaxpr))
+    spread, _ = compat.open_jaxpr(compat.spread_uniform_constants(jaxpr))
     inputs = [*spread.constvars, *spread.invars]
     callee = compat.new_jaxpr(inputs, body.outvars, spread.eqns, body)
     results = fresh_vars(body.out_avals)
     call = compat.new_eqn(primitive, inputs, results, call_jaxpr=callee, **params)
     wrapped = body.replace(outvars=results, eqns=[call], debug_info=body.debug_info)
     return wrapped if body is jaxpr else type(jaxpr)(wrapped, consts)
-
-
-def spread_uniform_constants(jaxpr: Jaxpr) -> Jaxpr:
-    """Makes a broadcast of each constant that has one value, as the mask of `x[np.arange(9)]`.
-
-    XLA does so too, and would then need a launch to fill it for a kernel.
-    """
-    body, consts = compat.open_jaxpr(jaxpr)
-    bound = dict(zip(body.constvars, consts, strict=True))
-    uniform = [var for var, value in bound.items() if _is_uniform(value, var.aval)]
-    if not uniform:
-        return jaxpr
-    eqns = [compat.filling(var, bound.pop(var).flat[0]) for var in uniform]
-    return compat.new_jaxpr(body.invars, body.outvars, [*eqns, *body.eqns], body, bound)
-
-
-def _is_uniform(value: Any, aval: Any) -> bool:
-    if (
-        not isinstance(value, np.ndarray)
-        or value.dtype != aval.dtype
-        or value.nbytes <= value.itemsize
-    ):
-        return False
-    bits = np.asarray(value).view(f"V{value.itemsize}")  # which tell 0.0 from -0.0
-    has_equal_ends = bits.flat[0] == bits.flat[-1]  # most large ones are spared the full test
-    return bool(aval.sharding.mesh.empty and has_equal_ends and np.all(bits == bits.flat[0]))
 
 
 def edit_equations(value: Any, primitive: Any, edit: Callable[[Any], Any]) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxfuse
-from common import assert_trees_close
+from common import assert_trees_close, run_python
 
 pytestmark = pytest.mark.jax_facing
 
@@ -55,3 +55,21 @@ def test_under_enable_and_transformations(backend, launches):
     with jaxfuse.enable(fallback="numpy"):
         assert_trees_close(jax.jit(loss)(X), want, rtol=1e-6, atol=1e-6)
     assert [len(kernel.inputs) for kernel in launches] == [2]  # `X` and the indices
+
+
+def test_a_jitted_helper_has_its_own():
+    helper = jax.jit(lambda x: x[np.array([3, 0, 1])])
+    assert operands_of(lambda x: helper(x) * 2) == ["float32[6]", "int32[3]"]
+
+
+def test_enable_survives_a_constant_that_jax_hoists_twice():
+    script = """if True:
+        import warnings, jax, jaxfuse, numpy as np
+        table = np.arange(64, dtype=np.float32)
+        with warnings.catch_warnings(record=True) as caught, jaxfuse.enable(fallback="numpy"):
+            program = jax.jit(lambda x: x * table + table).lower(table)
+        is_told = any("constant array twice" in str(each.message) for each in caught)
+        print(program.compile()(table)[3], is_told != ("custom_call" in program.as_text()))
+    """
+    flags = {"JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS": "1", "JAX_PLATFORMS": "cpu"}
+    assert run_python(script, **flags) == "12.0 True"

@@ -132,7 +132,7 @@ def trace_call(
                 )
         raise
     arrays = [i for i in form.donated if isinstance(avals[i], jax.core.ShapedArray)]
-    return jaxprs.mark_donated(jaxprs.spread_uniform_constants(jaxpr), arrays), outcomes[0]
+    return jaxprs.mark_donated(compat.spread_uniform_constants(jaxpr), arrays), outcomes[0]
 
 
 def _observe(

@@ -55,7 +55,7 @@ class Inliner:
         self.nodes: list[Node] = []
 
     def inline(self, closed_jaxpr: Any, args: Sequence[Var], caller: Any = None) -> list[Var]:
-        jaxpr, consts = compat.open_jaxpr(closed_jaxpr)
+        jaxpr, consts = compat.open_jaxpr(compat.spread_uniform_constants(closed_jaxpr))
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
             env[var] = self._constant(var.aval, value)
