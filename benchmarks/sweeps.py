@@ -113,6 +113,7 @@ def rivals_of(workload):
 def without_jit(row):
     """Gives associative_scan its own name back, where it has stood in for the baseline."""
     renamed = lambda figures: {"jaxfuse": figures["jaxfuse"], "associative_scan": figures["jit"]}
+    row = {key: value for key, value in row.items() if key != "speedup"}
     return row | {key: renamed(row[key]) for key in ("times", "peak_bytes") if key in row}
 
 

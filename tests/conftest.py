@@ -68,7 +68,7 @@ def no_grids(monkeypatch):
 
 @pytest.fixture
 def brief(monkeypatch):
-    """Any call waits for a host that notices no launch, and so keeps the kernels that only tie."""
+    """Any call counts as brief, and keeps all its kernels that only tie with XLA."""
     monkeypatch.setattr(Scales, "program_us", lambda _: 0)
     monkeypatch.setattr(profit, "NOISE", math.inf)
 

@@ -88,7 +88,7 @@ def test_each_sweep_of_a_streamed_row_counts():
         return least_code_size(kernel.plans[0], H100)
 
     assert size(20, 256) < 2 * size(10, 256)
-    assert size(20, 1 << 20) > 3 * size(10, 1 << 20)
+    assert size(20, 1 << 19) > 3 * size(10, 1 << 19)
 
 
 def test_different_plans_of_a_launch_share_the_budget():

@@ -102,6 +102,14 @@ def test_short_columns_are_not_worth_a_second_launch(shape, kernels):
     assert len(kernels_of(lambda x: jnp.tanh(x).sum(0), array(*shape))) == kernels
 
 
+@pytest.mark.parametrize(
+    ("shape", "is_split"),
+    [((256, 500_000), False), ((256, 1 << 20), True), ((2000, 1 << 20), True)],
+)
+def test_rows_that_outgrow_the_cache_are_split_however_many(shape, is_split):
+    assert (len(kernels_of(nn.softmax, array(*shape))) > 1) == is_split
+
+
 def test_groups_that_repeat_the_same_work_go_the_same_way():
     (forces,) = workloads.select(["neighbour_list_forces"])
     in_kernels = any("erfc" in kernel.ops for kernel in kernels_of(forces.fn, *forces.shapes()))

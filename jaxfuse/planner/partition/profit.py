@@ -21,7 +21,7 @@ from jaxfuse.planner.rules.indexing import UPDATES
 from jaxfuse.planner.setting import Setting, Target
 
 SCALAR_SIZE = 2  # elements: a scalar, or the words of a key
-NOISE = 0.015  # of the host's time for a call, by which two runs of one program differ
+NOISE = 0.015  # of the host's time for a call: the most that a long race of equals differs by
 EPILOGUE_COST = 3  # of any one op that a matrix product's own kernel can add: scale, bias, relu
 
 
@@ -69,7 +69,7 @@ def _estimated_losses(
 ) -> dict[Unit, Refusal]:
     scales, refusals = Scales(graph, partition, in_xla.keys(), gpu), dict[Unit, Refusal]()
     # If the GPU waits for the host, a pass more or less does not show, nor do a few launches.
-    # And a first kernel makes a CUDA graph of a short program, which saves the host more.
+    # The first island may overdraw: its kernel may be what makes a CUDA graph of a short program.
     is_brief = not setting.is_body and scales.program_us() < gpu.call_us
     spare_launches = NOISE * gpu.call_us / gpu.host_launch_us if is_brief else 0
     for island in _islands(graph, partition, in_xla):

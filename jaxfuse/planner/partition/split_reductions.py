@@ -70,11 +70,12 @@ def _partials_of_rows(rows: _Rows, gpu: Gpu) -> int:
     """
     points = gpu.tuning.streamed_points
     threads = LARGEST_BLOCK * (gpu.largest_cluster if rows.number > 1 else 1)
-    if _fill_the_gpu(rows, gpu) or rows.length <= threads * points:
+    stay_whole = _fill_the_gpu(rows, gpu) and not _outgrow_the_cache(rows, gpu)
+    if stay_whole or rows.length <= threads * points:
         return 1
     batches = max(math.ceil(rows.loads / gpu.tuning.batch.loads), 1)
     points = max(points // batches // rows.together, 1)
-    wanted = math.ceil(gpu.wave_blocks * rows.reuse / rows.number)
+    wanted = max(math.ceil(gpu.wave_blocks * rows.reuse / rows.number), 2)
     return min(math.ceil(rows.length / (gpu.row_block * points)), wanted)
 
 
@@ -91,6 +92,13 @@ def _fill_the_gpu(rows: _Rows, gpu: Gpu) -> bool:
     wave = gpu.multiprocessors * (gpu.resident_threads // LARGEST_BLOCK)
     is_held = rows.length <= gpu.row_block * gpu.tuning.held_points
     return rows.number >= (gpu.filling_blocks if is_held else gpu.tuning.tail_waves * wave)
+
+
+def _outgrow_the_cache(rows: _Rows, gpu: Gpu) -> bool:
+    """Whether a cluster's next sweep would miss the L2 cache. Its barriers then buy nothing."""
+    at_once = gpu.multiprocessors // gpu.largest_cluster
+    is_swept_by_a_cluster = gpu.largest_cluster > 1 and rows.reuse == 1
+    return is_swept_by_a_cluster and at_once * rows.length * WORD > gpu.l2_bytes
 
 
 def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:
@@ -116,12 +124,13 @@ def _partials_of_columns(columns: int, length: int, gpu: Gpu) -> int:
 
 
 def _is_done_before_a_launch(columns: int, length: int, gpu: Gpu) -> bool:
-    """Whether blocks, each a sector wide, walk down whole columns in less than a split adds.
+    """Whether the narrowest blocks walk down whole columns in less than a split adds.
 
     That is taken to be half a launch, since the second halves of several splits share one.
     """
-    blocks, ragged = divmod(columns, gpu.line_threads)
-    rows_at_once = gpu.tuning.block // gpu.line_threads * gpu.tuning.unroll
+    width = gpu.line_threads  # of such a block, in threads, each of which takes one column
+    blocks, ragged = divmod(columns, width)
+    rows_at_once = gpu.tuning.block // width * gpu.tuning.unroll
     waits = math.ceil(length / rows_at_once) - 1
     us = max(waits * gpu.cache_miss_us, gpu.memory_us(WORD * columns * length))
     return not ragged and 2 * blocks >= gpu.filling_blocks and us <= gpu.launch_us / 2
