@@ -16,7 +16,7 @@ from jaxfuse.compat.reading import Jaxpr, open_jaxpr
 def spread_uniform_constants(jaxpr: Jaxpr) -> Jaxpr:
     """The same jaxpr with a broadcast of a scalar in the place of each."""
     body, consts = open_jaxpr(jaxpr)
-    bound = dict(zip(body.constvars, consts, strict=True))
+    bound = dict(zip(body.constvars, consts, strict=False))  # an open jaxpr has no values
     uniform = [var for var, value in bound.items() if _is_uniform(value, var.aval)]
     if not uniform:
         return jaxpr
