@@ -57,10 +57,11 @@ def is_valid(row):
     return "failure" not in row and row["checks"]["jaxfuse"]["ok"]
 
 
-def speedup(row, of="jaxfuse", over="jit"):
-    if (of, over) == ("jaxfuse", "jit") and "speedup" in row:
+def speedup(row, over="jit"):
+    """Of jaxfuse. A trial keeps its own figure against jax.jit, from batches of the same turn."""
+    if over == "jit" and "speedup" in row:
         return row["speedup"]
-    return row["times"][over]["us"] / row["times"][of]["us"]
+    return row["times"][over]["us"] / row["times"]["jaxfuse"]["us"]
 
 
 def regret(row):
